@@ -1,0 +1,74 @@
+"""Run a command beside a running job, on its nodes, as a further step."""
+
+import os
+import subprocess
+
+from . import slurm
+from .errors import HpslurmError, InputError
+from .lookup import Candidates
+from .main import Request
+from .state import History, describe
+from .step_output import Unlabeller
+
+
+def execute(request: Request, run: str | None, command: list[str], node: str | None, all_nodes: bool) -> int:
+    candidates = Candidates(request)
+    found = candidates.for_reading(run)
+    attempts = [attempt for attempt in History(found, candidates.queue).running_attempts() if attempt["nodes"]]
+    if not attempts:
+        state = describe(found, candidates.queue)["state"].replace("running", "still starting")
+        raise HpslurmError(f"Run {found.id} is {state}, and exec needs a running one.")
+    homes = {each["name"]: attempt for attempt in attempts for each in attempt["nodes"]}
+    if node is not None and node not in homes:
+        raise InputError(f"Run {found.id} is not on {node}. Its nodes are {', '.join(homes)}.")
+    node = node or next(iter(homes))
+    attempt = homes[node]
+    names = [each["name"] for each in attempt["nodes"]] if all_nodes else [node]
+    variables = {
+        "HPSLURM_RUN_DIR": str(found.path),
+        "HPSLURM_OUTPUT_DIR": str(found.outputs),
+        "HPSLURM_CHECKPOINT_DIR": found.record["checkpoint_dir"] or str(found.checkpoints),
+        "HPSLURM_ATTEMPT": str(attempt["number"]),
+    }
+    options = [f"--jobid={attempt['own_id']}", "--overlap", f"--nodelist={','.join(names)}", f"--nodes={len(names)}"]
+    options += [f"--ntasks={len(names)}", "--ntasks-per-node=1", "--wait=0", "--kill-on-bad-exit=0"]
+    options += ["--quiet", f"--chdir={found.record['workdir'] or found.code}"]
+    if all_nodes:
+        # Each task first says where it is, since srun labels lines by task number only.
+        options += ["--label", "bash", "-c", 'echo "$SLURMD_NODENAME"; echo "$SLURMD_NODENAME" >&2; exec "$@"', "-"]
+    srun = slurm.start("srun", *options, *command, variables=variables)
+    try:
+        _relay(request, srun, all_nodes)
+        return srun.wait()
+    finally:
+        srun.terminate()
+
+
+def _relay(request: Request, srun: subprocess.Popen[bytes], labelled: bool) -> None:
+    assert srun.stdout and srun.stderr
+    streams = {srun.stdout.fileno(): "stdout", srun.stderr.fileno(): "stderr"}
+    namers = {descriptor: _NodeNamer() for descriptor in streams}
+    while streams:
+        for descriptor in request.pause(60, tuple(streams)):
+            name, chunk = streams[descriptor], os.read(descriptor, 1 << 16)
+            if not chunk:
+                del streams[descriptor]
+            if text := namers[descriptor].rewrite(chunk) if labelled else chunk:
+                request.send({"stream": name}, text)
+
+
+class _NodeNamer:
+    """Turns srun's task labels into node names. A task's first line is its node's name."""
+
+    def __init__(self) -> None:
+        self._lines = Unlabeller()
+        self._names: dict[int | None, bytes] = {None: b"srun"}
+
+    def rewrite(self, chunk: bytes) -> bytes:
+        text = b""
+        for task, line in self._lines.feed(chunk):
+            if task in self._names:
+                text += b"[%s] %s\n" % (self._names[task], line)
+            else:
+                self._names[task] = line
+        return text

@@ -1,0 +1,79 @@
+"""Files as a stream of messages, in either direction: code going up, results coming down."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import HpslurmError
+from .wire import Json, Message
+
+CHUNK_BYTES = 1 << 20
+
+
+def describe(path: str | Path, name: str) -> Json | None:
+    """The entry that stands for a file, link or folder. Sockets, pipes and devices have none."""
+    info = os.lstat(path)
+    if stat.S_ISLNK(info.st_mode):
+        return {"name": name, "link": os.readlink(path)}
+    if stat.S_ISDIR(info.st_mode):
+        return {"name": name, "folder": True}
+    if stat.S_ISREG(info.st_mode):
+        return {"name": name, "size": info.st_size, "mode": info.st_mode & 0o777, "mtime": int(info.st_mtime)}
+    return None
+
+
+def read_chunks(path: Path, start: int, end: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(start)
+        while start < end:
+            chunk = file.read(min(CHUNK_BYTES, end - start))
+            if not chunk:
+                raise HpslurmError(f"{path} changed while it was being copied. Try again.")
+            start += len(chunk)
+            yield chunk
+
+
+def take_chunks(incoming: Iterator[Message], size: int) -> Iterator[bytes]:
+    """The next `size` bytes of a stream that `read_chunks` fed."""
+    while size > 0:
+        message = next(incoming, None)
+        if message is None:
+            raise HpslurmError("The transfer was cut short. Try again.")
+        size -= len(message[1])
+        yield message[1]
+
+
+class Destination:
+    """A folder that receives entries, none of which may land outside it, by `..` or through a link."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._checked = {folder}
+
+    def place(self, name: str) -> Path:
+        parts = name.split("/")
+        if {"", ".", ".."} & set(parts):
+            raise HpslurmError(f"{name!r} would land outside {self.folder}.")
+        path = self.folder
+        for part in parts[:-1]:
+            path /= part
+            if path not in self._checked:
+                if path.is_symlink():
+                    raise HpslurmError(f"{name!r} would be written through the link {path}. Remove the link.")
+                path.mkdir(exist_ok=True)
+                self._checked.add(path)
+        return path / parts[-1]
+
+    def add_without_content(self, entry: Json) -> None:
+        path = self.place(entry["name"])
+        if "folder" in entry:
+            path.mkdir(exist_ok=True)
+        else:
+            path.unlink(missing_ok=True)
+            path.symlink_to(entry["link"])
+
+
+def stamp(path: Path, entry: Json) -> None:
+    path.chmod(entry["mode"] | 0o600)
+    os.utime(path, (entry["mtime"], entry["mtime"]))

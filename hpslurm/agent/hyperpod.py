@@ -1,0 +1,34 @@
+"""What HyperPod's own files say about the nodes: each one's instance type, and whether it is for compute."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Instance(NamedTuple):
+    instance_type: str | None
+    is_compute: bool
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def instances() -> dict[str, Instance]:
+    """By every name that Slurm may know an instance under. Empty on other clusters."""
+    config = Path(os.environ.get("SAGEMAKER_RESOURCE_CONFIG_PATH", "/opt/ml/config/resource_config.json"))
+    roles = _read(config.with_name("provisioning_parameters.json"))
+    service_groups = {roles.get("controller_group"), roles.get("login_group")} - {None}
+    found = {}
+    for group in _read(config).get("InstanceGroups") or []:
+        name = group.get("Name", "")
+        is_service = name in service_groups if service_groups else "login" in name or "controller" in name
+        for instance in group.get("Instances") or []:
+            address = instance.get("CustomerIpAddress") or ""
+            for key in filter(None, (address, "ip-" + address.replace(".", "-"), instance.get("InstanceName"))):
+                found[key] = Instance(instance.get("InstanceType") or group.get("InstanceType"), not is_service)
+    return found

@@ -1,0 +1,79 @@
+"""The cluster's side of `pull`: list a run's files, then send those that the client lacks."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import files
+from .errors import HpslurmError, InputError
+from .lookup import Candidates
+from .main import Request
+from .store import RunDir, names_in, read_json
+from .wire import Json
+
+
+def list_results(request: Request, run: str | None, paths: list[str], checkpoints: bool) -> Json:
+    found = Candidates(request).for_reading(run)
+    entries: list[Json] = []
+    for name in paths:
+        name = os.path.normpath(name)
+        if name.split("/")[0] in ("", ".", "..") or not os.path.lexists(_source(found, name)):
+            raise InputError(
+                f"Run {found.id} has no {name!r}. Give a path inside its directory, such as outputs/model.pt."
+            )
+        entries += _walk(found, name)
+    if not paths:
+        entries += [*_walk(found, found.outputs.name), *_written_beside_the_code(found)]
+        for path in (found.script, found.job_file, *(attempt.log for attempt in found.attempts())):
+            entries += _walk(found, str(path.relative_to(found.path)))
+    if checkpoints:
+        entries += _walk(found, found.checkpoints.name)
+    unique = list({entry["name"]: entry for entry in entries}.values())
+    left = not checkpoints and not paths and bool(names_in(_source(found, found.checkpoints.name)))
+    return {"run": found.id, "entries": unique, "checkpoints_left": left}
+
+
+def fetch(request: Request, run: str, wanted: list[Json]) -> None:
+    """Send each file from its `start` to the size that was listed. One that has grown since is no harm."""
+    found = request.root.run(run)
+    for entry in wanted:
+        path = _source(found, entry["name"])
+        for chunk in files.read_chunks(path, entry["start"], entry["size"]):
+            request.send({}, chunk)
+        latest = path.stat()
+        if int(latest.st_mtime) != entry["mtime"] and latest.st_size <= entry["size"]:
+            raise HpslurmError(f"{path} was rewritten while it was being copied. Pull again.")
+        request.send({"complete": entry["name"]})
+
+
+def _source(run: RunDir, name: str) -> Path:
+    """`checkpoints` means the job's checkpoint directory, wherever that is."""
+    first, _, rest = name.partition("/")
+    if first == run.checkpoints.name and run.record["checkpoint_dir"]:
+        return Path(os.path.realpath(run.record["checkpoint_dir"]), rest)
+    return run.path / name
+
+
+def _walk(run: RunDir, name: str) -> Iterator[Json]:
+    path = _source(run, name)
+    try:
+        entry = files.describe(path, name)
+        children = sorted(os.listdir(path)) if entry and "folder" in entry else []
+    except FileNotFoundError:  # a running job removes files as it goes
+        return
+    if entry:
+        yield entry
+    for child in children:
+        yield from _walk(run, f"{name}/{child}")
+
+
+def _written_beside_the_code(run: RunDir) -> Iterator[Json]:
+    """Many programs save into their working directory."""
+    if not run.shipped_list.exists():
+        return
+    shipped = {f"{run.code.name}/{entry['name']}": entry for entry in read_json(run.shipped_list)["files"]}
+    for entry in _walk(run, run.code.name):
+        original = shipped.get(entry["name"], {})
+        changed = any(entry.get(key) != original.get(key) for key in ("size", "mtime", "link"))
+        if changed and "/__pycache__/" not in entry["name"]:
+            yield entry

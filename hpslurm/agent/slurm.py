@@ -1,0 +1,134 @@
+"""Calls to Slurm's commands. Only old options and explicit formats: `--json` changes with each release."""
+
+import os
+import re
+import subprocess
+from typing import NamedTuple
+
+from .errors import HpslurmError, UnreachableError
+
+TIMEOUT_SECONDS = 90
+ENDED_STATES = {
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
+    "REVOKED", "TIMEOUT",
+}  # fmt: skip
+
+# Inherited from a surrounding job, these would change what a command prints or what a new job gets.
+_INHERITED = re.compile(
+    r"(SLURMD?|SBATCH|SRUN|SALLOC|SQUEUE|SINFO|SCANCEL|SCONTROL|PMIX?|TORCHELASTIC)_.*"
+    r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
+)
+_NEEDED = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+_NO_ANSWER = re.compile(
+    "Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted|Rate limit exceeded"
+    "|Connection (refused|reset|timed out)|Unexpected message received|Could not establish a configuration source"
+    "|Unable to process configuration file|Protocol authentication error|Invalid authentication credential"
+)
+
+
+class QueuedJob(NamedTuple):
+    """A job that the controller still knows. Each task of an array is one, under the array's `job_id`."""
+
+    job_id: int
+    own_id: int
+    state: str
+    reason: str
+    nodes: str
+    expected_start: str
+    folder: str
+    comment: str
+
+
+def environment() -> dict[str, str]:
+    clean = {name: value for name, value in os.environ.items() if name in _NEEDED or not _INHERITED.fullmatch(name)}
+    # HyperPod keeps Slurm here, and only login shells have it on PATH.
+    clean["PATH"] = clean.get("PATH", os.defpath) + ":/opt/slurm/bin"
+    return clean
+
+
+def start(*command: str, variables: dict[str, str] | None = None, piped: bool = False) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=environment() | (variables or {}),
+        )
+    except FileNotFoundError:
+        raise UnreachableError(
+            f"Slurm's {command[0]} is not on PATH on {os.uname().nodename}. "
+            "Run hpslurm on the cluster's head node, or try it with '--cluster sandbox'."
+        ) from None
+
+
+class CommandFailedError(HpslurmError):
+    """Slurm answered, and said no."""
+
+
+def finish(process: subprocess.Popen[bytes], stdin: bytes | None = None) -> tuple[str, str]:
+    """The output and the messages of a command that succeeded."""
+    name = process.args[0]  # type: ignore[index]
+    try:
+        output, messages = (stream.decode(errors="replace") for stream in process.communicate(stdin, TIMEOUT_SECONDS))
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+        raise UnreachableError(f"Slurm's controller did not answer {name!s} in {TIMEOUT_SECONDS} s.") from None
+    if process.returncode == 0:
+        return output, messages
+    complaint = messages.strip() or output.strip() or f"{name!s} ended with status {process.returncode}"
+    if _NO_ANSWER.search(complaint) or process.returncode < 0:
+        raise UnreachableError(
+            f"Slurm's controller does not answer: {complaint.splitlines()[-1]}. Check it with 'scontrol ping'."
+        )
+    raise CommandFailedError(complaint)
+
+
+def ask(*command: str) -> str:
+    return finish(start(*command, variables={"SLURM_TIME_FORMAT": "%s"}))[0]
+
+
+def queue() -> list[QueuedJob]:
+    """This user's jobs, with those that ended in the last minutes, in one call."""
+    layout = "\x1f".join(["%F", "%A", "%T", "%r", "%N", "%S", "%Z", "%k"])
+    text = ask("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", f"--format={layout}")
+    rows = (line.split("\x1f") for line in text.split("\n"))
+    return [
+        QueuedJob(int(row[0]), int(row[1]), *row[2:])
+        for row in rows
+        if len(row) == len(QueuedJob._fields) and row[0].isdecimal() and row[1].isdecimal()
+    ]
+
+
+def records(text: str) -> list[dict[str, str]]:
+    """Read the `Key=value` lines of `scontrol --oneliner show`. A value may hold spaces."""
+    found = []
+    for line in text.splitlines():
+        parts = re.split(r"(?:^| )([A-Z][\w:/]*)=", line)
+        pairs = list(zip(parts[1::2], (value.strip() for value in parts[2::2]), strict=True))
+        if pairs:
+            found.append(dict(reversed(pairs)))  # the first wins, as free text comes late and may imitate a key
+    return found
+
+
+def job_details(own_id: int) -> dict[str, str]:
+    """Empty if Slurm cannot say. The id of an array's last task also lists its other tasks."""
+    try:
+        jobs = records(ask("scontrol", "--oneliner", "show", "job", str(own_id)))
+    except HpslurmError:
+        return {}
+    return next((job for job in jobs if job.get("JobId") == str(own_id)), {})
+
+
+def node_addresses(names: list[str]) -> dict[str, str]:
+    """The address at which Slurm itself reaches each node. A node's name need not be in DNS."""
+    addresses = {name: name for name in names}
+    unresolved = [name for name in names if not re.fullmatch(r"[\d.]+", name)]
+    try:
+        if unresolved:
+            for node in records(ask("scontrol", "--oneliner", "show", "nodes", ",".join(unresolved))):
+                addresses[node["NodeName"]] = node.get("NodeAddr", node["NodeName"])
+    except HpslurmError:
+        pass  # the names are the next best thing, and a busy controller must not stop a job
+    return addresses

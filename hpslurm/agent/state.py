@@ -1,0 +1,183 @@
+"""A run's state, from its own records and Slurm's queue. Slurm's COMPLETED alone is never a success."""
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+
+from . import hostlist, reasons, slurm
+from .errors import HpslurmError
+from .slurm import QueuedJob
+from .store import RunDir
+from .wire import Json
+
+ALIVE = ("pending", "running")
+_VERDICTS = ("succeeded", "failed", "cancelled")
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+
+
+class Queue:
+    """One answer of squeue. Load it before reading records, so that a job it lacks has left its record."""
+
+    def __init__(self, jobs: list[QueuedJob]) -> None:
+        self._by_comment = defaultdict(list)
+        self._by_folder = defaultdict(list)
+        for job in jobs:
+            self._by_comment[job.comment].append(job)
+            self._by_folder[os.path.basename(job.folder)].append(job)
+
+    @classmethod
+    def load(cls) -> "Queue":
+        return cls(slurm.queue())
+
+    def jobs_of(self, run: RunDir, recorded_ids: set[int]) -> list[QueuedJob]:
+        """An id alone proves nothing: Slurm counts from 1 again when its state is wiped."""
+        relabelled = [job for job in self._by_folder.get(run.id, ()) if job.job_id in recorded_ids]
+        return sorted({*self._by_comment.get(run.token, ()), *relabelled})
+
+
+class History:
+    """What is known of one run at one moment."""
+
+    def __init__(self, run: RunDir, queue: Queue) -> None:
+        self.run = run
+        self.attempts = run.attempt_records()
+        self.events = run.events()
+        self.job_ids = {each["job_id"] for each in self.attempts + self.events if each["job_id"]}
+        self.jobs = queue.jobs_of(run, self.job_ids)
+        self.job_ids |= {job.job_id for job in self.jobs}
+        self.latest = {attempt["own_id"]: attempt for attempt in self.attempts}
+        self.live_jobs = [job for job in self.jobs if self._is_live(job)]
+
+    def _is_live(self, job: QueuedJob) -> bool:
+        if job.state in _WAITING:
+            return True
+        # A job that has given its verdict is only being cleaned up.
+        return job.state not in slurm.ENDED_STATES and self.latest.get(job.own_id, {}).get("state") not in _VERDICTS
+
+    def event(self, kind: str, job_id: int | None = None) -> Json | None:
+        matches = (each for each in self.events if each["kind"] == kind and job_id in (None, each["job_id"]))
+        return next(matches, None)
+
+    @property
+    def job_id(self) -> int | None:
+        """The newest job that counts. One that gave way to a living job made no attempt, and does not."""
+        if self.live_jobs:
+            return self.live_jobs[0].job_id
+        if self.attempts:
+            return int(self.attempts[-1]["job_id"])
+        return min(self.job_ids, default=None)
+
+    def running_attempts(self) -> list[Json]:
+        started = [self.latest.get(job.own_id) for job in self.live_jobs if job.state not in _WAITING]
+        return [attempt for attempt in started if attempt and attempt["state"] == "running"]
+
+
+def describe(run: RunDir, queue: Queue) -> Json:
+    record = run.record
+    history = History(run, queue)
+    verdict = _while_alive(history) if history.live_jobs else _after_the_end(history)
+    attempts = [_settled(attempt, history, verdict["state"]) for attempt in history.attempts]
+    return {
+        "run": run.id,
+        "name": record["name"],
+        "job_id": history.job_id,
+        "run_dir": str(run.path),
+        "exit_code": None,
+        "nodes": [node["name"] for node in attempts[-1]["nodes"]] if attempts else [],
+        **verdict,
+        "attempts": attempts,
+        "request": record["request"],
+        "submitted_by": record["submitted_by"],
+        "submitted_at": record["submitted_at"],
+        "started_at": attempts[0]["started_at"] if attempts else None,
+        "ended_at": attempts[-1]["ended_at"] if attempts and not history.live_jobs else None,
+        "commit": record["commit"],
+        "output_dir": str(run.outputs),
+        "checkpoint_dir": record["checkpoint_dir"] or str(run.checkpoints),
+        "deleted": history.event("deleted") is not None,
+    }
+
+
+def _while_alive(history: History) -> Json:
+    started = [job for job in history.live_jobs if job.state not in _WAITING]
+    if not started:
+        job = history.live_jobs[0]
+        reason = reasons.why_pending(job.reason)
+        if job.expected_start.isdecimal() and (minutes := (int(job.expected_start) - time.time()) / 60) >= 1:
+            reason += f"; Slurm expects it to start in {minutes:.0f} min" if minutes < 30 * 24 * 60 else ""
+        return {"state": "pending", "reason": reason, "nodes": []}
+    stops = [attempt["stop"] for attempt in history.running_attempts() if attempt["stop"]]
+    if stops or history.event("cancelled", history.job_id) or started[0].state == "COMPLETING":
+        reason = "stopping" + (f": {reasons.STOPS[stops[0]][1]}" if stops else "")
+    else:
+        reason = "suspended by Slurm" if started[0].state in ("SUSPENDED", "STOPPED") else ""
+    nodes = [name for job in started for name in hostlist.expand(job.nodes)]
+    return {"state": "running", "reason": reason or None, "nodes": nodes}
+
+
+def _after_the_end(history: History) -> Json:
+    """The worst result among the job's tasks, of which only a job array has more than one."""
+    attempts = [attempt for attempt in history.latest.values() if attempt["job_id"] == history.job_id]
+    verdicts = [_verdict_of(attempt, history) for attempt in attempts]
+    if not attempts or len(attempts) < attempts[0]["array_size"]:
+        verdicts.append(_without_a_record(history, None))
+    return min(verdicts, key=lambda verdict: ("failed", "cancelled", "unknown", "succeeded").index(verdict["state"]))
+
+
+def _verdict_of(attempt: Json, history: History) -> Json:
+    if attempt["state"] in _VERDICTS:
+        return {key: attempt[key] for key in ("state", "reason", "exit_code")}
+    if attempt["stop"] not in (None, "requeued"):  # killed before it could finish its record
+        state, reason = reasons.STOPS[attempt["stop"]]
+        return {"state": state, "reason": reason}
+    return _without_a_record(history, attempt)
+
+
+def _without_a_record(history: History, attempt: Json | None) -> Json:
+    job_id = history.job_id
+    if job_id is None:
+        return {"state": "unknown", "reason": "no Slurm job is known for it; it can be submitted again"}
+    if cancelled := history.event("cancelled", job_id):
+        return {"state": "cancelled", "reason": f"cancelled by {cancelled['by']}"}
+    if attempt is None and (earlier := unmet_dependency(history.run)):
+        return {"state": "cancelled", "reason": f"never started, because run {earlier} did not succeed"}
+    ending = _slurm_ending(history)
+    if ending not in reasons.ENDINGS:
+        seen = f"Slurm says {ending}" if ending else "Slurm has forgotten the job"
+        return {"state": "unknown", "reason": f"{seen}, and it left no result"}
+    state, reason = reasons.ENDINGS[ending]
+    if ending == "FAILED" and not history.run.batch_log.exists():
+        reason = f"Slurm could not start it. Can the compute nodes write to {history.run.path}?"
+    return {"state": state, "reason": reason}
+
+
+def _slurm_ending(history: History) -> str | None:
+    """Slurm forgets a job after some minutes, so what it said is kept."""
+    if kept := history.event("ended", history.job_id):
+        return str(kept["slurm_state"])
+    states = {job.state for job in history.jobs if job.job_id == history.job_id}
+    ending = min(states & reasons.ENDINGS.keys() or states, default=None)
+    if ending in reasons.ENDINGS:
+        with contextlib.suppress(OSError):  # a full disk must not break `status`
+            history.run.add_event("ended", history.job_id, slurm_state=ending)
+    return ending
+
+
+def unmet_dependency(run: RunDir) -> str | None:
+    """The first run in `after` that has not succeeded. One that has been deleted no longer counts."""
+    for name in run.record["after"]:
+        earlier = RunDir(run.path.with_name(name))
+        with contextlib.suppress(OSError, HpslurmError):
+            status = describe(earlier, Queue([]))
+            if status["state"] != "succeeded" and not status["deleted"]:
+                return str(name)
+    return None
+
+
+def _settled(attempt: Json, history: History, run_state: str) -> Json:
+    """An attempt whose supervisor died still says `running` in its record."""
+    if attempt["state"] != "running" or attempt in history.running_attempts():
+        return attempt
+    is_last = history.latest[attempt["own_id"]] is attempt and attempt["job_id"] == history.job_id
+    return attempt | {"state": run_state if is_last and run_state not in ALIVE else "interrupted"}

@@ -1,0 +1,152 @@
+# shellcheck shell=bash
+# What a job's script calls on each node. Only bash's builtins are used, so that it runs in any container.
+
+export HPSLURM_TASK=$SLURM_PROCID
+hpslurm_step=$HPSLURM_TAG-$SLURM_STEP_ID
+hpslurm_files=$HPSLURM_RUN_DIR/steps/$hpslurm_step
+hpslurm_stage=set-up
+hpslurm_signalled=0
+
+# A message to the supervisor, which reads srun's output.
+hpslurm_tell() {
+  local kind=$1 IFS=' '
+  shift
+  printf '\036%s %s %s %s\n' "$HPSLURM_TAG" "$kind" "$HPSLURM_TASK" "$*" >&"$hpslurm_output"
+}
+
+hpslurm_fail() {
+  printf 'hpslurm: %s\n' "$1" >&2
+  exit 127
+}
+
+hpslurm_await() {
+  local tries=0 pause=0.05
+  # Listing the folder makes NFS look again.
+  until : "${1%/*}"/* && [[ -e $1 ]]; do
+    ((++tries < 60)) || pause=1
+    read -r -t "$pause" <> <(:) || :
+  done
+}
+
+# Slurm signals every process of the step, so this shell only has to outlive the program.
+hpslurm_on_term() {
+  hpslurm_signalled=1
+  [[ $hpslurm_stage == program ]] || exit 143
+}
+
+# A descriptor of its own, as 'setup' may redirect the standard output.
+exec {hpslurm_output}>&1
+trap hpslurm_on_term TERM
+trap : USR1 USR2
+trap 'hpslurm_tell "$hpslurm_stage" "$?" "$hpslurm_signalled"' EXIT
+
+# Print a port that nothing on this node listens on. Each job starts its search at another one.
+free_port() {
+  local port=$HPSLURM_FIRST_PORT
+  while (: <>"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do
+    port=$((20000 + (port + 1009) % 9000))
+  done
+  echo "$port"
+}
+
+# join_attempt NODE PORT: wait for the step's other tasks, then set MASTER_ADDR and MASTER_PORT to the
+# first node's, and NODE_RANK, NODE_ADDR, HPSLURM_HOSTS, HPSLURM_ATTEMPT and HPSLURM_STOP_FILE.
+join_attempt() {
+  local -a hpslurm_node_ranks hpslurm_addresses
+  hpslurm_tell join "$hpslurm_step" "$SLURM_STEP_NUM_TASKS" "$1" "$2"
+  hpslurm_await "$hpslurm_files.joined"
+  # shellcheck source=/dev/null
+  source "$hpslurm_files.joined"
+  export NODE_RANK=${hpslurm_node_ranks[HPSLURM_TASK]}
+  export NODE_ADDR=${hpslurm_addresses[NODE_RANK]}
+}
+
+# require_variables NAME...
+require_variables() {
+  local hpslurm_name
+  for hpslurm_name; do
+    [[ ${!hpslurm_name+set} ]] ||
+      hpslurm_fail "the job uses \$$hpslurm_name, which is not set. Set it under 'env', or write \$\$ for a dollar sign."
+  done
+}
+
+activate_venv() {
+  [[ -f $1/bin/activate ]] || hpslurm_fail "python.venv: $1/bin/activate is not on this node. Put the venv on shared storage."
+  # shellcheck source=/dev/null
+  source "$1/bin/activate"
+}
+
+# A batch shell has not read the start-up file that defines 'conda activate'.
+activate_conda() {
+  local hpslurm_conda hpslurm_hook
+  for hpslurm_conda in "${CONDA_EXE-}" "$(type -P conda)" {"$HOME",/opt,/fsx/"${USER-}",/fsx}/{{mini,ana}conda3,miniforge3,conda}/bin/conda; do
+    if [[ -x $hpslurm_conda ]]; then
+      hpslurm_hook=$("$hpslurm_conda" shell.bash hook)
+      eval "$hpslurm_hook"
+      conda activate "$1"
+      return
+    fi
+  done
+  hpslurm_fail "python.conda: conda is not on this node's PATH or in a usual place. Set CONDA_EXE before you submit."
+}
+
+# once_per_run FUNCTION: the first node runs it while the others wait. Once it has succeeded, no attempt repeats it.
+once_per_run() {
+  local hpslurm_done=$HPSLURM_RUN_DIR/steps/before.done
+  if [[ $NODE_RANK == 0 && $SLURM_LOCALID == 0 && ! -e $hpslurm_done ]]; then
+    hpslurm_stage=before
+    (
+      trap - EXIT
+      "$1"
+    )
+    : >"$hpslurm_done"
+    hpslurm_stage=set-up
+  fi
+  hpslurm_await "$hpslurm_done"
+}
+
+# With several tasks on a node, each needs the exports of 'setup', but only the first should find work to do.
+wait_for_first_task() {
+  [[ $SLURM_LOCALID == 0 ]] || hpslurm_await "$hpslurm_files.ready-$NODE_RANK"
+}
+
+release_other_tasks() {
+  [[ $SLURM_LOCALID != 0 ]] || : >"$hpslurm_files.ready-$NODE_RANK"
+}
+
+# launch COMMAND...: run the program, report how it ended, and leave.
+launch() {
+  local hpslurm_status
+  type -t -- "$1" >/dev/null ||
+    hpslurm_fail "$1 was not found on this node. Name its environment in the job file ('python: {venv: PATH}'), or install it (torchrun comes with 'pip install torch')."
+  hpslurm_stage=program
+  trap hpslurm_on_term TERM
+  set +e
+  (
+    set -e
+    # Waits for the command in hand, which gets its time to save, but starts no further one.
+    trap 'exit 143' TERM
+    trap : USR1 USR2
+    if declare -F -- "$1" >/dev/null; then "$@"; else exec -- "$@"; fi
+  )
+  hpslurm_status=$?
+  hpslurm_tell task "$hpslurm_status" "$hpslurm_signalled"
+  exit "$hpslurm_status"
+}
+
+# launch_ranks LAUNCHER... -- PROGRAM...: the same for torchrun and accelerate, with rank.py around each rank.
+launch_ranks() {
+  local -a hpslurm_launcher=()
+  local hpslurm_word hpslurm_past_prefix=
+  while [[ $1 != -- || ! $hpslurm_past_prefix ]]; do
+    case $1 in --nnodes=* | --num_machines=*) hpslurm_past_prefix=yes ;; esac
+    hpslurm_launcher+=("$1")
+    shift
+  done
+  shift
+  export HPSLURM_WORDS=0
+  for hpslurm_word; do
+    export "HPSLURM_WORD_$((HPSLURM_WORDS++))=$hpslurm_word"
+  done
+  launch "${hpslurm_launcher[@]}" "$HPSLURM_RUN_DIR/support/rank.py"
+}

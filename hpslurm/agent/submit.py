@@ -1,0 +1,160 @@
+"""Make a run directory and hand its script to sbatch, once."""
+
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+from . import files, slurm
+from .errors import HpslurmError, InputError, UnreachableError
+from .lookup import Candidates
+from .main import Request
+from .state import Queue, describe
+from .store import FORMAT, Root, RunDir, now, write_json, write_text
+from .wire import Json
+
+_INSTALLATION = Path(__file__).parent.parent
+
+
+class _MistakeError(Exception):
+    """A key of the job, its problem and the fix. The client adds the file and line."""
+
+
+def submit(request: Request, run: str, record: Json, job: Json, script: str, code: list[Json], secrets: Json) -> Json:
+    """The contents of the files in `code` follow the request, in order."""
+    try:
+        warnings, after = _check_paths(record), _earlier_runs(request, record["after"])
+    except _MistakeError as mistake:
+        return {"mistake": mistake.args}
+    record = {"format": FORMAT, "submitted_by": request.user, "submitted_at": now(), **record}
+    record |= {"after": [status["run"] for status in after], "secrets": sorted(secrets)}
+    request.root.create()
+
+    # Built under a hidden name, so that an interrupted upload is never taken for a run.
+    draft, final = request.root.run(f".{run}"), request.root.run(run)
+    draft.path.mkdir()
+    try:
+        _fill(draft, request, code)
+        write_json(draft.job_file, job)
+        write_text(draft.script, script)
+        write_json(draft.record_file, record)
+        draft.path.rename(final.path)
+    except BaseException:
+        shutil.rmtree(draft.path, ignore_errors=True)
+        raise
+
+    try:
+        job_id = _sbatch(final, _dependency(after), secrets)
+    except slurm.CommandFailedError as refusal:
+        shutil.rmtree(final.path)
+        return {"refusal": str(refusal)}
+    final.add_event("submitted", job_id)
+    queued = slurm.QueuedJob(job_id, job_id, "PENDING", "None", "", "", str(final.path), final.token)
+    return {"status": describe(final, Queue([queued])), "warnings": warnings}
+
+
+def rehearse(request: Request, record: Json, script: str) -> Json:
+    """Ask Slurm whether it would take the script. Nothing is written."""
+    try:
+        warnings, options = _check_paths(record), _dependency(_earlier_runs(request, record["after"]))
+        sbatch = slurm.start("sbatch", "--test-only", *options, piped=True)
+        _, answer = slurm.finish(sbatch, script.encode(errors="surrogateescape"))
+    except _MistakeError as mistake:
+        return {"mistake": mistake.args}
+    except slurm.CommandFailedError as refusal:
+        return {"refusal": str(refusal)}
+    forecast = re.search(r"to start at (\S+).* on nodes (\S+)", answer)
+    return {"start": forecast and forecast[1], "nodes": forecast and forecast[2], "warnings": warnings}
+
+
+def _check_paths(record: Json) -> list[tuple[str, str, str]]:
+    """Refuse a missing working directory. Only warn of a missing venv, which compute nodes may still have."""
+    if record["workdir"] and not os.path.isdir(record["workdir"]) and not record["container"]:
+        problem = f"{record['workdir']} is not a folder on the cluster."
+        raise _MistakeError("workdir", problem, "Correct it, or use 'code' to ship a folder.")
+    if record["venv"] and not record["container"] and not os.path.isfile(record["venv"] + "/bin/activate"):
+        return [("python.venv", f"{record['venv']}/bin/activate is not on the head node.", "Check the path.")]
+    return []
+
+
+def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
+    if not names:
+        return []
+    candidates = Candidates(request)
+    try:
+        earlier = [describe(candidates.for_reading(name), candidates.queue) for name in names]
+    except InputError as error:
+        raise _MistakeError("after", str(error), "") from None
+    for status in earlier:
+        if status["state"] not in ("pending", "running", "succeeded"):
+            problem = f"run {status['run']} is {status['state']}, so this job would never start."
+            raise _MistakeError("after", problem, "Submit that run again first, or take it out of 'after'.")
+    return earlier
+
+
+def _dependency(earlier: list[Json]) -> list[str]:
+    """Not in the script, since Slurm soon forgets a job and would then refuse the script for good."""
+    unfinished = [str(status["job_id"]) for status in earlier if status["state"] != "succeeded"]
+    return ["--dependency=afterok:" + ":".join(unfinished), "--kill-on-invalid-dep=yes"] if unfinished else []
+
+
+def _fill(run: RunDir, request: Request, code: list[Json]) -> None:
+    folders = (run.code, run.outputs, run.checkpoints, run.support, run.steps, run.attempts_folder, run.events_folder)
+    for folder in folders:
+        folder.mkdir()
+    destination = files.Destination(run.code)
+    for entry in code:
+        if "size" in entry:
+            path = destination.place(entry["name"])
+            with path.open("xb") as file:
+                file.writelines(files.take_chunks(request.incoming, entry["size"]))
+            files.stamp(path, entry)
+        else:
+            destination.add_without_content(entry)
+    write_json(run.shipped_list, {"files": code})
+    # Copies, because a container sees the run directory and nothing else of ours.
+    for name in ("step.sh", "rank.py"):
+        shutil.copyfile(Path(__file__).with_name(name), run.support / name)
+    (run.support / "agent").symlink_to(os.path.relpath(_share_agent(request.root), run.support))
+
+
+def _share_agent(root: Root) -> Path:
+    """Put this version of the agent where the compute nodes see it. A run keeps its version for life."""
+    shared = root.agents / _INSTALLATION.name
+    if not shared.is_dir():
+        draft = shared.with_name(f".{shared.name}.{os.urandom(4).hex()}")
+        shutil.copytree(_INSTALLATION, draft, ignore=shutil.ignore_patterns("__pycache__"))
+        try:
+            draft.rename(shared)
+        except OSError:
+            shutil.rmtree(draft)
+            if not shared.is_dir():  # else another submit was quicker
+                raise
+    return shared
+
+
+def _sbatch(run: RunDir, options: list[str], secrets: dict[str, str]) -> int:
+    """sbatch can fail and still have queued the job. So it is never repeated; the queue is searched instead."""
+    try:
+        answer, messages = slurm.finish(
+            slurm.start("sbatch", "--parsable", *options, str(run.script), variables=secrets)
+        )
+        if ids := re.findall(r"^(\d+)(?:;\S+)?$", answer, re.MULTILINE):
+            return int(ids[-1])
+        trouble = f"sbatch gave no job id: {(answer + messages).strip()!r}."
+    except UnreachableError as error:
+        trouble = str(error)
+    try:
+        for delay in (0, 1, 2):
+            time.sleep(delay)
+            if found := Queue.load().jobs_of(run, set()):
+                return found[0].job_id
+    except HpslurmError:
+        raise UnreachableError(
+            f"{trouble} The job may have been queued. "
+            f"Before you submit again, see 'hpslurm status {run.id}' once Slurm answers."
+        ) from None
+    # Without its directory, a job that Slurm accepts even later ends at once.
+    shutil.rmtree(run.path)
+    raise UnreachableError(f"{trouble} No job was queued, so it is safe to submit again.")

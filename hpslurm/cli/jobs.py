@@ -1,0 +1,178 @@
+"""Commands that take a job file: submit, render and validate."""
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..agent.errors import InputError
+from . import output, report
+from .common import INTERRUPTED, ClusterOption, JsonOption, detachable, open_cluster
+
+if TYPE_CHECKING:
+    from ..client.cluster import Cluster
+    from ..spec.job import Job
+
+app = typer.Typer()
+
+FileArgument = Annotated[str, typer.Argument(metavar="FILE", help="A job file.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as nodes=4 or env.SEED=1.")
+]
+OfflineOption = Annotated[
+    bool, typer.Option("--offline", help="Ask no cluster; assume HyperPod and the instance_type.")
+]
+
+
+@app.command(options_metavar="[OPTIONS]")
+def submit(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE] [-- COMMAND...]", help="A job file, a command, or both.")
+    ] = None,
+    settings: SetOption = None,
+    nodes: Annotated[str | None, typer.Option(metavar="N", help="Short for --set nodes=N.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Short for --set name=NAME.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait, and exit with the job's result.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Like --wait, and show the log.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only ask Slurm whether it would take the job.")] = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Ship the code and start a job.
+
+    \b
+    hpslurm submit train.yaml --follow
+    hpslurm submit train.yaml --set nodes=8 --set env.SEED=3
+    hpslurm submit --nodes 2 -- train.py --lr 3e-4
+    """
+    job = _job_from(words or [], settings or [], {"nodes": nodes, "name": name})
+    target = open_cluster(cluster)
+    if dry_run:
+        _dry_run(target, job, as_json)
+        return
+    try:
+        run = target.submit(job, on_warning=output.warning)
+    except KeyboardInterrupt:
+        output.note("\nInterrupted. 'hpslurm list' shows whether the job was submitted.")
+        raise typer.Exit(INTERRUPTED) from None
+    with detachable(run.id):
+        status = run.last_status
+        summary = f"Submitted {run.id} as job {status.job_id}: {status.request}."
+        if as_json:
+            output.note(summary)
+        else:
+            print(summary, flush=True)
+        if follow:
+            lines = run.logs(follow=True, on_change=report.Progress())
+            report.print_lines(lines, sys.stderr if as_json else sys.stdout, promptly=True)
+        elif wait and run.wait(on_change=report.Progress()).state == "failed":
+            report.show_failure(run)
+    if wait or follow:
+        report.finish(run.last_status, as_json, sys.stdout)
+    if as_json:
+        output.as_json(status)
+
+
+def _job_from(words: list[str], settings: list[str], shorthands: dict[str, str | None]) -> "Job":
+    from ..spec.load import assemble, override_layers
+
+    # The option parser drops the first --, so only the original arguments show where the command begins.
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    files = words[: len(words) - len(command)]
+    if files[1:] or not words or (files and files[0].endswith((".py", ".sh"))):
+        raise InputError(
+            "submit takes one job file, or a command after --, as in: hpslurm submit --nodes 2 -- train.py"
+        )
+    layers = override_layers(settings)
+    for key, value in shorthands.items():
+        layers += override_layers({key: value}, f"--{key}") if value is not None else []
+    if command:
+        layers += override_layers({"command": _as_command(command)}, "the command after --")
+    return assemble(files[0] if files else None, *layers)
+
+
+def _as_command(words: list[str]) -> str | list[str]:
+    """The user's shell has had its turn, so a dollar sign is text, except in the name of one of hpslurm's variables."""
+    from ..spec.job import NODE_VARIABLES
+
+    if len(words) == 1 and " " in words[0] and not os.path.exists(words[0]):
+        return words[0]
+    names = "|".join(NODE_VARIABLES)
+    # A shell expands them itself, and must not be handed their values as code.
+    is_shell = any(re.fullmatch(r"(.*/)?(ba|da|z)?sh", word) for word in words)
+    dollar = r"\$" if is_shell else rf"\$(?!({names})\b|\{{({names})\}})"
+    return [re.sub(dollar, "$$", word) for word in words]
+
+
+def _dry_run(cluster: "Cluster", job: "Job", as_json: bool) -> None:
+    from ..spec.units import counted, size_in_words
+
+    result = cluster.dry_run(job)
+    for finding in result.warnings:
+        output.warning(finding)
+    if as_json:
+        output.as_json(result)
+        return
+    print(f"Slurm would take this job: {result.request}.")
+    forecast = result.start and f"{result.start} on {result.nodes}"
+    output.fields([("code", f"{counted(result.files, 'file')}, {size_in_words(result.bytes)}"), ("start", forecast)])
+
+
+@app.command()
+def render(
+    file: FileArgument,
+    settings: SetOption = None,
+    offline: OfflineOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the sbatch script that submit would use.
+
+    \b
+    hpslurm render train.yaml
+    hpslurm render train.yaml --offline --set instance_type=ml.p5.48xlarge
+    """
+    from ..client.plans import rendered
+    from ..spec.load import load_job
+
+    result = rendered(load_job(file, settings or ()), None if offline else open_cluster(cluster))
+    for finding in result.warnings:
+        output.warning(finding)
+    if as_json:
+        output.as_json({"request": result.plan.summary(), "script": result.script, "warnings": result.warnings})
+    else:
+        sys.stdout.buffer.write(result.script.encode(errors="surrogateescape"))
+
+
+@app.command()
+def validate(
+    file: FileArgument,
+    settings: SetOption = None,
+    offline: OfflineOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a job file, and whether the cluster can run it.
+
+    \b
+    hpslurm validate train.yaml
+    hpslurm validate train.yaml --offline --json
+    """
+    from ..client import plans
+    from ..spec.findings import JobError
+    from ..spec.load import load_job
+
+    try:
+        job = load_job(file, settings or ())
+        findings = plans.validate(job, None if offline else open_cluster(cluster))
+    except JobError as error:
+        findings = error.findings
+    if as_json:
+        output.as_json(findings)
+    else:
+        for finding in findings:
+            print(f"{output.coloured(finding.level)}: {finding}")
+    if any(finding.level == "error" for finding in findings):
+        raise typer.Exit(1)

@@ -1,0 +1,53 @@
+"""Results go to standard output; progress, warnings and errors to standard error."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TextIO
+
+import typer
+
+if TYPE_CHECKING:
+    from ..spec.findings import Finding
+
+_COLOURS = {
+    "succeeded": "green", "ok": "green", "running": "cyan", "pending": "yellow", "warning": "yellow",
+    "failed": "red", "error": "red", "unknown": "magenta",
+}  # fmt: skip
+
+
+def coloured(word: str, stream: TextIO | None = None) -> str:
+    colour = _COLOURS.get(word.strip())
+    wanted = colour and (stream or sys.stdout).isatty() and not os.environ.get("NO_COLOR")
+    return typer.style(word, fg=colour) if wanted else word
+
+
+def note(text: str) -> None:
+    sys.stdout.flush()
+    print(text, file=sys.stderr)
+
+
+def warning(finding: "Finding") -> None:
+    note(f"{coloured('warning', sys.stderr)}: {finding}")
+
+
+def as_json(value: object) -> None:
+    import json
+
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns that are never cut or wrapped, so that an id can be copied and a row can be searched for."""
+    lines = [list(header), *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(coloured(cell.ljust(width)) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def fields(rows: Iterable[tuple[str, object]]) -> None:
+    for label, value in rows:
+        if value is not None:
+            print(f"  {label:<12}{value}")

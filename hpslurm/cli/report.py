@@ -1,0 +1,106 @@
+"""How a run is shown, at one moment and while it is waited for."""
+
+import sys
+from collections.abc import Iterable
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, NoReturn, TextIO
+
+import typer
+
+from . import output
+
+if TYPE_CHECKING:
+    from ..client.run import Run
+    from ..client.values import Attempt, LogLine, Status
+
+_LINES_SHOWN_ON_FAILURE = 15
+
+
+def span(start: datetime | None, end: datetime | None = None) -> str | None:
+    if start is None:
+        return None
+    seconds = max(0, round(((end or datetime.now(timezone.utc)) - start).total_seconds()))
+    minutes, hours, days = seconds // 60, seconds // 3600, seconds // 86400
+    if days:
+        return f"{days}d {hours % 24}h"
+    return f"{hours}h {minutes % 60}m" if hours else f"{minutes}m {seconds % 60}s" if minutes else f"{seconds}s"
+
+
+def runtime(status: "Status") -> str | None:
+    return span(status.started_at, status.ended_at) if status.ended_at or status.state == "running" else None
+
+
+def headline(status: "Status", stream: TextIO) -> str:
+    took = runtime(status)
+    text = f"{status.run} {output.coloured(status.state, stream)}"
+    text += f" {'for' if status.is_alive else 'after'} {took}" if took else ""
+    return text + (f": {status.reason}" if status.reason not in (None, status.state) else "")
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+
+
+def _attempt(attempt: "Attempt") -> str:
+    reason = f": {attempt.reason}" if attempt.reason not in (None, attempt.state) else ""
+    return f"{attempt.state}, job {attempt.job_id}{reason}"
+
+
+def show_status(status: "Status") -> None:
+    print(headline(status, sys.stdout))
+    placed = status.attempts[-1].nodes if status.attempts and status.state != "pending" else []
+    nodes = [f"{node.name} ({_ranks(node.ranks)})" for node in placed] or status.nodes
+    output.fields(
+        [
+            ("job", status.job_id),
+            ("request", status.request),
+            ("submitted", f"{span(status.submitted_at)} ago by {status.submitted_by}"),
+            ("commit", status.commit),
+            *(("" if index else "nodes", node) for index, node in enumerate(nodes)),
+            *((f"attempt {each.number}", _attempt(each)) for each in status.attempts if status.attempts[1:]),
+            ("exit code", status.exit_code),
+            ("directory", status.run_dir + (" (deleted, but for its checkpoints)" if status.deleted else "")),
+        ]
+    )
+
+
+class Progress:
+    """Says why a run waits, and when it starts, each once."""
+
+    def __init__(self) -> None:
+        self._said: set[tuple[str, str]] = set()
+
+    def __call__(self, status: "Status") -> None:
+        news = (status.state, (status.reason or "").partition(";")[0])
+        if status.is_alive and news not in self._said:
+            self._said = {news}
+            output.note(
+                f"{status.run} {output.coloured(status.state, sys.stderr)}"
+                + (f": {status.reason}" if status.reason else "")
+            )
+
+
+def print_lines(lines: Iterable["LogLine"], stream: TextIO, *, labelled: bool = True, promptly: bool = False) -> None:
+    for line in lines:
+        print(line if labelled else line.text, file=stream, flush=promptly)
+
+
+def show_failure(run: "Run") -> None:
+    """The last words of the rank that failed, where one is named, and not its launcher's report of it."""
+    status = run.last_status
+    last = status.attempts[-1] if status.attempts else None
+    lines = list(run.logs(tail=_LINES_SHOWN_ON_FAILURE, rank=last.failed_rank, attempt=last.number)) if last else []
+    lines = lines or list(run.logs(tail=_LINES_SHOWN_ON_FAILURE))
+    if lines:
+        output.note(f"The end of the log ('hpslurm logs {status.run}' has it all):")
+        print_lines(lines, sys.stderr)
+
+
+def finish(status: "Status", as_json: bool, stream: TextIO) -> NoReturn:
+    """Report how a run ended, and exit with its result."""
+    if as_json:
+        output.as_json(status)
+    else:
+        sys.stdout.flush()
+        print(headline(status, stream), file=stream)
+    raise typer.Exit(0 if status.state == "succeeded" else 1)

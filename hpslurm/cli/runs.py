@@ -1,0 +1,229 @@
+"""Commands about runs that have been submitted."""
+
+import sys
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from ..agent.errors import HpslurmError, InputError
+from . import output, report
+from .common import ClusterOption, JsonOption, RunArgument, YesOption, confirm, detachable, has_terminal, open_cluster
+
+app = typer.Typer()
+
+ExactRunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run id, or a prefix, job name or Slurm job id that fits one run.")
+]
+
+
+class State(str, Enum):
+    pending = "pending"
+    running = "running"
+    succeeded = "succeeded"
+    failed = "failed"
+    cancelled = "cancelled"
+    unknown = "unknown"
+
+
+@app.command("list")
+def list_runs(
+    states: Annotated[list[State] | None, typer.Option("--state", help="Only runs in this state.")] = None,
+    mine: Annotated[bool, typer.Option("--mine", help="Only runs that you submitted.")] = False,
+    limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="Only the newest N.")] = None,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List runs, newest first.
+
+    \b
+    hpslurm list --state running --mine
+    """
+    runs = open_cluster(cluster).runs(limit=limit, states=[state.value for state in states or ()], mine=mine)
+    statuses = [run.last_status for run in runs]
+    if as_json:
+        output.as_json(statuses)
+    elif not statuses:
+        output.note("No runs.")
+    else:
+        rows = (
+            (each.run, each.job_id, each.state, report.runtime(each), report.span(each.submitted_at), each.submitted_by)
+            for each in statuses
+        )
+        output.table(("RUN", "JOB", "STATE", "TIME", "AGE", "BY"), rows)
+
+
+@app.command()
+def status(run: RunArgument = None, cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
+    """Show a run's state, nodes and ranks, or why it waits.
+
+    \b
+    hpslurm status train
+    """
+    found = open_cluster(cluster).run(run).last_status
+    if as_json:
+        output.as_json(found)
+    else:
+        report.show_status(found)
+
+
+@app.command()
+def logs(
+    run: RunArgument = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the run ends, and exit with its result.")
+    ] = False,
+    tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, metavar="N", help="Only the last N lines.")] = None,
+    rank: Annotated[int | None, typer.Option(metavar="N", help="Only this rank's lines, without labels.")] = None,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's lines.")] = None,
+    attempt: Annotated[int | None, typer.Option(metavar="N", help="Only this attempt's lines.")] = None,
+    cluster: ClusterOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each line as a JSON object.")] = False,
+) -> None:
+    """Print a run's log.
+
+    \b
+    hpslurm logs --follow --rank 0
+    hpslurm logs train --tail 50 --attempt 1
+    """
+    found = open_cluster(cluster).run(run)
+    lines = found.logs(follow=follow, tail=tail, rank=rank, node=node, attempt=attempt, on_change=report.Progress())
+    with detachable(found.id):
+        if as_json:
+            import msgspec
+
+            for line in lines:
+                sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
+                sys.stdout.buffer.flush()
+        else:
+            report.print_lines(lines, sys.stdout, labelled=rank is None, promptly=follow)
+    if follow:
+        report.finish(found.last_status, False, sys.stderr)
+    if not found.last_status.attempts:
+        output.note(report.headline(found.last_status, sys.stderr))
+
+
+@app.command()
+def wait(
+    run: RunArgument = None,
+    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up waiting after this.")] = None,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Wait for a run to end, and exit with its result.
+
+    \b
+    hpslurm wait train && hpslurm pull train
+    """
+    found = open_cluster(cluster).run(run)
+    with detachable(found.id):
+        try:
+            if found.wait(timeout, on_change=report.Progress()).state == "failed":
+                report.show_failure(found)
+        except TimeoutError as error:
+            output.note(str(error))
+    report.finish(found.last_status, as_json, sys.stdout)
+
+
+@app.command("exec")
+def execute(
+    words: Annotated[list[str], typer.Argument(metavar="[RUN] -- COMMAND...", help="The run, and what to run.")],
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="This node, not the run's first.")] = None,
+    all_nodes: Annotated[bool, typer.Option("--all-nodes", help="Every node of the run.")] = False,
+    cluster: ClusterOption = None,
+) -> None:
+    """Run a command on a running job's nodes.
+
+    Exits with the command's status.
+
+    \b
+    hpslurm exec train --all-nodes -- nvidia-smi
+    """
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    names = words[: len(words) - len(command)]
+    if not command or names[1:]:
+        raise InputError("exec takes a run, then -- and a command, as in: hpslurm exec train -- nvidia-smi")
+    found = open_cluster(cluster).run(names[0] if names else None)
+    result = found.exec(command, node=node, all_nodes=all_nodes, stdout=sys.stdout.buffer, stderr=sys.stderr.buffer)
+    raise typer.Exit(result.exit_code)
+
+
+@app.command()
+def cancel(
+    run: ExactRunArgument,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Return before the job has stopped.")] = False,
+    yes: YesOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Stop a run. Its program gets SIGTERM and time to save.
+
+    \b
+    hpslurm cancel train
+    """
+    target = open_cluster(cluster)
+    found = target.run(run, exact=True, prefer_alive=True)
+    before = found.last_status
+    if not before.is_alive:
+        output.note("It has already ended.")
+    elif not yes and (has_terminal() or before.submitted_by != target.user):
+        confirm(f"Cancel {found.id}, which {before.submitted_by} submitted?")
+    after = found.cancel(wait=not no_wait)
+    if as_json:
+        output.as_json(after)
+    else:
+        print(report.headline(after, sys.stdout))
+
+
+@app.command()
+def pull(
+    run: RunArgument = None,
+    paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH...]", help="Only these, inside the run.")] = None,
+    to: Annotated[str | None, typer.Option("--to", metavar="FOLDER", help="Where to. Default: ./RUN")] = None,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="The checkpoints too.")] = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a run's outputs and logs to this machine.
+
+    \b
+    hpslurm pull train --to results
+    hpslurm pull train outputs/model.pt
+    """
+    from ..spec.units import counted, size_in_words
+
+    pulled = open_cluster(cluster).run(run).pull(to, paths=paths or (), checkpoints=checkpoints)
+    if as_json:
+        output.as_json(pulled)
+    else:
+        print(f"Pulled {counted(pulled.files, 'new file')} ({size_in_words(pulled.bytes)}) into {pulled.folder}.")
+    if pulled.checkpoints_left:
+        output.note("The run has checkpoints too; --checkpoints pulls them.")
+
+
+@app.command()
+def delete(
+    run: ExactRunArgument,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Delete its checkpoints too.")] = False,
+    yes: YesOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete an ended run, but keep its checkpoints.
+
+    \b
+    hpslurm delete train-261225-091500-3f2a --checkpoints
+    """
+    found = open_cluster(cluster).run(run, exact=True)
+    if found.last_status.is_alive:
+        raise HpslurmError(
+            f"Run {found.id} is {found.last_status.state}. Stop it first with 'hpslurm cancel {found.id}'."
+        )
+    if not yes:
+        what = "code, logs, outputs and checkpoints" if checkpoints else "code, logs and outputs"
+        confirm(f"Delete the {what} of {found.id}, which {found.last_status.submitted_by} submitted?")
+    deleted = found.delete(checkpoints=checkpoints)
+    if as_json:
+        output.as_json(deleted)
+    else:
+        print(f"Deleted {found.id}." + (f" Its checkpoints stay in {deleted.kept}." if deleted.kept else ""))

@@ -1,0 +1,84 @@
+"""What the API returns. Each is also the JSON of the matching command."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+State = Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
+
+
+class NodeRanks(Struct):
+    name: str
+    ranks: list[int]
+
+
+class Attempt(Struct, kw_only=True):
+    """One start of the program. `interrupted` means that Slurm or HyperPod started it again."""
+
+    number: int
+    job_id: int
+    state: Literal["running", "succeeded", "failed", "cancelled", "interrupted", "unknown"]
+    exit_code: int | None = None
+    reason: str | None = None
+    failed_rank: int | None = None
+    nodes: list[NodeRanks] = []
+    master: str | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+
+class Status(Struct, kw_only=True):
+    run: str
+    name: str
+    job_id: int | None = None
+    run_dir: str
+    state: State
+    exit_code: int | None = None
+    reason: str | None = None
+    attempts: list[Attempt] = []
+    nodes: list[str] = []
+    request: str = ""
+    submitted_by: str = ""
+    submitted_at: datetime | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    commit: str | None = None
+    output_dir: str = ""
+    checkpoint_dir: str = ""
+    deleted: bool = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+class LogLine(Struct):
+    """`source` is a node's name, `hpslurm`, `srun`, or `slurm` for the batch script's own output."""
+
+    attempt: int
+    source: str
+    rank: int | None
+    text: str
+
+    def __str__(self) -> str:
+        return f"[{self.source}] {self.text}" if self.rank is None else f"[{self.source} rank {self.rank}] {self.text}"
+
+
+class Executed(Struct):
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+class Pulled(Struct):
+    run: str
+    folder: str
+    files: int
+    bytes: int
+    checkpoints_left: bool
+
+
+class Deleted(Struct):
+    run: str
+    kept: str | None  # where its checkpoints still are

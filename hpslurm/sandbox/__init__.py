@@ -1,0 +1,1 @@
+"""A real Slurm with several nodes, all on this machine."""

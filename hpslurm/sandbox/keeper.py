@@ -1,0 +1,160 @@
+"""The process that owns a sandbox's daemons: it starts them, and stops them when told to or when long idle."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..agent import slurm
+from ..agent.errors import HpslurmError
+from ..agent.store import write_json, write_text
+from . import config, processes
+from .control import Sandbox
+
+_START_SECONDS = 60
+
+
+class Keeper:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.shape = sandbox.shape()
+        self.daemons: dict[str, subprocess.Popen[bytes]] = {}
+        self.is_up = False
+        # Slurm's configuration takes no spaces, and a socket's path has at most 107 bytes.
+        usable = re.fullmatch(r"[\w/.-]{1,50}", tempfile.gettempdir(), re.ASCII)
+        self.folder = Path(tempfile.mkdtemp(prefix="hpslurm-", dir=None if usable else "/tmp"))
+
+    def start(self) -> None:
+        programs = config.find_programs()
+        address, variables = config.loopback()
+        variables["SLURM_CONF"] = str(self.folder / "slurm.conf")
+        os.environ.update(variables)
+        ports = config.free_ports(address, 1 + self.shape["nodes"])
+        config.write_configuration(self.folder, self.shape, address, ports, programs["slurmd"], self._first_job())
+        running = {"pid": os.getpid(), "folder": str(self.folder), "variables": variables, "ready": False}
+        write_json(self.sandbox.running_file, running)
+
+        files = [f"--{kind}-file={self.folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        self._spawn("munged", programs["munged"], "-F", "--force", f"--socket={self.folder}/munge.socket", *files)
+        self._await((self.folder / "munge.socket").exists)
+        self._spawn("slurmctld", programs["slurmctld"], "-D", "-c")
+        self._await(lambda: _listens(address, ports[0]))
+        names = config.node_names(self.shape["nodes"])
+        for name in names:
+            self._spawn(f"slurmd-{name}", programs["slurmd"], "-D", "-N", name)
+        self._await(lambda: set(names) <= _registered_nodes())
+        self.is_up = True
+        write_json(self.sandbox.running_file, running | {"ready": True})
+
+    def _first_job(self) -> int:
+        """Go on counting, so that a job id names one run."""
+        with contextlib.suppress(OSError, ValueError):
+            return int(self.sandbox.next_job_file.read_text())
+        return 1
+
+    def _spawn(self, name: str, *command: str) -> None:
+        with (self.sandbox.logs / f"{name}.log").open("wb") as log:
+            self.daemons[name] = subprocess.Popen(
+                command,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                env=slurm.environment(),
+                preexec_fn=processes.die_with_parent,
+            )
+
+    def _await(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not condition():
+            failed = next((name for name, daemon in self.daemons.items() if daemon.poll() is not None), None)
+            if failed or time.monotonic() > deadline:
+                log = self.sandbox.logs / f"{failed or list(self.daemons)[-1]}.log"
+                ending = "\n".join(log.read_text(errors="replace").splitlines()[-4:])
+                raise HpslurmError(f"{log.stem} did not start. The end of {log}:\n{ending}")
+            time.sleep(0.02)
+
+    def stay(self) -> None:
+        """Until nobody has used the sandbox and no job has lived in it for `idle_seconds`."""
+        patience = self.shape["idle_seconds"]
+        while self.daemons["slurmctld"].poll() is None and self.sandbox.running_file.exists():
+            time.sleep(min(5, patience / 4))
+            with contextlib.suppress(ChildProcessError):
+                while orphan := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    if orphan.si_pid == self.daemons["slurmctld"].pid:
+                        return
+                    os.waitpid(orphan.si_pid, 0)
+            with contextlib.suppress(HpslurmError, OSError):
+                if self._note_jobs():
+                    self.sandbox.used_file.touch()
+                elif self.sandbox.retire_if_unused(patience):
+                    return
+
+    def _note_jobs(self) -> bool:
+        """Whether any job is alive."""
+        jobs = slurm.queue()
+        if jobs and (next_job := max(job.own_id for job in jobs) + 1) > self._first_job():
+            write_text(self.sandbox.next_job_file, str(next_job))
+        return any(job.state not in slurm.ENDED_STATES for job in jobs)
+
+    def stop(self) -> None:
+        """Jobs are cancelled first, so that they can save and their runs read `cancelled`."""
+        slurm.TIMEOUT_SECONDS = 5
+        with contextlib.suppress(HpslurmError, OSError):
+            if self.is_up and self._note_jobs():
+                slurm.ask("scancel", f"--user={os.getuid()}")
+                deadline = time.monotonic() + 15
+                while self._note_jobs() and time.monotonic() < deadline:
+                    time.sleep(0.1)
+        processes.end_descendants()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.sandbox.running_file.unlink(missing_ok=True)
+
+
+def _listens(address: str, port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((address, port)) == 0
+
+
+def _registered_nodes() -> set[str]:
+    nodes = slurm.records(slurm.ask("scontrol", "--oneliner", "show", "nodes"))
+    return {node["NodeName"] for node in nodes if node.get("State", "UNKNOWN").startswith("IDLE")}
+
+
+def _leave(*_: object) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise SystemExit
+
+
+def main(home: str) -> None:
+    """Says why it could not start on its standard output, and closes that once the sandbox is up."""
+    if os.fork():  # so that the caller, which may live long, is left with no child to reap
+        return
+    sandbox = Sandbox(home)
+    fcntl.flock(os.open(sandbox.keeper_lock, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
+    processes.adopt_orphans()
+    signal.signal(signal.SIGTERM, _leave)
+    keeper = Keeper(sandbox)
+    try:
+        keeper.start()
+        log = os.open(sandbox.logs / "keeper.log", os.O_CREAT | os.O_WRONLY | os.O_TRUNC)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        keeper.stay()
+    except HpslurmError as error:
+        print(error)
+    finally:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        keeper.stop()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,53 @@
+"""The variables that suit the hardware. Kept few: with current EFA software, most tuning does harm."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .plan import Plan
+
+
+class Setting(NamedTuple):
+    name: str
+    value: str
+    why: str
+    applies: Callable[[Plan], object]
+
+
+def _has_efa(plan: Plan) -> bool:
+    return bool(plan.instance and plan.instance.efa_devices)
+
+
+def _hides_gpus(plan: Plan) -> bool:
+    kind = plan.placement.kind
+    return not plan.uses_gres and plan.gpus < (kind.gpus or 0)
+
+
+_SETTINGS = (
+    Setting("PYTHONUNBUFFERED", "1", "keeps the last lines before a crash", lambda plan: True),
+    Setting(
+        "OMP_NUM_THREADS",
+        "1",
+        "torchrun's own default, without its warning",
+        lambda plan: plan.launcher == "torchrun" and plan.processes > 1,
+    ),
+    Setting("NCCL_DEBUG", "INFO", "shows which network NCCL uses", lambda plan: plan.gpus),
+    Setting(
+        "NCCL_SOCKET_IFNAME",
+        "^docker,lo,veth",
+        "these reach no other node",
+        lambda plan: plan.gpus and plan.placement.kind.instance_type,
+    ),
+    Setting("FI_PROVIDER", "efa", "", _has_efa),
+    Setting("FI_EFA_USE_HUGE_PAGE", "0", "lets data loaders fork", _has_efa),
+    # Only for Neuron: NCCL's plugin decides these itself, and the first aborts on g5 and g4dn.
+    Setting("FI_EFA_USE_DEVICE_RDMA", "1", "", lambda plan: plan.neuron_cores),
+    Setting("FI_EFA_FORK_SAFE", "1", "", lambda plan: plan.neuron_cores),
+)
+
+
+def defaults(plan: Plan) -> list[Setting]:
+    settings = [setting for setting in _SETTINGS if setting.applies(plan)]
+    if _hides_gpus(plan):
+        visible = ",".join(map(str, range(plan.gpus)))
+        settings.append(Setting("CUDA_VISIBLE_DEVICES", visible, "Slurm does not limit the GPUs", _hides_gpus))
+    return [setting for setting in settings if setting.name not in (*plan.job.env, *plan.job.secrets)]

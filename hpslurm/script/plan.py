@@ -1,0 +1,151 @@
+"""Settle every number of a job: how much of each node it takes, and how many processes run there."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..spec import instances, options, rules, units, words
+from ..spec.findings import Finding, raise_errors
+from ..spec.job import Job, Launcher
+from ..spec.units import counted
+from .facts import Facts
+from .placement import Placement, place
+
+
+class Plan(NamedTuple):
+    job: Job
+    facts: Facts
+    placement: Placement
+    launcher: Launcher
+    gpus: int
+    neuron_cores: int
+    processes: int
+    exclusive: bool
+    cpus: int | None  # for each node; None where only the running job can know
+    memory_mib: int | None
+
+    @property
+    def instance(self) -> instances.InstanceType | None:
+        return self.placement.kind.known
+
+    @property
+    def tasks_per_node(self) -> int:
+        return self.processes if self.launcher == "srun" else 1
+
+    @property
+    def ranks(self) -> int:
+        """How many processes hpslurm starts, and labels in the log."""
+        return self.job.nodes * (1 if self.launcher == "none" else self.processes)
+
+    @property
+    def cpus_per_task(self) -> int | None:
+        if self.cpus is None or self.tasks_per_node == 1:
+            return self.cpus
+        share = self.cpus // self.tasks_per_node
+        threads = self.placement.nodes[0].threads_per_core if self.placement.nodes else 1
+        return share - share % threads or share  # Slurm hands out whole cores
+
+    @property
+    def uses_gres(self) -> bool:
+        return bool(self.gpus and self.placement.kind.gres_gpus)
+
+    @property
+    def auto_resume(self) -> bool:
+        return self.facts.auto_resume and self.exclusive
+
+    def path(self, text: str) -> str:
+        return rules.cluster_path(text, self.facts.user, self.facts.home)
+
+    def summary(self) -> str:
+        job, kind = self.job, self.placement.kind
+        nodes = counted(job.nodes, "node" if self.exclusive else "shared node")
+        hardware = [kind.instance_type, self.gpus and counted(self.gpus, "GPU") + (" each" if job.nodes > 1 else "")]
+        if any(hardware):
+            nodes += f" ({', '.join(str(each) for each in hardware if each)})"
+        processes = f"{counted(self.ranks, 'process')} under {self.launcher}"
+        limit = units.minutes(job.time) if job.time else self.placement.default_minutes
+        parts = [
+            nodes,
+            "once on each node with no launcher" if self.launcher == "none" else processes,
+            f"partition {self.placement.partition}" if self.placement.partition else "the default partition",
+            "no time limit" if limit == units.UNLIMITED else f"time limit {units.time_in_words(limit)}",
+        ]
+        return ", ".join(parts)
+
+
+def make_plan(job: Job, facts: Facts) -> tuple[Plan, list[Finding]]:
+    """Raises JobError if the cluster cannot run the job. The findings are warnings."""
+    placement = place(job, facts)
+    kind = placement.kind
+    gpus = job.gpus_per_node if job.gpus_per_node is not None else kind.gpus or 0
+    neuron_cores = kind.known.neuron_cores if kind.known and job.gpus_per_node is None else 0
+    processes = job.processes_per_node or gpus or neuron_cores or 1
+    launcher = rules.launcher_of(job)
+
+    # Only Slurm can share a node safely, and only what it counts.
+    takes_part = gpus < kind.gres_gpus if gpus else not neuron_cores and 0 < (job.cpus_per_node or 0) < kind.cpus
+    exclusive = job.exclusive if job.exclusive is not None else not takes_part
+    cpus = job.cpus_per_node or (kind.cpus or None if exclusive else None)
+    memory = units.mebibytes(job.memory) if job.memory else 0 if exclusive else None
+    if not exclusive:
+        share = gpus / kind.gpus if gpus and kind.gpus else min(1, (cpus or processes) / (kind.cpus or 1))
+        cpus = cpus or max(processes, int(kind.cpus * share))
+        if memory is None and placement.nodes:
+            memory = max(1, int(min(node.memory_mib for node in placement.nodes) * share))
+    if not (facts.schedules_memory or (job.memory and facts.nodes is None)):
+        memory = None
+
+    plan = Plan(job, facts, placement, launcher, gpus, neuron_cores, processes, exclusive, cpus, memory)
+    return plan, raise_errors([*placement.notes, *_hardware_findings(plan), *_cluster_findings(plan)])
+
+
+def _hardware_findings(plan: Plan) -> Iterator[Finding]:
+    job, kind = plan.job, plan.placement.kind
+    if kind.gpus is not None and plan.gpus > kind.gpus:
+        fix = (
+            "Remove it; processes_per_node counts NeuronCores."
+            if kind.has_accelerators and not kind.gpus
+            else "Lower it."
+        )
+        yield job.error("gpus_per_node", f"{plan.gpus} asked for, but {kind} has {kind.gpus}.", fix)
+    if plan.instance and 0 < plan.instance.vcpus < (job.cpus_per_node or 0):
+        problem = f"{job.cpus_per_node} asked for, but {kind} has {plan.instance.vcpus}."
+        yield job.error("cpus_per_node", problem, "Lower it.")
+    if plan.cpus_per_task == 0:
+        problem = f"srun needs a CPU for each of {plan.processes} processes, and a node gives {plan.cpus}."
+        yield job.error("processes_per_node", problem, "Lower it.")
+    if kind.instance_type and not kind.known and not job.instance_type:
+        problem = f"{kind.instance_type} is not in hpslurm's table."
+        yield job.warning("instance_type", problem, "Check gpus_per_node, and set EFA variables in 'env'.")
+    if plan.gpus and kind.gpus is None and not kind.instance_type:
+        problem = "Slurm lists no GPUs on these nodes, so it cannot make sure that they have any."
+        yield job.warning("gpus_per_node", problem)
+    if plan.gpus and not plan.exclusive and not plan.uses_gres:
+        problem = "Slurm does not track GPUs here, so another job on the node may use the same ones."
+        yield job.warning("exclusive", problem, "Remove it.")
+    if plan.launcher in ("torchrun", "accelerate") and plan.processes < plan.gpus:
+        problem = f"{counted(plan.processes, 'process')} on {plan.gpus} GPUs may leave some idle."
+        yield job.warning("processes_per_node", problem, "Remove it for one process on each GPU.")
+
+
+def _cluster_findings(plan: Plan) -> Iterator[Finding]:
+    job, facts = plan.job, plan.facts
+    if job.container and not facts.pyxis:
+        problem = "this cluster's srun has no --container-image."
+        yield job.error("container", problem, "Have Pyxis installed, or use 'python' instead.")
+    if job.memory and plan.memory_mib is None:
+        yield job.warning("memory", "this cluster does not schedule memory, so it is not asked for.")
+    if facts.auto_resume and not plan.exclusive:
+        problem = "HyperPod's auto-resume needs whole nodes, so it is left out."
+        yield job.warning("exclusive", problem, "Set 'exclusive: true' to have it.")
+    if job.topology and not facts.topology:
+        report = job.error if job.topology == "required" else job.warning
+        yield report("topology", "this cluster's Slurm knows no network topology.", "Remove it.")
+    if job.topology == "required" and facts.topology == "tree":
+        problem = f"Slurm insists on one switch only for its max_switch_wait, {facts.max_switch_wait} s here."
+        yield job.warning("topology", problem, "An administrator can raise it.")
+    if facts.nodes is None and not job.partition:
+        problem = "HyperPod's default partition holds every node, and offline no better one can be found."
+        yield job.warning("partition", problem, "Set it, or let 'submit' choose.")
+    given = [options.name_of(word) for word in words.option_words(job.srun)]
+    if "--auto-resume" in given and not facts.auto_resume:
+        yield job.error("srun", "this cluster's srun has no --auto-resume.", "Remove it.")

@@ -1,0 +1,102 @@
+"""Fill the sbatch template. A pure function of the plan and the run's id."""
+
+import re
+import traceback
+from pathlib import Path
+
+import jinja2
+
+from ..agent.errors import InputError
+from ..spec import words
+from ..spec.findings import Finding, JobError
+from ..spec.job import NODE_VARIABLES
+from ..spec.text import read_text
+from ..spec.words import Variable, Word
+from . import environment, launchers, quoting, slurm_options
+from .plan import Plan
+
+DEFAULT_TEMPLATE = "job.sbatch.j2"
+# Slurm drops backslashes from a log's path, a directive is one line, and torchrun rewrites the others.
+_UNUSABLE_IN_ROOT = re.compile(r"[\x00-\x1f\x7f\\]|\$\$|\$\{?local_rank")
+
+
+def template_folder() -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    inside = package / "sbatch_templates"
+    return inside if inside.is_dir() else package.parent / "sbatch_templates"
+
+
+def render_script(plan: Plan, run_id: str) -> str:
+    if odd := _UNUSABLE_IN_ROOT.search(plan.facts.root):
+        raise InputError(f"Runs cannot be kept in {plan.facts.root!r}: Slurm or torchrun would misread {odd[0]!r}. "
+                         "Set HPSLURM_ROOT to another folder.")  # fmt: skip
+    jinja = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(template_folder()),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        # Bash's ${#array[@]} would open one of Jinja's usual comments.
+        comment_start_string="{##",
+        comment_end_string="##}",
+    )
+    jinja.filters["quote"] = quoting.quote
+    values = _values(plan, run_id)
+    if not plan.job.template:
+        return jinja.get_template(DEFAULT_TEMPLATE).render(values)
+    source = read_text(Path(plan.job.template))
+    try:
+        return jinja.from_string(source).render(values)
+    except Exception as error:  # a template can raise anything
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
+        line = getattr(error, "lineno", None) or (frames[-1].lineno if frames else 1)
+        problem = f"the template cannot be filled: {error}."
+        fix = "See docs/job-file.md for the values that a template is given."
+        raise JobError([Finding("template", "error", problem, fix, f"{plan.job.template}:{line}")]) from None
+
+
+def _values(plan: Plan, run_id: str) -> dict[str, object]:
+    job = plan.job
+    run_dir = f"{plan.facts.root}/runs/{run_id}"
+    workdir = plan.path(job.workdir) if job.workdir else f"{run_dir}/code"
+    texts = {"before": job.before, "setup": job.setup, "script": job.script}
+    arguments = [*words.command_words(job.command or []), *words.command_words(job.launcher_prefix)]
+    arguments += words.option_words(job.launcher_args)
+    return {
+        "job": job,
+        "plan": plan,
+        "run_dir": run_dir,
+        "directives": slurm_options.directives(plan, run_dir, run_id),
+        "srun": quoting.wrapped(slurm_options.srun_lines(plan, run_dir, workdir), "    "),
+        "defaults": environment.defaults(plan),
+        "exports": _exports(job.env),
+        "required": _to_be_checked(arguments, set(job.env)),
+        "command": quoting.wrapped(launchers.command_lines(plan), "    "),
+        "bash": {key: text and quoting.here_document(text, f"END_OF_{key.upper()}") for key, text in texts.items()},
+    }
+
+
+def _to_be_checked(given: list[Word], exported: set[str]) -> list[str]:
+    return [name for name in words.variables(*given) if name not in exported and name not in NODE_VARIABLES]
+
+
+def _exports(env: dict[str, str]) -> list[str]:
+    lines: list[str] = []
+    exported: set[str] = set()
+    for name, text in env.items():
+        word, before, after = _without_itself(name, words.parse(text))
+        if required := _to_be_checked([word], exported):
+            lines.append(f"require_variables {' '.join(required)}")
+        lines.append(f"export {name}={before}{quoting.shell_word(word)}{after}")
+        exported.add(name)
+    return lines
+
+
+def _without_itself(name: str, word: Word) -> tuple[Word, str, str]:
+    """`/x:$PATH` extends a list that may be unset. Then the colon goes too, as it would add the current folder."""
+    if len(word) > 1 and word[-1] == Variable(name) and isinstance(word[-2], str) and word[-2].endswith(":"):
+        return (*word[:-2], word[-2][:-1]), "", f"${{{name}:+:${name}}}"
+    if len(word) > 1 and word[0] == Variable(name) and isinstance(word[1], str) and word[1].startswith(":"):
+        return (word[1][1:], *word[2:]), f"${{{name}:+${name}:}}", ""
+    return word, "", ""

@@ -1,0 +1,104 @@
+"""The options of sbatch and of srun. Only what this cluster understands is asked for."""
+
+import re
+
+from ..spec import options, units, words
+from ..spec.findings import JobError
+from ..spec.job import slug
+from .launchers import Lines
+from .plan import Plan
+from .quoting import directive_word, quote, shell_word
+
+_ONE_SWITCH = {"preferred": "1@5", "required": "1@365-00:00:00"}  # switches@longest wait
+
+
+def directives(plan: Plan, run_dir: str, run_id: str) -> list[str]:
+    job, placement = plan.job, plan.placement
+    extra = words.option_words(job.sbatch)
+    names_own_gpus = any(re.match(r"--gres=.*gpu|--gpus|-G", words.literal(word)) for word in extra)
+    values: dict[str, object] = {
+        "job-name": slug(job.name or "job"),
+        "comment": f"hpslurm:{run_id}",
+        "partition": placement.partition,
+        "constraint": placement.constraint,
+        "exclude": ",".join(placement.exclude) or None,
+        "nodes": job.nodes,
+        "ntasks-per-node": plan.tasks_per_node,
+        "cpus-per-task": plan.cpus_per_task,
+        "gres": f"gpu:{plan.gpus}" if plan.uses_gres and not names_own_gpus else None,
+        "mem": plan.memory_mib and f"{plan.memory_mib}M",
+        "exclusive": plan.exclusive or None,
+        "time": job.time and units.slurm_time(units.minutes(job.time)),
+        "account": job.account,
+        "qos": job.qos,
+        "nice": job.nice,
+        "reservation": job.reservation,
+        "switches": _ONE_SWITCH[job.topology] if job.topology and plan.facts.topology == "tree" else None,
+        "segment": job.nodes if job.topology == "required" and plan.facts.topology == "block" else None,
+        "requeue": True,
+        "chdir": run_dir,
+        "output": f"{run_dir}/slurm.log".replace("%", "%%"),
+        "open-mode": "append",
+    }
+    if any(options.name_of(word).startswith("--mem-per") for word in extra) and not job.memory:
+        del values["mem"]  # Slurm refuses the two together
+    lines = [
+        f"--{name}" if value is True else directive_word(f"--{name}={value}")
+        for name, value in values.items()
+        if value is not None
+    ]
+    for word in extra:
+        text = directive_word(words.literal(word))
+        lines += [text] if options.name_of(word) else [f"{lines.pop()} {text}"]
+    return lines
+
+
+def srun_lines(plan: Plan, run_dir: str, workdir: str) -> Lines:
+    job = plan.job
+    extra = words.option_words(job.srun)
+    is_given = {options.name_of(word) for word in extra}
+    resume = ["--auto-resume=1"] if plan.auto_resume and "--auto-resume" not in is_given else []
+    # srun does not inherit --cpus-per-task in every release.
+    share = f"$((SLURM_CPUS_ON_NODE / {plan.tasks_per_node}))" if plan.tasks_per_node > 1 else '"$SLURM_CPUS_ON_NODE"'
+    cpus = plan.cpus_per_task or share
+    layout = [f"--nodes={job.nodes}", f"--ntasks-per-node={plan.tasks_per_node}", f"--cpus-per-task={cpus}"]
+    return [
+        ["srun", *resume, "--kill-on-bad-exit=1", "--wait=0", "--label", "--export=ALL"],
+        [*layout, "--distribution=block"],
+        *([quote(option)] for option in _container_options(plan, run_dir, workdir)),
+        [shell_word(word) for word in extra],
+        ["bash", '"$script"', "on-each-node"],
+    ]
+
+
+def _container_options(plan: Plan, run_dir: str, workdir: str) -> list[str]:
+    job = plan.job
+    if not job.container:
+        return []
+    mounts = [[plan.path(part) for part in mount.split(":")] for mount in job.container.mounts]
+    mounts = [mount if mount[1:] else mount * 2 for mount in mounts]
+    # Checkpoints that are written inside the container would vanish with it.
+    given = [plan.path(path) for path in (job.workdir, job.checkpoint_dir) if path]
+    uncovered = [
+        path for path in given if not any(f"{path}/".startswith(f"{mount[1].rstrip('/')}/") for mount in mounts)
+    ]
+    for path in (run_dir, *dict.fromkeys(uncovered)):
+        if re.search(r"[,:\n]", path):
+            problem = f"Pyxis cannot mount {path!r}, which holds a comma, a colon or a line break."
+            raise JobError([job.error("container", problem, "Use another folder.")])
+        mounts.append([path, path])
+    found = [
+        f"--container-image={_enroot_name(plan.path(job.container.image))}",
+        f"--container-mounts={','.join(':'.join(mount) for mount in mounts)}",
+        f"--container-workdir={workdir}",
+    ]
+    # An image's own value would win over the job's. All else is exported inside the container.
+    return found + ([f"--container-env={','.join(job.secrets)}"] if job.secrets else [])
+
+
+def _enroot_name(image: str) -> str:
+    """Enroot wants REGISTRY#repo:tag, and would look for REGISTRY/repo:tag on Docker Hub."""
+    image = image.strip().removeprefix("docker://")
+    registry, slash, rest = image.partition("/")
+    is_registry = slash and "#" not in image and re.search(r"\w[.:]\w|^localhost$", registry)
+    return f"{registry}#{rest}" if is_registry else image

@@ -1,0 +1,1 @@
+"""From YAML to typed, checked values; and the table of instance types."""

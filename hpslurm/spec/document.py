@@ -1,0 +1,134 @@
+"""YAML as a tree of text with line numbers. Nothing is converted, so `12:00:00` and `3.10` stay as typed."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import yaml
+
+from .findings import Finding, JobError
+
+MOST_VALUES = 50_000
+MOST_CHARACTERS = 4 << 20
+MOST_LEVELS = 20
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.-]+:? *)?\xa0", re.MULTILINE)
+
+
+class Node(NamedTuple):
+    """A value and where it was written. `bare` text had no quotes, so it may mean null."""
+
+    value: "str | list[Node] | Pairs"
+    place: str
+    bare: bool = False
+
+
+class Pairs(NamedTuple):
+    """A mapping that keeps repeated keys, so that they can be reported."""
+
+    items: list[tuple[Node, Node]]
+
+
+def _refusal(place: str, problem: str, fix: str) -> JobError:
+    return JobError([Finding("yaml", "error", problem, fix, place)])
+
+
+def parse(text: str, source: str) -> Node:
+    if found := _NO_BREAK_SPACE.search(text):
+        place = f"{source}:{text.count(chr(10), 0, found.end()) + 1}"
+        raise _refusal(place, "this line has a no-break space, as web pages do.", "Retype its spaces.")
+    try:
+        documents = _Builder(source, yaml.parse(text, _LOADER)).documents()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, source) from None
+    except (yaml.reader.ReaderError, UnicodeError):
+        odd = re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", text)
+        place = f"{source}:{text.count(chr(10), 0, odd.start()) + 1}" if odd else source
+        problem = f"YAML does not allow the character {odd[0]!r}." if odd else "this is not text."
+        raise _refusal(place, problem, "Remove it.") from None
+    filled = [document for document in documents if document.value != ""]
+    if len(filled) > 1:
+        raise _refusal(filled[1].place, "a second document begins here.", "Keep one job in a file.")
+    return filled[0] if filled else Node(Pairs([]), source)
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> JobError:
+    lines = text.split("\n")
+    began_earlier = error.context_mark and ("quoted" in str(error.context) or "simple key" in str(error.context))
+    mark = error.context_mark if began_earlier else error.problem_mark
+    index = min(mark.line, len(lines) - 1) if mark else 0
+    if re.match(r" *\t", lines[index]):
+        problem, fix = "this line is indented with a tab.", "Indent with spaces."
+    else:
+        problem = f"this is not valid YAML ({error.problem})."
+        fix = "Write 'key: value', check the indentation, and quote a value that holds ': ' or starts with a symbol."
+    return _refusal(f"{source}:{index + 1}", problem, fix)
+
+
+class _Builder:
+    """Counts an alias as all that it stands for, so that an alias bomb is refused before it is expanded."""
+
+    def __init__(self, source: str, events: Iterator[Any]) -> None:
+        self._source = source
+        self._events = events
+        self._anchors: dict[str, tuple[Node, int, int]] = {}
+        self._values = self._characters = 0
+
+    def documents(self) -> list[Node]:
+        return [self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)]
+
+    def _count(self, values: int, characters: int, place: str) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
+            problem = f"with its aliases, the file has more than {MOST_VALUES:,} values or 4 MiB of text."
+            raise _refusal(place, problem, "Keep data in a file of its own.")
+
+    def _node(self, event: Any, level: int) -> Node:
+        place = f"{self._source}:{event.start_mark.line + 1}"
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise _refusal(place, f"*{event.anchor} names no earlier anchor.", "Quote a value that starts with *.")
+            node, values, characters = self._anchors[event.anchor]
+            self._count(values, characters, place)
+            return node
+        if level > MOST_LEVELS:
+            raise _refusal(place, f"values are nested more than {MOST_LEVELS} deep.", "Flatten them.")
+        if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
+            raise _refusal(place, f"{event.tag} is read as a YAML tag.", "Quote a value that starts with !.")
+        values, characters = self._values, self._characters
+        self._count(1, len(getattr(event, "value", "")), place)
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(event.value, place, bare=not event.style and not event.tag)
+        else:
+            children = []
+            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+                children.append(self._node(child, level + 1))
+            node = Node(children if isinstance(event, yaml.SequenceStartEvent) else _pairs(children), place)
+        if event.anchor:
+            self._anchors[event.anchor] = (node, self._values - values, self._characters - characters)
+        return node
+
+
+def _pairs(children: list[Node]) -> Pairs:
+    """Applies YAML's merge key, `<<`."""
+    own, merged = [], []
+    for key, value in zip(children[::2], children[1::2], strict=True):
+        sources = [each.value for each in value.value] if isinstance(value.value, list) else [value.value]
+        if key.value == "<<" and all(isinstance(source, Pairs) for source in sources):
+            merged += [pair for source in sources if isinstance(source, Pairs) for pair in source.items]
+        else:
+            own.append((key, value))
+    taken = {str(key.value) for key, _ in own} if merged else set()
+    inherited = {str(key.value): (key, value) for key, value in reversed(merged) if str(key.value) not in taken}
+    return Pairs([*reversed(inherited.values()), *own])
+
+
+def from_python(value: object, place: str) -> Node:
+    """The tree for values that come from a program instead of a file."""
+    if isinstance(value, Mapping):
+        return Node(Pairs([(Node(str(key), place), from_python(each, place)) for key, each in value.items()]), place)
+    if isinstance(value, list | tuple):
+        return Node([from_python(each, place) for each in value], place)
+    return Node("null", place, bare=True) if value is None else Node(str(value), place)

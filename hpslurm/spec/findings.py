@@ -1,0 +1,56 @@
+"""What a check has to say. Checks gather all their findings, so that one edit can mend them all."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+from ..agent.errors import InputError
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    level: Literal["ok", "warning", "error"]
+    message: str
+    fix: str = ""
+    place: str = ""
+
+    def __str__(self) -> str:
+        text = f"{self.message} {self.fix}".strip()
+        return f"{self.place}: {text}" if self.place else text
+
+
+class JobError(InputError):
+    """The job has mistakes, all of which are in `findings`."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(findings)
+        super().__init__("\n".join(str(each) for each in self.findings if each.level == "error"))
+
+
+class BadValueError(ValueError):
+    """Raised by a parser that does not know where its text came from."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.fix = fix
+
+
+def raise_errors(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings if none is an error."""
+    findings = list(findings)
+    if any(each.level == "error" for each in findings):
+        raise JobError(findings)
+    return findings
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word[:60], list(choices), n=1, cutoff=0.7)), None)
+
+
+def shown(text: str) -> str:
+    """A user's value, short and with nothing invisible, for a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")

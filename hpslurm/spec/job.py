@@ -1,0 +1,102 @@
+"""The job file's keys. Values are kept as typed; `rules` checks them and `script` gives them meaning."""
+
+import re
+import unicodedata
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from .findings import Finding
+
+Launcher = Literal["torchrun", "accelerate", "srun", "none"]
+Words = str | list[str]
+Count = Annotated[int, Meta(ge=1, le=100_000)]
+
+# The variables that a job's script sets on each node before the program starts.
+NODE_VARIABLES = (
+    "MASTER_ADDR", "MASTER_PORT", "NNODES", "NODE_RANK", "NODE_ADDR", "WORLD_SIZE", "GPUS_PER_NODE",
+    "PROCESSES_PER_NODE", "HPSLURM_HOSTS", "HPSLURM_RUN_DIR", "HPSLURM_OUTPUT_DIR", "HPSLURM_CHECKPOINT_DIR",
+    "HPSLURM_ATTEMPT", "HPSLURM_STOP_FILE",
+)  # fmt: skip
+
+
+class Python(Struct, kw_only=True, omit_defaults=True):
+    """An environment that exists on the cluster. Give one of the two."""
+
+    venv: str | None = None
+    conda: str | None = None
+
+
+class Container(Struct, kw_only=True, omit_defaults=True):
+    """An image to run in, through Pyxis."""
+
+    image: str = ""
+    mounts: list[str] = []
+    pull: Literal["missing", "always"] = "missing"
+
+
+class Job(Struct, kw_only=True, omit_defaults=True):
+    """A job: the keys of a job file, which docs/job-file.md explains."""
+
+    name: str | None = None
+    command: Words | None = None
+    script: str | None = None
+    launcher: Launcher | None = None
+
+    nodes: Count = 1
+    gpus_per_node: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    processes_per_node: Count | None = None
+    cpus_per_node: Count | None = None
+    memory: str | None = None
+    exclusive: bool | None = None
+
+    instance_type: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    nice: Annotated[int, Meta(ge=-2_147_483_645, le=2_147_483_645)] | None = None
+    reservation: str | None = None
+    constraint: str | None = None
+    exclude: list[str] = []
+    topology: Literal["preferred", "required"] | None = None
+    time: str | None = None
+    after: list[str] = []
+
+    env: dict[str, str] = {}
+    secrets: list[str] = []
+    python: Python | None = None
+    container: Container | None = None
+    setup: str | None = None
+    before: str | None = None
+
+    code: str | None = None
+    workdir: str | None = None
+    checkpoint_dir: str | None = None
+
+    sbatch: Words = []
+    srun: Words = []
+    launcher_args: Words = []
+    launcher_prefix: Words = []
+    template: str | None = None
+
+    # Not a key: where each key was written, for messages. The entry "" is the file itself.
+    places: dict[str, str] = field(default_factory=dict)
+
+    def error(self, key: str, problem: str, fix: str) -> Finding:
+        return self._finding("error", key, problem, fix)
+
+    def warning(self, key: str, problem: str, fix: str = "") -> Finding:
+        return self._finding("warning", key, problem, fix)
+
+    def _finding(self, level: Literal["error", "warning"], key: str, problem: str, fix: str) -> Finding:
+        """`key` may be a path such as `env.PATH` or `sbatch.0`."""
+        top = key.partition(".")[0]
+        place = self.places.get(key) or self.places.get(top) or self.places.get("", "")
+        label = re.sub(r"(?<!^env)\.\d+$", "", key)
+        return Finding(top, level, f"{label}: {problem}", fix, place)
+
+
+def slug(name: str) -> str:
+    """A name that is safe in a path, in a directive and as a command's argument."""
+    unaccented = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w.]+", "-", unaccented)[:40].strip("-.") or "job"

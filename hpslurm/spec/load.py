@@ -1,0 +1,142 @@
+"""Put a job together from its file, the files that it extends, and overrides."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..agent.errors import InputError
+from . import document, rules
+from .convert import Converter, fields_of, key_name
+from .document import Node, Pairs
+from .findings import BadValueError, Finding, JobError, raise_errors, shown
+from .job import Container, Job, Python
+from .text import read_text
+
+FilePath = str | os.PathLike[str]
+Overrides = Mapping[str, object] | Sequence[str]
+
+MOST_EXTENDED_FILES = 10
+_FIELDS = fields_of(Job) | {"extends": str}
+_SINGLE_WORDS = ("name", "memory", "instance_type", "partition", "account", "qos", "reservation", "constraint", "time")
+# Setting one of a pair drops an inherited other.
+_ALTERNATIVES = {"command": "script", "script": "command", "code": "workdir", "workdir": "code"}
+
+
+def load_job(path: FilePath | None = None, overrides: Overrides = ()) -> Job:
+    """Read and check a job file, raising JobError with all its mistakes.
+
+    `overrides` is a mapping such as `{"nodes": 4, "env.SEED": 1}`, or texts as `--set` takes them.
+    With no path, the overrides are the whole job.
+    """
+    return assemble(path, *override_layers(overrides))
+
+
+def override_layers(overrides: Overrides, place: str = "overrides") -> list[Node]:
+    if isinstance(overrides, Mapping):
+        return [_nested(key, document.from_python(value, place)) for key, value in overrides.items()]
+    return [_setting(text) for text in overrides]
+
+
+def assemble(path: FilePath | None, *overrides: Node) -> Job:
+    layers = _Layers()
+    if path is not None:
+        file = Path(path).expanduser()
+        layers.values = {"name": re.sub(r"[\x00-\x1f\x7f]", " ", file.stem), "code": os.path.abspath(file.parent)}
+        layers.converter.places[""] = str(path)
+        layers.add(document.parse(read_text(file), str(path)), file.parent, [os.path.realpath(file)])
+    for override in overrides:
+        layers.add(override, Path(), [])
+    return layers.job()
+
+
+def checked(job: Job) -> Job:
+    """A job that a program built or changed gets the same checks as a file."""
+    layers = _Layers()
+    values = msgspec.to_builtins(msgspec.structs.replace(job, places={}), enc_hook=str)
+    layers.add(document.from_python(values, job.places.get("", "")), Path(), [])
+    layers.converter.places = job.places
+    return layers.job()
+
+
+def _nested(key: str, value: Node) -> Node:
+    for part in reversed(key.split(".", 1)):
+        value = Node(Pairs([(Node(part, value.place), value)]), value.place)
+    return value
+
+
+def _setting(text: str) -> Node:
+    key, equals, value = text.partition("=")
+    place = f"--set {key}"
+    if not equals or not key:
+        raise InputError(f"--set {shown(text)} is not KEY=VALUE. Write, for example, --set nodes=4.")
+    if key_name(key).startswith("env."):
+        return _nested(key, Node(value, place))
+    if value.startswith(("[", "{")) and key_name(key) not in ("script", "setup", "before", "constraint"):
+        return _nested(key, document.parse(value, place))
+    return _nested(key, Node(value or "null", place, bare=True))
+
+
+class _Layers:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.converter = Converter()
+
+    def add(self, node: Node, folder: Path, chain: list[str]) -> None:
+        own = Converter()
+        try:
+            values = own.mapping(node, _FIELDS)
+        except BadValueError as bad:
+            fix = "A job file has lines such as 'command: train.py'."
+            raise JobError([Finding("yaml", "error", bad.problem, fix, node.place)]) from None
+        if base := values.pop("extends", None):
+            self._extend(folder / os.path.expanduser(base), chain, own.places["extends"])
+        self.converter.findings += own.findings
+        self.converter.places |= own.places
+        self.converter.spoiled |= own.spoiled
+        for key, value in values.items():
+            if value is not None and _ALTERNATIVES.get(key, key) not in values:
+                self.values.pop(_ALTERNATIVES[key], None)
+            if key in ("code", "template") and value:
+                value = os.path.abspath(folder / os.path.expanduser(value))
+            elif key in ("env", "container") and value:
+                value = (self.values.get(key) or {}) | value
+            elif key in _SINGLE_WORDS and value:
+                value = value.strip()
+            self.values[key] = value
+
+    def _extend(self, file: Path, chain: list[str], place: str) -> None:
+        try:
+            if os.path.realpath(file) in chain or len(chain) > MOST_EXTENDED_FILES:
+                raise InputError(f"{file} closes a circle, or a chain of over {MOST_EXTENDED_FILES} files. Break it.")
+            self.add(document.parse(read_text(file), str(file)), file.parent, [*chain, os.path.realpath(file)])
+            return
+        except JobError as error:
+            self.converter.findings += error.findings
+        except InputError as error:
+            self.converter.findings.append(Finding("extends", "error", f"extends: {error}", "", place))
+        self.converter.spoiled.add("command")  # it may have been in that file
+
+    def job(self) -> Job:
+        values = _given(self.values)
+        for key, struct in (("python", Python), ("container", Container)):
+            if key in values:
+                values[key] = struct(**_given(values[key]))
+        job = Job(**values, places=self.converter.places)
+        # A key that could not be read is missing from the job, which is no second mistake.
+        spoiled = self.converter.spoiled | ({"command"} if "script" in self.converter.spoiled else set())
+        further = [each for each in rules.errors(job) if each.check not in spoiled - {"env"}]
+        raise_errors(sorted(self.converter.findings + further, key=_reading_order))
+        return job
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _reading_order(finding: Finding) -> tuple[str, int]:
+    file, _, line = finding.place.rpartition(":")
+    return (file, int(line)) if line.isdecimal() else (finding.place, 0)

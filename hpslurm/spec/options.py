@@ -1,0 +1,60 @@
+"""The escape hatches pass options on as typed, except those with which a run could not be followed."""
+
+import re
+
+from .findings import BadValueError, shown
+from .words import Word, literal
+
+_OWN_LOGS = "hpslurm keeps the logs; see 'hpslurm logs'"
+_LAYOUT = {
+    "--nodes -N": "use the key 'nodes'",
+    "--ntasks -n --ntasks-per-node": "use the keys 'processes_per_node' and 'launcher'",
+    "--output -o --error -e --open-mode": _OWN_LOGS,
+    "--chdir -D": "use the key 'workdir'",
+    "--no-kill -k": "the job would go on with fewer nodes and could seem to succeed",
+    "--test-only": "use 'hpslurm submit --dry-run'",
+}
+_REFUSED = {
+    "sbatch": _LAYOUT
+    | {
+        "--partition -p": "use the key 'partition'",
+        "--time -t": "use the key 'time'",
+        "--comment": "hpslurm finds a run's jobs by their comment",
+        "--wrap": "use the key 'script'",
+        "--wait -W": "use 'hpslurm submit --wait'",
+        "--clusters -M": "connect to that cluster instead",
+    },
+    "srun": _LAYOUT | {"--pty --unbuffered -u": _OWN_LOGS, "--export": "use the keys 'env' and 'secrets'"},
+    "launcher_args": {
+        "--nnodes --num-machines": "use the key 'nodes'",
+        "--nproc-per-node --num-processes": "use the key 'processes_per_node'",
+        "--standalone --rdzv-endpoint --main-process-ip --main-process-port --machine-rank": (
+            "hpslurm finds the master anew on each attempt"
+        ),
+        "--tee -t --redirects -r --local-ranks-filter": "each rank's lines are labelled; see 'hpslurm logs --rank'",
+        "--module -m --no-python --run-path": "write the program in 'command' as you would run it",
+    },
+}
+
+
+def name_of(word: Word) -> str:
+    """`--mem` of `--mem=1G`, and `-N` of `-N2`. Empty for a word that is no option."""
+    found = re.match(r"--[^=]*|-[A-Za-z]", literal(word))
+    return found[0].replace("_", "-") if found else ""
+
+
+def check(key: str, words: list[Word]) -> None:
+    after_option = False
+    for word in words:
+        name, text = name_of(word), literal(word)
+        if name == "--" or not (name or after_option):
+            raise BadValueError(f"{shown(text)} is not an option.", "Write --option=value.")
+        after_option = bool(name) and "=" not in text
+        for names, instead in _REFUSED[key].items():
+            # Slurm takes any unambiguous start of a long option.
+            if name in names.split() or (len(name) > 4 and any(each.startswith(name) for each in names.split())):
+                raise BadValueError(f"{name} cannot be passed on: {instead}.", "Remove it.")
+        if key == "sbatch" and not all(isinstance(part, str) and part.isprintable() for part in word):
+            raise BadValueError(
+                f"{shown(text)} holds a variable or a line break, which a #SBATCH line cannot.", "Write the value out."
+            )

@@ -1,0 +1,69 @@
+"""Durations and sizes, as Slurm and people write them."""
+
+import math
+import re
+
+from .findings import BadValueError, shown
+
+_SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+_PIECE = r"(\d{1,9}(?:\.\d{1,9})?) *(w(?:eeks?)?|d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *"
+# What the fields mean in each of Slurm's forms, by whether it has days and by its number of fields.
+_SLURM_FORMS = {
+    (False, 1): "m",
+    (False, 2): "ms",
+    (False, 3): "hms",
+    (True, 2): "dh",
+    (True, 3): "dhm",
+    (True, 4): "dhms",
+}
+UNLIMITED = math.inf
+
+
+def minutes(text: str) -> float:
+    """Rounded up, as Slurm does."""
+    lower = text.lower()
+    if lower in ("unlimited", "infinite"):
+        return UNLIMITED
+    if re.fullmatch(r"(\d{1,9}-)?\d{1,9}(:\d{1,9}){0,2}", lower, re.ASCII):
+        fields = re.split("[-:]", lower)
+        pieces = list(zip(fields, _SLURM_FORMS["-" in lower, len(fields)], strict=True))
+    elif re.fullmatch(f"(?:{_PIECE})+", lower, re.ASCII):
+        pieces = re.findall(_PIECE, lower)
+    else:
+        raise BadValueError(f"{shown(text)} is not a duration.", "Write 90m, 12h, 2d, 12:00:00 or 2-12:00:00.")
+    return math.ceil(round(sum(float(number) * _SECONDS[unit[0]] for number, unit in pieces)) / 60)
+
+
+def slurm_time(total: float) -> str:
+    if total == UNLIMITED:
+        return "UNLIMITED"
+    days, rest = divmod(int(total), 24 * 60)
+    return (f"{days}-" if days else "") + f"{rest // 60:02d}:{rest % 60:02d}:00"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def time_in_words(total: float) -> str:
+    days, rest = divmod(int(total), 24 * 60)
+    amounts = ((days, "day"), (rest // 60, "hour"), (rest % 60, "minute"))
+    return " ".join(counted(number, noun) for number, noun in amounts if number)
+
+
+def mebibytes(text: str) -> int:
+    """0 is Slurm's way to ask for all of a node's memory."""
+    if text.lower() in ("all", "0"):
+        return 0
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *(?:([KMGT])I?B?)?", text.upper(), re.ASCII)
+    if not found or (not found[2] and float(found[1]) < 1024):
+        raise BadValueError(f"{shown(text)} is not a size with a unit.", "Write 64G, 512M or all.")
+    return math.ceil(float(found[1]) * 1024.0 ** ("KMGT".index(found[2] or "M") - 1))
+
+
+def size_in_words(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "bytes" or size >= 100 else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

@@ -1,0 +1,159 @@
+"""Commands as words. No shell ever reads a user's command: it is split here, and quoted again for the script."""
+
+import re
+from typing import NamedTuple
+
+from .findings import BadValueError, shown
+
+LONGEST_WORD_BYTES = 100_000  # Linux refuses an argument or a variable of 128 KiB
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class Variable(NamedTuple):
+    name: str
+
+
+Word = tuple[str | Variable, ...]
+
+_USE_SCRIPT = "No shell runs a command: put bash under 'script', or quote the text to pass it on."
+_DOLLAR = re.compile(
+    rf"\$(?:(?P<dollar>\$)|(?P<name>{NAME.pattern})|\{{(?P<braced>{NAME.pattern})\}}|(?P<other>[{{(]))"
+)
+_TOKEN = re.compile(
+    r"""(?P<space>(?:[ \t\n]|\\\n)+(?<![^ \t\n]))
+      | '(?P<single>[^']*)'
+      | "(?P<double>(?:[^"\\]|\\.)*)"
+      | \\(?P<escaped>.)
+      | (?P<plain>[^ \t\n'"\\]+)""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def parse(text: str) -> Word:
+    """One word, in which `$NAME` and `${NAME}` are variables and `$$` is a dollar sign."""
+    parts: list[str | Variable] = []
+    position = 0
+    for found in _DOLLAR.finditer(text):
+        if found["other"]:
+            raise BadValueError(
+                f"{shown(text[found.start() :])} is not a variable.",
+                "Write $$ for a dollar sign; to run a command, use 'setup' or 'script'.",
+            )
+        parts += [text[position : found.start()], found["dollar"] or Variable(found["name"] or found["braced"])]
+        position = found.end()
+    return _joined([*parts, text[position:]])
+
+
+def _joined(parts: list[str | Variable]) -> Word:
+    if sum(len(part.encode(errors="replace")) for part in parts if isinstance(part, str)) > LONGEST_WORD_BYTES:
+        raise BadValueError(f"a value is longer than {LONGEST_WORD_BYTES:,} bytes.", "Pass it in a file.")
+    word: list[str | Variable] = []
+    for part in filter(None, parts):
+        if isinstance(part, str) and word and isinstance(word[-1], str):
+            word[-1] += part
+        else:
+            word.append(part)
+    return tuple(word)
+
+
+def split(command: str) -> list[Word]:
+    """Split as a shell would, and refuse what only a shell could do."""
+    command = command.strip(" \t\n") if not command.endswith("\\ ") else command.lstrip()
+    words: list[list[str | Variable]] = []
+    position, starts_word = 0, True
+    while position < len(command):
+        token = _TOKEN.match(command, position)
+        if not token:
+            if command[position] == "\\":
+                raise BadValueError("it ends in a stray backslash.", f"Remove it. {_USE_SCRIPT}")
+            raise BadValueError(f"the quote at {shown(command[position:])} is never closed.", "Close it.")
+        position = token.end()
+        if token["space"]:
+            _check_line_break(token["space"], command[position:])
+            starts_word = starts_word or token["space"].replace("\\\n", "") != ""
+            continue
+        if starts_word:
+            words.append([])
+        words[-1] += _parts(token, starts_word)
+        starts_word = False
+    return [_joined(parts) for parts in words]
+
+
+def _check_line_break(space: str, rest: str) -> None:
+    if space.endswith("\n") and not space.endswith("\\\n") and not rest.startswith("-"):
+        raise BadValueError(
+            f"{shown(rest.partition(chr(10))[0])} starts a line, like a second command.",
+            "Put several commands under 'script', or end the line before with a backslash.",
+        )
+
+
+def _parts(token: re.Match[str], starts_word: bool) -> list[str | Variable]:
+    if token["single"] is not None:
+        return [token["single"]]
+    if token["double"] is not None:
+        pieces = re.split(r'\\([$"\\`\n])', token["double"])
+        if any("`" in piece for piece in pieces[::2]):
+            raise BadValueError(f"{shown(token[0])} holds a backtick.", _USE_SCRIPT)
+        return [part for at, piece in enumerate(pieces) for part in ([piece.strip("\n")] if at % 2 else parse(piece))]
+    if escaped := token["escaped"]:
+        # YAML folds a continued line into "\ ", and a Windows path would lose its separators.
+        if escaped.isalnum() or (starts_word and escaped.isspace()):
+            raise BadValueError(
+                f"there is a stray backslash at {shown(token.string[token.start() :])}.",
+                f"Remove it: YAML joins indented lines by itself. {_USE_SCRIPT}",
+            )
+        return [escaped]
+    text = token["plain"]
+    if operator := re.search(r"[|&;<>`]+|\$\(", text.replace("$$", "")):
+        raise BadValueError(f"{shown(operator[0])} is shell syntax.", _USE_SCRIPT)
+    if starts_word and text.startswith("#"):
+        raise BadValueError(f"{shown(text)} would start a comment.", _USE_SCRIPT)
+    if starts_word and re.match(r"~(/|$)", text):
+        raise BadValueError(f"no shell expands the ~ in {shown(text)}.", "Write $HOME, or quote it.")
+    if lookalike := re.search(r"\xa0|(?:^|=)[\u201c\u2018]|^[\u2013\u2014]", text):
+        raise BadValueError(
+            f"{shown(text)} holds {lookalike[0][-1]!a}, which only looks like a space, quote or dash.",
+            "Retype it, or quote the word.",
+        )
+    return list(parse(text))
+
+
+def command_words(command: str | list[str]) -> list[Word]:
+    return split(command) if isinstance(command, str) else [parse(item) for item in command]
+
+
+def option_words(options: str | list[str]) -> list[Word]:
+    """Like a command, except that a list item such as `--mail-type END` is an option and its value."""
+    if isinstance(options, str):
+        return split(options)
+    return [word for item in options for word in (split(item) if re.match(r"-[\w-]+ ", item) else [parse(item)])]
+
+
+def literal(word: Word) -> str:
+    """The word with its variables written `${NAME}`: for looking at, not for a shell."""
+    return "".join(part if isinstance(part, str) else f"${{{part.name}}}" for part in word)
+
+
+def variables(*words: Word) -> list[str]:
+    return list(dict.fromkeys(part.name for word in words for part in word if isinstance(part, Variable)))
+
+
+def is_python(word: Word) -> bool:
+    return re.fullmatch(r"python[\d.]*", literal(word).rpartition("/")[2]) is not None
+
+
+def python_file(command: list[Word]) -> Word | None:
+    """The file of `train.py ...` or `python -u train.py ...`."""
+    rest = command[1:] if is_python(command[0]) else command[:1]
+    first = next((word for word in rest if not re.fullmatch(r"-[uOBsSIEv]+", literal(word))), ())
+    return first if literal(first).lower().endswith(".py") else None
+
+
+def runs_python(command: list[Word]) -> bool:
+    """Whether this is a Python file or `python -m`, which is what torchrun is the default for."""
+    if not is_python(command[0]):
+        return python_file(command) is not None
+    for text in map(literal, command[1:]):
+        if text.startswith(("-c", "-m")) or text.lower().endswith(".py"):
+            return not text.startswith("-c")
+    return False
