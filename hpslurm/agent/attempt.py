@@ -133,23 +133,24 @@ class Attempt:
         self.folder.stop_file.touch()
         self.update(stop=why)
 
+    def _exits(self) -> list[Exit]:
+        return [*self.rank_exits.values(), *self.task_exits.values()]
+
     @property
     def was_signalled(self) -> bool:
-        """A launcher signals its own ranks when one fails, which is no request from outside."""
-        failed = any(end.code and not end.was_signalled for end in self.rank_exits.values())
-        ends = [*self.task_exits.values(), *(() if failed else self.rank_exits.values())]
-        return any(end.was_signalled for end in ends)
+        """srun and torchrun signal the other processes when one fails, which is no request from outside."""
+        failed = any(end.code and not end.was_signalled for end in self._exits())
+        return not failed and any(end.was_signalled for end in self._exits())
 
     def outcome(self, srun_status: int) -> tuple[str, int | None, str | None]:
         """State, exit code and reason. Success needs a reported 0 from every task and every rank."""
         if self.record["stop"]:
             state, reason = reasons.STOPS[self.record["stop"]]
             return state, None, reason
-        for ends in (self.rank_exits, self.task_exits):
-            if failures := [end for end in ends.values() if end.code]:
-                cause = min(failures, key=lambda end: (end.was_signalled, end.code in _ECHO_CODES))
-                self.record["failed_rank"] = cause.rank
-                return "failed", cause.code, f"{cause.who} {_how_it_ended(cause.code)}"
+        if failures := [end for end in self._exits() if end.code]:
+            cause = min(failures, key=lambda end: (end.was_signalled, end.rank is None, end.code in _ECHO_CODES))
+            self.record["failed_rank"] = cause.rank
+            return "failed", cause.code, f"{cause.who} {_how_it_ended(cause.code)}"
         has_ranks = self.run.record["launcher"] in ("torchrun", "accelerate")
         if self.task_count and len(self.task_exits) == self.task_count:
             if has_ranks and len(self.rank_exits) < self.run.record["ranks"]:

@@ -62,7 +62,7 @@ class _NodeNamer:
 
     def __init__(self) -> None:
         self._lines = Unlabeller()
-        self._names: dict[int | None, bytes] = {None: b"srun"}
+        self._names: dict[int | None, bytes] = {None: b"slurm"}
 
     def rewrite(self, chunk: bytes) -> bytes:
         text = b""

@@ -1,4 +1,4 @@
-"""Read a run's logs where they lie. Each line starts with `[NODE rank N] `, `[NODE] ` or `[hpslurm] `."""
+"""Read a run's logs where they lie. Each line starts with `[NODE rank N] `, `[NODE] `, `[slurm] ` or `[hpslurm] `."""
 
 import re
 from collections.abc import Iterator

@@ -2,7 +2,7 @@
 # What a job's script calls on each node. Only bash's builtins are used, so that it runs in any container.
 
 export HPSLURM_TASK=$SLURM_PROCID
-hpslurm_step=$HPSLURM_TAG-$SLURM_STEP_ID
+hpslurm_step=${HPSLURM_TAG:?the supervisor sets it}-$SLURM_STEP_ID
 hpslurm_files=$HPSLURM_RUN_DIR/steps/$hpslurm_step
 hpslurm_stage=set-up
 hpslurm_signalled=0

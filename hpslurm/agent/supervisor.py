@@ -21,6 +21,8 @@ from .step_output import Unlabeller, as_last_drawn
 from .store import RunDir
 
 _SHORTEST_SECRET = 4  # hiding every "1" would ruin a log and hide nothing
+# Slurm writes these into a task's own output.
+_FROM_SLURM = re.compile(rb"slurmstepd\S*: |(\[\S+\] )?error: \*\*\* STEP ")
 
 
 class Supervisor:
@@ -133,8 +135,8 @@ class Supervisor:
                 self.attempt.task_exits[number] = Exit(f"{kind} on {node}", code or 1, bool(signalled))
 
     def _log(self, task: int | None, rank: int | None, text: bytes) -> None:
-        if task is None:
-            source = "srun"
+        if task is None or _FROM_SLURM.match(text):
+            source = "slurm"
         elif known := self.attempt.tasks.get(task):
             source = known.node if rank is None else f"{known.node} rank {rank}"
         else:

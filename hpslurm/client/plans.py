@@ -125,7 +125,7 @@ def validate(job: JobLike, cluster: "Cluster | None" = None) -> list[Finding]:
 def dry_run(cluster: "Cluster", job: JobLike) -> DryRun:
     result, code, notes = _get_ready(cluster, job, for_real=False)
     forecast, findings = _rehearse(cluster, result, code)
-    notes += raise_errors(findings)
+    notes += _unless_refused(findings)
     shipped = sum("folder" not in entry for entry in code.entries)
     return DryRun(result.plan.summary(), result.script, shipped, code.size, forecast["start"], forecast["nodes"], notes)
 
@@ -146,9 +146,7 @@ def submit(cluster: "Cluster", job: JobLike, on_warning: Callable[[Finding], Non
         code=code.entries,
         secrets={name: os.environ[name] for name in job.secrets},
     )
-    for finding in _findings_in(answer, result.plan):
-        if finding.level == "error":
-            raise HpslurmError(str(finding))
+    for finding in _unless_refused(_findings_in(answer, result.plan)):
         warn(finding)
     return Run(cluster.link, answer["status"])
 
@@ -228,6 +226,13 @@ def _rehearse(cluster: "Cluster", result: Rendered, code: snapshot.Snapshot) -> 
     return answer, _findings_in(answer, result.plan)
 
 
+def _unless_refused(findings: list[Finding]) -> list[Finding]:
+    for finding in findings:
+        if finding.level == "error":
+            raise HpslurmError(str(finding))
+    return findings
+
+
 def _findings_in(answer: Json, plan: Plan) -> list[Finding]:
     job = plan.job
     findings = [job.warning(*each) for each in answer.get("warnings", ())]
@@ -236,7 +241,9 @@ def _findings_in(answer: Json, plan: Plan) -> list[Finding]:
     if refusal := answer.get("refusal"):
         said = re.sub(r"(sbatch: )?(error: )?(Batch job submission failed: |allocation failure: )?", "", refusal)
         said = "; ".join(line for line in said.splitlines() if not line.startswith("Try "))
-        fix = next((fix for pattern, fix in _REFUSAL_FIXES if re.search(pattern, said)), "Ask for what it has.")
+        fix = next(
+            (fix for pattern, fix in _REFUSAL_FIXES if re.search(pattern, said)), "Ask only for what the cluster has."
+        )
         comparison = f"\nThe job asks for {plan.summary()}. The cluster has:\n{inventory(plan.facts)}"
         findings.append(
             Finding("sbatch", "error", f"Slurm refuses the job: {said}.", fix + comparison, job.places.get("", ""))

@@ -54,7 +54,7 @@ class Status(Struct, kw_only=True):
 
 
 class LogLine(Struct):
-    """`source` is a node's name, `hpslurm`, `srun`, or `slurm` for the batch script's own output."""
+    """`source` is a node's name, `hpslurm` or `slurm`."""
 
     attempt: int
     source: str

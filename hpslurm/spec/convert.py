@@ -40,12 +40,12 @@ class Converter:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self.places: dict[str, str] = {}
-        self.spoiled: set[str] = set()
+        self.unreadable: set[str] = set()
 
     def _note(self, path: str, place: str, problem: str, fix: str) -> None:
         label = re.sub(r"\.\d+$", "", path)
         self.findings.append(Finding(path.partition(".")[0], "error", f"{label}: {problem}", fix, place))
-        self.spoiled.add(path.partition(".")[0])
+        self.unreadable.add(path)
 
     def mapping(self, node: Node, fields: dict[str, Any] | None, prefix: str = "") -> dict[str, Any]:
         """With no `fields`, any key is allowed, as typed, and its value is text."""
@@ -79,7 +79,7 @@ class Converter:
         meant = other if other.partition(".")[0] in fields else closest(name, fields)
         if not meant:
             return f"The keys are {', '.join(fields)}."
-        self.spoiled.add(meant)
+        self.unreadable.add(meant)
         return f"Did you mean {meant}?"
 
     def _value(self, node: Node, declared: Any, path: str) -> Any:

@@ -70,7 +70,7 @@ def _nested(key: str, value: Node) -> Node:
 
 def _setting(text: str) -> Node:
     key, equals, value = text.partition("=")
-    place = f"--set {key}"
+    place = "--set"
     if not equals or not key:
         raise InputError(f"--set {shown(text)} is not KEY=VALUE. Write, for example, --set nodes=4.")
     if key_name(key).startswith("env."):
@@ -96,7 +96,7 @@ class _Layers:
             self._extend(folder / os.path.expanduser(base), chain, own.places["extends"])
         self.converter.findings += own.findings
         self.converter.places |= own.places
-        self.converter.spoiled |= own.spoiled
+        self.converter.unreadable |= own.unreadable
         for key, value in values.items():
             if value is not None and _ALTERNATIVES.get(key, key) not in values:
                 self.values.pop(_ALTERNATIVES[key], None)
@@ -118,7 +118,7 @@ class _Layers:
             self.converter.findings += error.findings
         except InputError as error:
             self.converter.findings.append(Finding("extends", "error", f"extends: {error}", "", place))
-        self.converter.spoiled.add("command")  # it may have been in that file
+        self.converter.unreadable.add("command")  # it may have been in that file
 
     def job(self) -> Job:
         values = _given(self.values)
@@ -126,9 +126,7 @@ class _Layers:
             if key in values:
                 values[key] = struct(**_given(values[key]))
         job = Job(**values, places=self.converter.places)
-        # A key that could not be read is missing from the job, which is no second mistake.
-        spoiled = self.converter.spoiled | ({"command"} if "script" in self.converter.spoiled else set())
-        further = [each for each in rules.errors(job) if each.check not in spoiled - {"env"}]
+        further = rules.errors(job, self.converter.unreadable)
         raise_errors(sorted(self.converter.findings + further, key=_reading_order))
         return job
 

@@ -40,8 +40,9 @@ def cluster_path(text: str, user: str, home: str) -> str:
     return "".join(part if isinstance(part, str) else known[part.name] for part in word)
 
 
-def errors(job: Job) -> list[Finding]:
-    found = [*_values(job), *_program(job), *_variables(job), *_environment(job)]
+def errors(job: Job, unreadable: set[str]) -> list[Finding]:
+    """The keys in `unreadable` have been reported, and that the job lacks them is no second mistake."""
+    found = [*_values(job), *_program(job), *_variables(job), *_missing(job, unreadable)]
     if not {"command", "env", "srun", "launcher_args", "launcher_prefix"} & {each.check for each in found}:
         found += [*_launcher(job), *_references(job)]
     return found
@@ -121,8 +122,6 @@ def _values(job: Job) -> Iterator[Finding]:
 def _program(job: Job) -> Iterator[Finding]:
     if job.command is not None and job.script is not None:
         yield job.error("script", "a job has either 'command' or 'script'.", "Remove one.")
-    elif not job.command and not job.script:
-        yield job.error("command", "is missing.", "Add a line such as 'command: train.py'.")
     with suppress(BadValueError):
         for first in map(words.literal, words.command_words(job.command or [])[:1]):
             if re.match(rf"{words.NAME.pattern}=", first):
@@ -135,7 +134,7 @@ def _program(job: Job) -> Iterator[Finding]:
 
 def _launcher(job: Job) -> Iterator[Finding]:
     launcher = launcher_of(job)
-    if job.script and launcher != "none":
+    if job.script and job.launcher not in (None, "none"):
         yield job.error("launcher", f"a script runs once on each node, not under {launcher}.", "Remove 'launcher'.")
     if job.script and job.launcher_prefix:
         yield job.error("launcher_prefix", "a script has no launcher.", "Write these words in the script.")
@@ -180,10 +179,13 @@ def _references(job: Job) -> Iterator[Finding]:
                 yield job.error(key, problem, "Let the program read it from its environment.")
 
 
-def _environment(job: Job) -> Iterator[Finding]:
-    if job.python and bool(job.python.venv) == bool(job.python.conda):
+def _missing(job: Job, unreadable: set[str]) -> Iterator[Finding]:
+    if not (job.command or job.script or unreadable & {"command", "script"}):
+        yield job.error("command", "is missing.", "Add a line such as 'command: train.py'.")
+    is_readable = not any(key.startswith("python.") for key in unreadable)
+    if job.python and is_readable and bool(job.python.venv) == bool(job.python.conda):
         yield job.error("python", "needs exactly one of 'venv' and 'conda'.", "Write python: {venv: /fsx/me/venv}.")
-    if job.container and not job.container.image:
+    if job.container and not job.container.image and "container.image" not in unreadable:
         yield job.error("container", "has no 'image'.", "Add one, or remove 'container'.")
 
 

@@ -1,0 +1,72 @@
+import os
+import subprocess
+
+import pytest
+from lab import BIN, STAND_INS, Lab, clean_environment, wait_for
+
+from hpslurm import Cluster
+
+
+def sandbox_command(home, *arguments):
+    subprocess.run([BIN / "hpslurm", "sandbox", *arguments], env=clean_environment(home), check=True)
+
+
+@pytest.fixture(scope="session")
+def plain_home(tmp_path_factory):
+    """Stock Slurm: no GRES, no memory accounting, no --auto-resume, no sacct."""
+    home = tmp_path_factory.mktemp("plain")
+    sandbox_command(home, "up", "--slurm-conf=KillWait=3")
+    yield home
+    sandbox_command(home, "down")
+
+
+@pytest.fixture(scope="session")
+def hyperpod_home(tmp_path_factory):
+    """Like HyperPod: typed nodes with GRES and memory accounting, and an srun that takes --auto-resume."""
+    home = tmp_path_factory.mktemp("hyperpod")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", home / "auto_resume.so", STAND_INS / "auto_resume.c"], check=True)
+    (home / "plugstack.conf").write_text(f"required {home}/auto_resume.so\n")
+    lines = [f"PlugStackConfig={home}/plugstack.conf", "SelectTypeParameters=CR_CPU_Memory"]
+    shape = ["--gpus=4", "--instance-type=ml.g5.12xlarge", *(f"--slurm-conf={line}" for line in lines)]
+    sandbox_command(home, "up", *shape)
+    yield home
+    sandbox_command(home, "down")
+
+
+def on_shared_sandbox(folder, home):
+    lab = Lab(folder, home)
+    yield lab
+    lab.env = clean_environment(home)
+    if jobs := lab.slurm("squeue", "--noheader", "--format=%F").split():
+        lab.slurm("scancel", *set(jobs))
+        wait_for(lambda: not lab.slurm("squeue", "--noheader"), "the queue to empty")
+
+
+@pytest.fixture
+def lab(tmp_path, plain_home):
+    yield from on_shared_sandbox(tmp_path, plain_home)
+
+
+@pytest.fixture
+def hyperpod(tmp_path, hyperpod_home):
+    yield from on_shared_sandbox(tmp_path, hyperpod_home)
+
+
+@pytest.fixture
+def private(tmp_path):
+    """A sandbox that is not started yet, for a test that shapes, breaks or stops it. Offline tests never start it."""
+    yield Lab(tmp_path, tmp_path / "home")
+    if (tmp_path / "home/sandbox").exists():
+        sandbox_command(tmp_path / "home", "down")
+
+
+@pytest.fixture
+def api(lab, monkeypatch):
+    """The Python API on the same sandbox as `lab`."""
+
+    for name in set(os.environ) - set(lab.env):
+        monkeypatch.delenv(name)
+    for name, value in lab.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(lab.project)
+    return Cluster()

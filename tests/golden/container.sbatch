@@ -1,0 +1,63 @@
+#!/bin/bash
+# 2 nodes (ml.p5en.48xlarge, 8 GPUs each), 16 processes under torchrun, partition p5en, no time limit.
+# Written by hpslurm. Calling sbatch on this file starts a further attempt of the same run.
+#SBATCH --job-name=container
+#SBATCH --comment=hpslurm:container-preview
+#SBATCH --partition=p5en
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --chdir=/fsx/ubuntu/hpslurm/runs/container-preview
+#SBATCH --output=/fsx/ubuntu/hpslurm/runs/container-preview/slurm.log
+#SBATCH --open-mode=append
+# shellcheck disable=SC1091,SC2016,SC2317,SC2329
+set -eo pipefail
+
+export HPSLURM_RUN_DIR=/fsx/ubuntu/hpslurm/runs/container-preview
+export HPSLURM_OUTPUT_DIR=$HPSLURM_RUN_DIR/outputs
+export HPSLURM_CHECKPOINT_DIR=/fsx/ubuntu/checkpoints
+
+# srun runs this on every node, and again whenever it retries the step.
+on_each_node() {
+  source "$HPSLURM_RUN_DIR/support/step.sh"
+
+  # The nodes can change between attempts, so the master is found here: each task offers its node
+  # and a free port, and the first node's become MASTER_ADDR and MASTER_PORT.
+  join_attempt "$SLURMD_NODENAME" "$(free_port)"
+  export NNODES=2 GPUS_PER_NODE=8 PROCESSES_PER_NODE=8 WORLD_SIZE=16
+
+  export PYTHONUNBUFFERED=1  # keeps the last lines before a crash
+  export OMP_NUM_THREADS=1  # torchrun's own default, without its warning
+  export NCCL_DEBUG=INFO  # shows which network NCCL uses
+  export NCCL_SOCKET_IFNAME=^docker,lo,veth  # these reach no other node
+  export FI_PROVIDER=efa
+  export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
+  cd "$HPSLURM_RUN_DIR/code"
+
+  launch_ranks torchrun --nnodes="$NNODES" --nproc-per-node="$PROCESSES_PER_NODE" --max-restarts=0 \
+    --rdzv-backend=c10d --rdzv-endpoint="$MASTER_ADDR:$MASTER_PORT" --local-addr="$NODE_ADDR" \
+    --rdzv-id="$SLURM_JOB_ID-$HPSLURM_ATTEMPT" \
+    --rdzv-conf="is_host=$((NODE_RANK == 0)),read_timeout=900,join_timeout=900" \
+    -- train.py
+}
+
+if [[ ${1-} == on-each-node ]]; then
+  on_each_node
+  exit
+fi
+
+# Slurm gives this script to the first node only, so the others read a copy.
+script=$HPSLURM_RUN_DIR/steps/job-$SLURM_JOB_ID.sbatch
+cp "$0" "$script"
+mkdir -p "$HPSLURM_CHECKPOINT_DIR"
+
+# The supervisor keeps each attempt's log and result.
+exec /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" supervise \
+  srun --auto-resume=1 --kill-on-bad-exit=1 --wait=0 --label --export=ALL \
+    --nodes=2 --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --distribution=block \
+    '--container-image=nvcr.io#nvidia/pytorch:25.01-py3' \
+    --container-mounts=/fsx/data:/data:ro,/fsx/ubuntu/hpslurm/runs/container-preview:/fsx/ubuntu/hpslurm/runs/container-preview,/fsx/ubuntu/checkpoints:/fsx/ubuntu/checkpoints \
+    --container-workdir=/fsx/ubuntu/hpslurm/runs/container-preview/code \
+    --container-env=HF_TOKEN \
+    bash "$script" on-each-node

@@ -1,0 +1,129 @@
+"""A project folder and a root of runs on a real Slurm, driven through the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parent.parent
+STAND_INS = REPOSITORY / "tests/stand_ins"
+BIN = Path(sys.executable).parent
+PATIENCE_SECONDS = 180
+NODES = ["127.0.0.11", "127.0.0.12", "127.0.0.13", "127.0.0.14"]
+
+# Says "ready" once it is, and then waits for a test to create the file named go in its output folder.
+WAITING_SCRIPT = 'echo ready; until [[ -e $HPSLURM_OUTPUT_DIR/go ]]; do sleep 0.05; done; echo "went on"'
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def clean_environment(home):
+    """Nothing of the developer's own cluster or settings can reach a test."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("HPSLURM_", "SLURM", "SBATCH_"))}
+    return kept | {
+        "PATH": f"{BIN}:{kept['PATH']}",
+        "HPSLURM_HOME": str(home),
+        "HPSLURM_CLUSTER": "sandbox",
+        "HPSLURM_USER": "tester",
+        "SAGEMAKER_RESOURCE_CONFIG_PATH": str(home / "no-resource-config.json"),
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
+class Lab:
+    def __init__(self, folder, home):
+        self.folder = folder
+        self.project = folder / "project"
+        self.project.mkdir()
+        self.root = folder / "root"
+        self.env = clean_environment(home) | {"HPSLURM_ROOT": str(self.root)}
+
+    def write(self, name, text, executable=False):
+        path = self.project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        path.chmod(0o755 if executable else 0o644)
+        return path
+
+    def job(self, file="job.yaml", **keys):
+        """JSON is YAML too."""
+        return str(self.write(file, json.dumps(keys, indent=1, ensure_ascii=False)).relative_to(self.project))
+
+    def start(self, *arguments, **options):
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        command = [BIN / "hpslurm", *map(str, arguments)]
+        return subprocess.Popen(command, cwd=self.project, env=self.env, text=True, **options)
+
+    def hpslurm(self, *arguments, status=0):
+        with self.start(*arguments) as process:
+            try:
+                stdout, stderr = process.communicate(timeout=PATIENCE_SECONDS)
+            finally:
+                process.kill()
+        assert status in (None, process.returncode), f"exit status {process.returncode}\n{stdout}\n{stderr}"
+        assert "This is a fault in hpslurm" not in stderr, stderr
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def json(self, command, *arguments, status=0):
+        return json.loads(self.hpslurm(*command.split(), "--json", *arguments, status=status).stdout)
+
+    def submit(self, **keys):
+        return self.json("submit", self.job(**keys))
+
+    def finish(self, status=0, **keys):
+        """Submit a job and wait for it."""
+        return self.json("submit", self.job(**keys), "--wait", status=status)
+
+    def log(self, run, *options):
+        return self.hpslurm("logs", run["run"], *options).stdout
+
+    def said(self, run):
+        """What each rank printed: {rank: [lines]}."""
+        lines = {}
+        for line in map(json.loads, self.log(run, "--json").split("\n")[:-1]):
+            if line["rank"] is not None:
+                lines.setdefault(line["rank"], []).append(line["text"])
+        return lines
+
+    def await_log(self, run, text, count=1):
+        logs = Path(run["run_dir"], "attempts")
+        wait_for(lambda: sum(log.read_text().count(text) for log in logs.glob("[0-9]*/log")) >= count, repr(text))
+
+    def start_waiting(self, **keys):
+        run = self.submit(script=WAITING_SCRIPT, **keys)
+        self.await_log(run, "ready", keys.get("nodes", 1))
+        return run
+
+    def release(self, run):
+        Path(run["output_dir"], "go").touch()
+
+    def slurm_variables(self):
+        running = json.loads(Path(self.env["HPSLURM_HOME"], "sandbox/running.json").read_text())
+        return running["variables"]
+
+    def slurm(self, *command):
+        environment = self.env | self.slurm_variables()
+        result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def put_first_on_path(self, name, text):
+        """Stand in for one of Slurm's commands, on the head node and in jobs."""
+        folder = self.folder / "first-on-path"
+        folder.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+        if not self.env["PATH"].startswith(str(folder)):
+            self.env |= {"PATH": f"{folder}:{self.env['PATH']}", "REAL_PATH": self.env["PATH"]}
+
+    def stand_in(self, name, file):
+        self.put_first_on_path(name, (STAND_INS / file).read_text())

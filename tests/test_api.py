@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import pytest
+from lab import NODES, WAITING_SCRIPT
+
+import hpslurm
+from hpslurm import Executed, InputError, Job, JobError, LogLine
+
+
+def test_a_run_from_submit_to_delete(api, lab):
+    job = Job(script=f'{WAITING_SCRIPT}; echo 1 > "$HPSLURM_OUTPUT_DIR/result"', name="from python", nodes=2)
+    assert "#SBATCH --nodes=2\n" in hpslurm.render(job, api)
+    assert api.dry_run(job).nodes == "127.0.0.[11-12]"
+    run = api.submit(job)
+
+    assert next(run.logs(follow=True, rank=1)) == LogLine(attempt=1, source=NODES[1], rank=1, text="ready")
+    with pytest.raises(TimeoutError):
+        run.wait(timeout=0)
+    assert run.exec(["sh", "-c", 'touch "$HPSLURM_OUTPUT_DIR/go"; echo done']).stdout == "done\n"
+    changes = []
+    status = run.wait(on_change=changes.append)
+
+    assert (status.state, status.exit_code, changes[-1]) == ("succeeded", 0, status)
+    assert status.submitted_at < status.started_at < status.ended_at
+    assert [each.id for each in api.runs()] == [api.run("from python").id] == [run.id]
+    assert (run.pull("here").folder, (lab.project / "here/outputs/result").read_text()) == ("here", "1\n")
+    assert run.cancel().state == "succeeded"
+    assert run.delete().kept is None
+    with pytest.raises(InputError):
+        run.status()
+
+
+def test_exec_collects_both_streams(api, lab):
+    run = api.run(lab.start_waiting()["job_id"])
+    assert run.exec(["sh", "-c", "echo out; echo err >&2"]) == Executed(0, "out\n", "err\n")
+    assert run.cancel().state == "cancelled"
+
+
+def test_warnings_and_mistakes_are_values(api):
+    with pytest.warns(UserWarning, match="minutes and seconds"):
+        api.submit(Job(command="true", time="4:00", sbatch=["--hold"]))
+    with pytest.raises(JobError) as caught:
+        api.submit(Job(command="true", nodes=5))
+    assert [(each.check, each.level) for each in caught.value.findings] == [("nodes", "error")]
+    assert [node.name for node in api.nodes()] == NODES
+
+
+def test_every_public_name_exists_and_importing_the_package_loads_none():
+    assert all(getattr(hpslurm, name).__name__ == name for name in hpslurm.__all__)
+    program = "import hpslurm, sys; print([name for name in sys.modules if name.startswith('hpslurm.')])"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

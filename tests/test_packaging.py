@@ -1,0 +1,46 @@
+"""An installed hpslurm, far from this checkout, runs a job."""
+
+import ast
+import shutil
+import subprocess
+import sys
+
+import pytest
+from lab import REPOSITORY
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_new_environment_runs_a_job(private, source):
+    lab = private
+    copy, venv = lab.folder / "copy", lab.folder / "venv"
+    shutil.copytree(REPOSITORY, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests"))
+    if source == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", lab.folder, copy)
+        (requirement,) = lab.folder.glob("hpslurm-*.whl")
+    else:
+        for command in (["init"], ["add", "."], ["commit", "--message=all"]):
+            run("git", "-c", "user.name=t", "-c", "user.email=t@example.com", *command, cwd=copy)
+        requirement = f"git+file://{copy}"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", requirement)
+    shutil.rmtree(copy)
+
+    lab.env["PATH"] = "/usr/bin:/bin"
+    job = lab.job(script='echo "hello from $NODE_RANK"', nodes=2)
+    assert "rank 1] hello from 1" in run(venv / "bin/hpslurm", "submit", job, "--follow", cwd=lab.project, env=lab.env)
+
+
+def test_the_agent_imports_only_itself_and_the_standard_library():
+    for path in (REPOSITORY / "hpslurm/agent").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 10))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                assert node.level == 1, path
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+                assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names, path
