@@ -4,6 +4,7 @@ The commands take turns, so that a slow minute of the machine falls on all alike
 """
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -14,6 +15,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import hpslurm
 
 HPSLURM = str(Path(sys.executable).with_name("hpslurm"))
 EXAMPLE = Path(__file__).parent.parent / "examples/ddp/train.yaml"
@@ -68,6 +71,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     rounds = parser.parse_args().rounds
+    # As pip does when it installs, and has done for the baseline's libraries. A checkout may have no bytecode.
+    compileall.compile_dir(Path(hpslurm.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as name:
         os.environ.pop("HPSLURM_ROOT", None)
         os.environ.update(HPSLURM_HOME=f"{name}/home", HPSLURM_CLUSTER="sandbox")

@@ -77,7 +77,8 @@ container: {mounts: [data]}
         "job.yaml:4: time: 'soon' is not a duration. Write 90m, 12h, 2d, 12:00:00 or 2-12:00:00.",
         "job.yaml:5: launcher: 'mpirun' is not allowed. Use one of torchrun, accelerate, srun, none.",
         "job.yaml:6: time: repeats the key at job.yaml:4. Keep one.",
-        "job.yaml:8: env.A-B: 'A-B' is not just a variable's name. Use only letters, digits and _, with no digit first.",
+        "job.yaml:8: env.A-B: 'A-B' is not just a variable's name. Use only letters, digits and _, with no digit "
+        "first.",
         'job.yaml:9: env.EMPTY: has no value. Write "" for an empty one.',
         "job.yaml:10: env.EMPTY: repeats the key at job.yaml:9. Keep one.",
         "job.yaml:11: container.mounts: 'data' is a path on the cluster, so it must be absolute. Start it with / or ~.",
@@ -121,6 +122,7 @@ container: {mounts: [data]}
         ("extends: gone.yaml", "gone.yaml: No such file"),
         ("\tnodes: 2", "indented with a tab"),
         ("nodes:\xa02", "no-break space"),
+        ("```", "Markdown fence"),
         ("name: a: b", "not valid YAML"),
         ("name: 'open", "not valid YAML"),
         ("name: *x", "names no earlier anchor"),

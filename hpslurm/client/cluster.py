@@ -7,7 +7,7 @@ import msgspec
 
 from ..script.facts import Facts, Node
 from . import target
-from .link import Link
+from .link import Link, finish
 from .run import Run
 from .values import State
 
@@ -34,15 +34,20 @@ class Cluster:
 
     def submit(self, job: "JobLike", *, on_warning: "Callable[[Finding], None] | None" = None) -> Run:
         """Submit a Job or a job file. Warnings go to `on_warning`, else to Python's `warnings`."""
-        from .plans import submit
+        probe = self.link.stream("probe")  # the cluster answers while the renderer loads and the code is listed
+        try:
+            from .plans import submit, with_code
 
-        return submit(self, job, on_warning)
+            job, code = with_code(job)
+        finally:
+            facts = msgspec.convert(finish(probe), Facts)
+        return submit(self.link, facts, job, code, on_warning)
 
     def dry_run(self, job: "JobLike") -> "DryRun":
         """Everything but submitting: Slurm is asked whether it would take the job, and nothing is left behind."""
-        from .plans import dry_run
+        from .plans import dry_run, with_code
 
-        return dry_run(self, job)
+        return dry_run(self.link, self.facts(), *with_code(job))
 
     def run(self, run: str | int | None = None, *, exact: bool = False, prefer_alive: bool = False) -> Run:
         """Find a run by id, unique prefix, job name or Slurm job id. Without any, one's own newest.

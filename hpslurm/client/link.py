@@ -34,6 +34,7 @@ if sys.argv[2] == "install":
         os.rename(draft, folder)
     except OSError:
         shutil.rmtree(draft)
+    print("\\n{wire.GREETING.decode()} installed")
 elif os.path.isdir(folder):
     sys.path.insert(0, folder)
     from hpslurm_agent.main import serve
@@ -64,10 +65,18 @@ class Link:
     def stream(
         self, operation: str, upload: Iterable[bytes] = (), **arguments: object
     ) -> Generator[Message, None, Any]:
-        """Yields the agent's messages, and returns its result."""
+        """Sends the request at once. What it returns yields the agent's messages, and returns its result."""
         request = wire.encode({"operation": operation, "arguments": arguments, **self._caller})
-        channel = self._greeted(request)
+        return self._replies(self._send(request), request, upload)
+
+    def _replies(self, channel: Channel, request: bytes, upload: Iterable[bytes]) -> Generator[Message, None, Any]:
         try:
+            if not _is_installed(channel):
+                channel.close()
+                self._install()
+                channel = self._send(request)
+                if not _is_installed(channel):
+                    raise _lost(channel.close())
             with suppress(BrokenPipeError):  # the agent has refused, and says why below
                 for chunk in upload:
                     channel.stdin.write(wire.encode({}, chunk))
@@ -86,32 +95,30 @@ class Link:
         folder = f"{self._transport.cache}/{_archive()[0]}"
         return self._transport.start([self._transport.python, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, folder, mode])
 
-    def _greeted(self, request: bytes) -> Channel:
+    def _send(self, request: bytes) -> Channel:
         """The request goes out before the greeting comes in, so that it all takes one round trip."""
-        complaints = ""
-        for may_install in (True, False):
-            channel = self._start("serve")
-            with suppress(BrokenPipeError):
-                channel.stdin.write(request)
-                channel.stdin.flush()
-            greeting = next((line for line in channel.stdout if line.startswith(wire.GREETING)), b"")
-            if greeting.endswith(b"ready\n"):
-                return channel
-            complaints += channel.close()
-            if not (greeting and may_install):
-                break
-            complaints += self._install()
-        raise _lost(complaints)
+        channel = self._start("serve")
+        with suppress(BrokenPipeError):
+            channel.stdin.write(request)
+            channel.stdin.flush()
+        return channel
 
-    def _install(self) -> str:
+    def _install(self) -> None:
         import zlib
 
         channel = self._start("install")
         with suppress(BrokenPipeError):
             channel.stdin.write(zlib.compress(json.dumps(_archive()[1]).encode()))
             channel.stdin.close()
-        channel.stdout.read()
-        return channel.close()
+        _is_installed(channel)
+        channel.close()
+
+
+def _is_installed(channel: Channel) -> bool:
+    greeting = next((line for line in channel.stdout if line.startswith(wire.GREETING)), None)
+    if greeting is None:
+        raise _lost(channel.close())
+    return not greeting.endswith(b"missing\n")
 
 
 def finish(stream: Generator[Message, None, Any]) -> Any:

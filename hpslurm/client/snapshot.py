@@ -1,6 +1,5 @@
 """Which files of the working tree travel with a job: all that git tracks, and the rest less what is ignored."""
 
-import fnmatch
 import os
 import re
 import subprocess
@@ -10,28 +9,20 @@ from typing import Any, NamedTuple
 
 from ..agent import files
 from ..agent.wire import Json
-from ..spec.findings import Finding, JobError
+from ..spec.findings import JobError
 from ..spec.job import Job
 from ..spec.text import read_text
-from ..spec.units import size_in_words
 
 MOST_FILES = 100_000
 MOST_BYTES = 2 << 30
-LARGE_FILE_BYTES = 20 << 20
+
 
 _IGNORE_FILES = (".gitignore", ".hpslurmignore")
 _CACHES = {
     ".git", ".hg", ".svn", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".tox",
     ".nox", ".cache", ".ipynb_checkpoints", "node_modules", ".DS_Store",
 }  # fmt: skip
-_SECRET_FILES = (
-    ".env", ".env.*", "*.env", "*.pem", "*.key", "*.p12", "id_rsa", "id_ecdsa", "id_ed25519", "credentials",
-    "credentials.*", ".netrc", ".pypirc", ".git-credentials", "secrets.json", "secrets.y*ml", "token", "*token.txt",
-)  # fmt: skip
-_LOOKS_SECRET = re.compile(
-    r"(?!.*\.(example|sample|template)$)(" + "|".join(map(fnmatch.translate, _SECRET_FILES)) + ")"
-)
-_HOW_TO_LEAVE_OUT = "Name what should stay behind in .hpslurmignore (what git tracks always travels)."
+HOW_TO_LEAVE_OUT = "Name what should stay behind in .hpslurmignore (what git tracks always travels)."
 
 
 class Snapshot(NamedTuple):
@@ -159,32 +150,4 @@ def _check_limits(job: Job, folder: Path, entries: dict[str, Json], size: int) -
     if len(entries) > MOST_FILES or size > MOST_BYTES:
         latest = next(reversed(entries))
         problem = f"{folder} holds more than {MOST_FILES:,} files or 2 GiB; the limit was passed at {latest}."
-        raise JobError([job.error("code", problem, f"Keep data on the cluster's storage. {_HOW_TO_LEAVE_OUT}")])
-
-
-def warnings(job: Job, snapshot: Snapshot) -> Iterator[Finding]:
-    entries = snapshot.entries
-    large = [
-        f"{each['name']} ({size_in_words(each['size'])})" for each in entries if each.get("size", 0) > LARGE_FILE_BYTES
-    ]
-    secret = [
-        each["name"] for each in entries if "size" in each and _LOOKS_SECRET.match(os.path.basename(each["name"]))
-    ]
-    stray = [
-        each["name"]
-        for each in entries
-        if "link" in each
-        and os.path.normpath(os.path.join(os.path.dirname(each["name"]), each["link"])).startswith("../")
-    ]
-    for names, problem, fix in (
-        (large, "large files are shipped with every run", _HOW_TO_LEAVE_OUT),
-        (secret, "files that may hold secrets are shipped", _HOW_TO_LEAVE_OUT),
-        (
-            stray,
-            "links that lead out of the folder will lead nowhere",
-            "Set 'code' to a folder that holds their targets.",
-        ),
-    ):
-        if names:
-            more = f" and {len(names) - 5} more" if names[5:] else ""
-            yield job.warning("code", f"{problem}: {', '.join(names[:5])}{more}.", fix)
+        raise JobError([job.error("code", problem, f"Keep data on the cluster's storage. {HOW_TO_LEAVE_OUT}")])

@@ -60,6 +60,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> JobErr
     index = min(mark.line, len(lines) - 1) if mark else 0
     if re.match(r" *\t", lines[index]):
         problem, fix = "this line is indented with a tab.", "Indent with spaces."
+    elif lines[index].startswith("```"):
+        problem, fix = "this line is a Markdown fence.", "Remove the ``` lines."
     else:
         problem = f"this is not valid YAML ({error.problem})."
         fix = "Write 'key: value', check the indentation, and quote a value that holds ': ' or starts with a symbol."

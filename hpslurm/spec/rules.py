@@ -59,7 +59,7 @@ def _single_name(text: str) -> None:
 
 
 def _one_line(text: str) -> None:
-    if not text.isprintable():
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text):
         raise BadValueError(f"{shown(text)} holds a line break or an invisible character.", "Remove it.")
 
 

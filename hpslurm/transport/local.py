@@ -22,6 +22,8 @@ class LocalChannel:
             with contextlib.suppress(OSError):
                 stream.close()
         assert self._process.stderr
+        if self._process.stderr.closed:
+            return ""
         with self._process.stderr as stderr:
             complaints = stderr.read()
         self._process.wait()
