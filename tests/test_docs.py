@@ -1,0 +1,50 @@
+import re
+import subprocess
+import sys
+
+from lab import REPOSITORY
+
+from hpslurm import Job, load_job
+from hpslurm.spec.convert import fields_of
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_every_job_file_in_the_manual_is_valid(tmp_path):
+    texts = [text for page in PAGES for text in blocks(page, "yaml")]
+    assert len(texts) >= 5
+    for text in texts:
+        (tmp_path / "job.yaml").write_text(text)
+        assert load_job(tmp_path / "job.yaml").command
+
+
+def test_every_key_is_documented():
+    table = (REPOSITORY / "docs/job-file.md").read_text().partition("## Keys")[2].partition("\n## ")[0]
+    documented = {
+        key for line in table.splitlines() if line[:1] == "|" for key in re.findall(r"`(\w+)`", line.split("|")[1])
+    }
+    assert documented == {*fields_of(Job), "extends"}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / path if path else page).read_text()
+            headings = [
+                re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
+                for line in re.findall("^#+ (.*)", text, re.M)
+            ]
+            assert not anchor or anchor in headings, (page, anchor)
+
+
+def test_the_python_example_runs(lab):
+    (program,) = blocks(REPOSITORY / "docs/python-api.md", "python")
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=lab.project, env=lab.env, capture_output=True, text=True
+    )
+    assert (result.stdout, result.stderr) == ("node 0\n", "")
+    assert (lab.project / "results/outputs/1.txt").read_text() == "node 1\n"
