@@ -140,7 +140,8 @@ def test_exec_runs_beside_the_job(hyperpod):
     expected = f"0,1,2,3 {run['run_dir']}/code a 'b'"
 
     result = lab.hpslurm("exec", "--", *show, status=5)
-    assert (result.stdout, result.stderr.splitlines()[0]) == (f"{NODES[0]} {expected}\n", "oh")
+    assert result.stdout == f"{NODES[0]} {expected}\n"
+    assert "oh" in result.stderr.splitlines()  # srun's report of the status may come before it
     assert lab.hpslurm("exec", "job", "--node", NODES[1], "--", *show, status=5).stdout == f"{NODES[1]} {expected}\n"
     result = lab.hpslurm("exec", "job", "--all-nodes", "--", *show, status=5)
     assert sorted(result.stdout.splitlines()) == [f"[{node}] {node} {expected}" for node in NODES[:2]]
