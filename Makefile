@@ -3,12 +3,12 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark setup system-packages
+.PHONY: demo test lint benchmark setup system-packages ssm-plugin
 
 demo: setup  ## Train the example on two nodes of the sandbox
 	$(BIN)/hpslurm submit examples/ddp/train.yaml --cluster sandbox --follow
 
-test: lint  ## Run every check. The tests run shellcheck on rendered scripts.
+test: lint ssm-plugin  ## Run every check. The tests run shellcheck on rendered scripts.
 	$(BIN)/pytest --numprocesses 3
 
 lint: setup
@@ -17,10 +17,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/shellcheck hpslurm/agent/step.sh scripts/* .ci/run
 
-benchmark: setup  ## Time the commands against their imports
+benchmark: ssm-plugin  ## Time the commands, here and through SSH and SSM
 	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/remote.py
 
 setup: $(VENV)/installed
+
+ssm-plugin: setup
+	@scripts/install-ssm-plugin $(abspath $(VENV))
 
 system-packages:
 	@scripts/install-system-packages $(PYTHON)

@@ -1,8 +1,11 @@
+import contextlib
 import os
+import shutil
 import subprocess
 
 import pytest
 from lab import BIN, STAND_INS, Lab, clean_environment, wait_for
+from laptop import Laptop
 
 from hpslurm import Cluster
 
@@ -33,10 +36,10 @@ def hyperpod_home(tmp_path_factory):
     sandbox_command(home, "down")
 
 
-def on_shared_sandbox(folder, home):
-    lab = Lab(folder, home)
-    yield lab
-    lab.env = clean_environment(home)
+def on_shared_sandbox(lab):
+    with contextlib.closing(lab):
+        yield lab
+    lab.env = clean_environment(lab.sandbox_home)
     if jobs := lab.slurm("squeue", "--noheader", "--format=%F").split():
         lab.slurm("scancel", *set(jobs))
         wait_for(lambda: not lab.slurm("squeue", "--noheader"), "the queue to empty")
@@ -44,12 +47,42 @@ def on_shared_sandbox(folder, home):
 
 @pytest.fixture
 def lab(tmp_path, plain_home):
-    yield from on_shared_sandbox(tmp_path, plain_home)
+    yield from on_shared_sandbox(Lab(tmp_path, plain_home))
 
 
 @pytest.fixture
 def hyperpod(tmp_path, hyperpod_home):
-    yield from on_shared_sandbox(tmp_path, hyperpod_home)
+    yield from on_shared_sandbox(Lab(tmp_path, hyperpod_home))
+
+
+def need_plugin():
+    if not shutil.which("session-manager-plugin", path=f"{BIN}:{os.environ['PATH']}"):
+        reason = "AWS's session-manager-plugin is not installed; 'make ssm-plugin' installs it with conda or micromamba"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(params=["openssh", "paramiko"])
+def client(request):
+    return request.param
+
+
+@pytest.fixture
+def ssh(tmp_path, plain_home, client):
+    """A laptop whose SSH configuration has the head node as `head`."""
+    yield from on_shared_sandbox(Laptop(tmp_path, plain_home, client).over_ssh())
+
+
+@pytest.fixture
+def newcomer(tmp_path, plain_home, client):
+    """A laptop with AWS credentials and nothing else. The HyperPod cluster is called `research`."""
+    need_plugin()
+    yield from on_shared_sandbox(Laptop(tmp_path, plain_home, client).with_aws())
+
+
+@pytest.fixture
+def ssm(newcomer):
+    newcomer.hpslurm("connect", "research", "--yes", "--root", newcomer.root)
+    return newcomer
 
 
 @pytest.fixture

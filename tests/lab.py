@@ -1,9 +1,14 @@
 """A project folder and a root of runs on a real Slurm, driven through the real command."""
 
+import contextlib
+import fcntl
 import json
 import os
+import select
+import struct
 import subprocess
 import sys
+import termios
 import textwrap
 import time
 from pathlib import Path
@@ -28,7 +33,8 @@ def wait_for(condition, what):
 
 def clean_environment(home):
     """Nothing of the developer's own cluster or settings can reach a test."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("HPSLURM_", "SLURM", "SBATCH_"))}
+    own = ("HPSLURM_", "SLURM", "SBATCH_", "AWS_", "SSH_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     return kept | {
         "PATH": f"{BIN}:{kept['PATH']}",
         "HPSLURM_HOME": str(home),
@@ -36,6 +42,14 @@ def clean_environment(home):
         "HPSLURM_USER": "tester",
         "SAGEMAKER_RESOURCE_CONFIG_PATH": str(home / "no-resource-config.json"),
         "HF_HUB_OFFLINE": "1",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_CONFIG_FILE": str(home / "no-aws-config"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(home / "no-aws-credentials"),
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:0",  # no server can have this port
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
     }
 
 
@@ -45,7 +59,12 @@ class Lab:
         self.project = folder / "project"
         self.project.mkdir()
         self.root = folder / "root"
+        self.sandbox_home = home
+        self.prefix = []  # words before the command
         self.env = clean_environment(home) | {"HPSLURM_ROOT": str(self.root)}
+
+    def close(self):
+        pass
 
     def write(self, name, text, executable=False):
         path = self.project / name
@@ -60,7 +79,7 @@ class Lab:
 
     def start(self, *arguments, **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        command = [BIN / "hpslurm", *map(str, arguments)]
+        command = [*self.prefix, BIN / "hpslurm", *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.project, env=self.env, text=True, **options)
 
     def hpslurm(self, *arguments, status=0):
@@ -107,7 +126,7 @@ class Lab:
         Path(run["output_dir"], "go").touch()
 
     def slurm_variables(self):
-        running = json.loads(Path(self.env["HPSLURM_HOME"], "sandbox/running.json").read_text())
+        running = json.loads(Path(self.sandbox_home, "sandbox/running.json").read_text())
         return running["variables"]
 
     def slurm(self, *command):
@@ -127,3 +146,47 @@ class Lab:
 
     def stand_in(self, name, file):
         self.put_first_on_path(name, (STAND_INS / file).read_text())
+
+
+class Terminal:
+    """A command at a terminal of 80 columns, which is its controlling one."""
+
+    def __init__(self, lab, *arguments):
+        self._ours, theirs = os.openpty()
+        self._shown = b""
+        self.resize(24, 80)
+        prefix, lab.prefix = lab.prefix, ["env", "TERM=xterm", "setsid", "--ctty"]
+        self.process = lab.start(*arguments, stdin=theirs, stdout=theirs, stderr=theirs)
+        lab.prefix = prefix
+        os.close(theirs)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind:
+            print(self.screen)
+        os.close(self._ours)
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def screen(self):
+        with contextlib.suppress(OSError):
+            while select.select([self._ours], [], [], 0)[0] and (chunk := os.read(self._ours, 1 << 16)):
+                self._shown += chunk
+        return self._shown.decode(errors="replace")
+
+    def resize(self, rows, columns):
+        fcntl.ioctl(self._ours, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+    def type(self, text):
+        os.write(self._ours, text.encode())
+
+    def expect(self, text):
+        wait_for(lambda: text in self.screen or self.process.poll() is not None, repr(text))
+        assert text in self.screen
+
+    def finish(self):
+        wait_for(lambda: self.screen is not None and self.process.poll() is not None, "the command to end")
+        return self.process.returncode

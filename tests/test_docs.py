@@ -2,9 +2,11 @@ import re
 import subprocess
 import sys
 
+import typer.main
 from lab import REPOSITORY
 
 from hpslurm import Job, load_job
+from hpslurm.cli.main import MODULES, make_app
 from hpslurm.spec.convert import fields_of
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -28,6 +30,15 @@ def test_every_key_is_documented():
         key for line in table.splitlines() if line[:1] == "|" for key in re.findall(r"`(\w+)`", line.split("|")[1])
     }
     assert documented == {*fields_of(Job), "extends"}
+
+
+def test_every_command_is_documented_and_found_by_its_name():
+    commands = typer.main.get_command(make_app()).commands
+    assert sorted(commands) == sorted(name for names in MODULES.values() for name in names)
+    page = (REPOSITORY / "docs/commands.md").read_text()
+    for name in commands:
+        assert name in typer.main.get_command(make_app(name)).commands
+        assert re.search(rf"`{name}[ `]", page), name
 
 
 def test_links_lead_somewhere():

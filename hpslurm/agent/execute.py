@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from typing import NamedTuple
 
 from . import slurm
 from .errors import HpslurmError, InputError
@@ -11,13 +12,19 @@ from .state import History, describe
 from .step_output import Unlabeller
 
 
-def execute(request: Request, run: str | None, command: list[str], node: str | None, all_nodes: bool) -> int:
+class Step(NamedTuple):
+    node: str
+    options: list[str]
+    variables: dict[str, str]
+
+
+def step_beside(request: Request, run: str | None, node: str | None, all_nodes: bool = False) -> Step:
     candidates = Candidates(request)
     found = candidates.for_reading(run)
     attempts = [attempt for attempt in History(found, candidates.queue).running_attempts() if attempt["nodes"]]
     if not attempts:
         state = describe(found, candidates.queue)["state"].replace("running", "still starting")
-        raise HpslurmError(f"Run {found.id} is {state}, and exec needs a running one.")
+        raise HpslurmError(f"Run {found.id} is {state}, and only a running one has nodes to go to.")
     homes = {each["name"]: attempt for attempt in attempts for each in attempt["nodes"]}
     if node is not None and node not in homes:
         raise InputError(f"Run {found.id} is not on {node}. Its nodes are {', '.join(homes)}.")
@@ -33,6 +40,11 @@ def execute(request: Request, run: str | None, command: list[str], node: str | N
     options = [f"--jobid={attempt['own_id']}", "--overlap", f"--nodelist={','.join(names)}", f"--nodes={len(names)}"]
     options += [f"--ntasks={len(names)}", "--ntasks-per-node=1", "--wait=0", "--kill-on-bad-exit=0"]
     options += ["--quiet", f"--chdir={found.record['workdir'] or found.code}"]
+    return Step(node, options, variables)
+
+
+def execute(request: Request, run: str | None, command: list[str], node: str | None, all_nodes: bool) -> int:
+    _, options, variables = step_beside(request, run, node, all_nodes)
     if all_nodes:
         # Each task first says where it is, since srun labels lines by task number only.
         options += ["--label", "bash", "-c", 'echo "$SLURMD_NODENAME"; echo "$SLURMD_NODENAME" >&2; exec "$@"', "-"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from .errors import HpslurmError
 from .wire import Json, Message
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 18  # half a second through SSM, and so one step of a progress bar
 
 
 def describe(path: str | Path, name: str) -> Json | None:
@@ -23,8 +23,8 @@ def describe(path: str | Path, name: str) -> Json | None:
     return None
 
 
-def read_chunks(path: Path, start: int, end: int) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def read_chunks(path: str | Path, start: int, end: int) -> Iterator[bytes]:
+    with open(path, "rb") as file:
         file.seek(start)
         while start < end:
             chunk = file.read(min(CHUNK_BYTES, end - start))

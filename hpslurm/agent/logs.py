@@ -15,7 +15,10 @@ BATCH_LOG = 0  # stands for slurm.log, which is all there is when a job fails be
 
 
 class LogReader:
-    """Sends the lines that pass a filter, each once. `offsets` says how far it has come in each attempt's log."""
+    """Sends the lines that pass a filter, each once. `offsets` says how far it has come in each attempt's log.
+
+    The client gets them too, and hands them back to go on after a dropped connection.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class LogReader:
             name = re.escape(node) if node else r"[^ \]\n]+"
             suffix = r"(?: rank \d+)?" if rank is None else f" rank {rank}"
             self._filter = re.compile(rf"^\[{name}{suffix}\] .*\n".encode(), re.MULTILINE)
-        if tail is not None and not offsets:
+        if tail is not None:
             self._skip_to_last(tail)
 
     def _check(self, rank: int | None, node: str | None) -> None:

@@ -1,11 +1,14 @@
-"""The agent's two jobs: `serve` answers one request, `supervise` looks after a job's srun."""
+"""The agent's ways in. `serve` answers one request; the others run in a job or at the user's terminal."""
 
+import binascii
 import importlib
+import io
+import os
 import select
 import sys
 from collections.abc import Iterator
 
-from . import wire
+from . import login, wire
 from .errors import HpslurmError
 from .store import Root
 from .wire import Json, Message
@@ -14,6 +17,7 @@ from .wire import Json, Message
 OPERATIONS = {
     "probe": "probe",
     "submit": "submit",
+    "settle": "submit",
     "rehearse": "submit",
     "status": "status",
     "list_runs": "status",
@@ -24,7 +28,12 @@ OPERATIONS = {
     "execute": "execute",
     "list_results": "results",
     "fetch": "results",
+    "check_root": "sharing",
+    "plan_shell": "shells",
+    "tunnel": "tunnel",
 }
+# These hand the agent's environment on to the user's programs.
+_LOGGED_IN = ("submit", "rehearse", "execute")
 
 
 class Request:
@@ -33,10 +42,11 @@ class Request:
     def __init__(self, header: Json, incoming: Iterator[Message]) -> None:
         self.root = Root(header["root"])
         self.user: str = header["user"]
+        self.is_remote: bool = header["remote"]
         self.incoming = incoming
 
     def send(self, header: Json, payload: bytes = b"") -> None:
-        _write(wire.encode(header, payload))
+        _write(wire.encode(header, payload, pack=self.is_remote))
 
     def pause(self, seconds: float, readable: tuple[int, ...] = ()) -> list[int]:
         """Wait for time to pass or for input on these descriptors. Ends the request if the caller has left."""
@@ -55,10 +65,12 @@ def _write(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def _answer(header: Json, incoming: Iterator[Message]) -> Json:
-    module = importlib.import_module(f".{OPERATIONS[header['operation']]}", __package__)
+def _answer(request: Request, operation: str, arguments: Json) -> Json:
+    module = importlib.import_module(f".{OPERATIONS[operation]}", __package__)
     try:
-        return {"result": getattr(module, header["operation"])(Request(header, incoming), **header["arguments"])}
+        if request.is_remote and (operation in _LOGGED_IN or not login.finds_slurm()):
+            login.adopt_environment()
+        return {"result": getattr(module, operation)(request, **arguments)}
     except HpslurmError as error:
         return {"error": str(error), "status": error.exit_status}
     except BrokenPipeError:
@@ -68,12 +80,15 @@ def _answer(header: Json, incoming: Iterator[Message]) -> Json:
         return {"error": f"On the cluster: {place}{error.strerror or error}.", "status": 1}
 
 
-def serve() -> int:
-    incoming = wire.decode(sys.stdin.buffer)
+def serve(given: list[str]) -> int:
+    """The request is the argument, if there is one, else the first message."""
+    # A reader of its own: Python cannot exit while a thread waits on sys.stdin's.
+    incoming = wire.decode(io.BytesIO(binascii.a2b_base64(given[0])) if given else os.fdopen(os.dup(0), "rb"))
     try:
-        _write(b"\n" + wire.GREETING + b" ready\n")
+        _write(wire.greeting("ready"))
         if first := next(incoming, None):
-            _write(wire.encode(_answer(first[0], incoming)))
+            request = Request(first[0], incoming)
+            request.send(_answer(request, first[0]["operation"], first[0]["arguments"]))
     except BrokenPipeError:
         return 1
     return 0
@@ -84,4 +99,12 @@ def main(arguments: list[str]) -> int:
         from .supervisor import supervise
 
         return supervise(arguments[1:])
-    return serve()
+    if arguments[0] == "relay":
+        from .relay import serve_port
+
+        return serve_port(int(arguments[1]))
+    if arguments[0] == "become":
+        from .shells import become
+
+        return become(arguments[1])
+    return serve(arguments[1:])

@@ -34,7 +34,7 @@ def probe(request: Request) -> Json:
         "user": login_name(),
         "home": str(Path.home()),
         "time": now(),
-        "python": _python_for_nodes(),
+        "python": python_for_nodes(),
         "nodes": [_node(node, instances) for node in slurm.records(nodes) if "NodeName" in node],
         "partitions": [_partition(each) for each in slurm.records(partitions) if "PartitionName" in each],
         "auto_resume": "--auto-resume" in srun_help,
@@ -45,7 +45,7 @@ def probe(request: Request) -> Json:
     }
 
 
-def _python_for_nodes() -> str:
+def python_for_nodes() -> str:
     """The system's Python if it is new enough: ours may lie in a home that the nodes do not share."""
     system = "/usr/bin/python3"
     version = re.fullmatch(r"python3\.(\d+)", os.path.basename(os.path.realpath(system)))

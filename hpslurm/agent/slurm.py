@@ -18,6 +18,13 @@ _INHERITED = re.compile(
     r"(SLURMD?|SBATCH|SRUN|SALLOC|SQUEUE|SINFO|SCANCEL|SCONTROL|PMIX?|TORCHELASTIC)_.*"
     r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
 )
+_CONFIGURATIONS = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/opt/slurm/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+    "/var/spool/slurmd/conf-cache/slurm.conf",
+)
 _NEEDED = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 _NO_ANSWER = re.compile(
     "Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted|Rate limit exceeded"
@@ -39,6 +46,11 @@ class QueuedJob(NamedTuple):
     comment: str
 
 
+def is_configured() -> bool:
+    named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
+    return bool(named) or any(map(os.path.exists, _CONFIGURATIONS))
+
+
 def environment() -> dict[str, str]:
     clean = {name: value for name, value in os.environ.items() if name in _NEEDED or not _INHERITED.fullmatch(name)}
     # HyperPod keeps Slurm here, and only login shells have it on PATH.
@@ -58,7 +70,7 @@ def start(*command: str, variables: dict[str, str] | None = None, piped: bool = 
     except FileNotFoundError:
         raise UnreachableError(
             f"Slurm's {command[0]} is not on PATH on {os.uname().nodename}. "
-            "Run hpslurm on the cluster's head node, or try it with '--cluster sandbox'."
+            "Use the cluster's head node, and have a login shell there find Slurm's commands."
         ) from None
 
 

@@ -153,10 +153,11 @@ class Root:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.runs = self.path / "runs"
         self.agents = self.path / "agents"
+        self.uploads = self.path / "uploads"
 
     def create(self) -> None:
         try:
-            for folder in (self.runs, self.agents):
+            for folder in (self.runs, self.agents, self.uploads):
                 if not folder.is_dir():
                     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                     # A root inside a project must not be shipped with the project's code.

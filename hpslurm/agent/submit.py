@@ -1,12 +1,13 @@
 """Make a run directory and hand its script to sbatch, once."""
 
+import contextlib
 import os
 import re
 import shutil
 import time
 from pathlib import Path
 
-from . import files, slurm
+from . import slurm, upload
 from .errors import HpslurmError, InputError, UnreachableError
 from .lookup import Candidates
 from .main import Request
@@ -22,7 +23,6 @@ class _MistakeError(Exception):
 
 
 def submit(request: Request, run: str, record: Json, job: Json, script: str, code: list[Json], secrets: Json) -> Json:
-    """The contents of the files in `code` follow the request, in order."""
     try:
         warnings, after = _check_paths(record), _earlier_runs(request, record["after"])
     except _MistakeError as mistake:
@@ -31,27 +31,44 @@ def submit(request: Request, run: str, record: Json, job: Json, script: str, cod
     record |= {"after": [status["run"] for status in after], "secrets": sorted(secrets)}
     request.root.create()
 
-    # Built under a hidden name, so that an interrupted upload is never taken for a run.
-    draft, final = request.root.run(f".{run}"), request.root.run(run)
+    # Built elsewhere, so that an interrupted upload is never taken for a run.
+    draft, final = RunDir(request.root.uploads / run), request.root.run(run)
     draft.path.mkdir()
     try:
-        _fill(draft, request, code)
+        _lay_out(draft, request.root)
+        upload.receive(request, draft, record, code)
         write_json(draft.job_file, job)
         write_text(draft.script, script)
         write_json(draft.record_file, record)
         draft.path.rename(final.path)
     except BaseException:
-        shutil.rmtree(draft.path, ignore_errors=True)
+        upload.set_aside(request, draft)
         raise
 
     try:
-        job_id = _sbatch(final, _dependency(after), secrets)
+        job_id = _sbatch(request, final, _dependency(after), secrets)
     except slurm.CommandFailedError as refusal:
-        shutil.rmtree(final.path)
+        upload.set_aside(request, final)
         return {"refusal": str(refusal)}
     final.add_event("submitted", job_id)
     queued = slurm.QueuedJob(job_id, job_id, "PENDING", "None", "", "", str(final.path), final.token)
     return {"status": describe(final, Queue([queued])), "warnings": warnings}
+
+
+def settle(request: Request, run: str) -> Json | None:
+    """After a connection was lost in `submit`, whose agent may be at work still: the run's status, or None for good."""
+    upload.set_aside(request, RunDir(request.root.uploads / run))
+    final = request.root.run(run)
+    deadline = time.monotonic() + slurm.TIMEOUT_SECONDS + 15
+    with contextlib.suppress(FileNotFoundError):
+        while final.path.is_dir() and time.monotonic() < deadline:
+            status = describe(final, Queue.load())
+            if status["job_id"]:
+                final.add_event("submitted", status["job_id"])
+                return status
+            request.pause(0.5)
+    upload.set_aside(request, final)
+    return None
 
 
 def rehearse(request: Request, record: Json, script: str) -> Json:
@@ -99,27 +116,17 @@ def _dependency(earlier: list[Json]) -> list[str]:
     return ["--dependency=afterok:" + ":".join(unfinished), "--kill-on-invalid-dep=yes"] if unfinished else []
 
 
-def _fill(run: RunDir, request: Request, code: list[Json]) -> None:
+def _lay_out(run: RunDir, root: Root) -> None:
     folders = (run.code, run.outputs, run.checkpoints, run.support, run.steps, run.attempts_folder, run.events_folder)
     for folder in folders:
         folder.mkdir()
-    destination = files.Destination(run.code)
-    for entry in code:
-        if "size" in entry:
-            path = destination.place(entry["name"])
-            with path.open("xb") as file:
-                file.writelines(files.take_chunks(request.incoming, entry["size"]))
-            files.stamp(path, entry)
-        else:
-            destination.add_without_content(entry)
-    write_json(run.shipped_list, {"files": code})
     # Copies, because a container sees the run directory and nothing else of ours.
     for name in ("step.sh", "rank.py"):
         shutil.copyfile(Path(__file__).with_name(name), run.support / name)
-    (run.support / "agent").symlink_to(os.path.relpath(_share_agent(request.root), run.support))
+    (run.support / "agent").symlink_to(os.path.relpath(share_agent(root), run.support))
 
 
-def _share_agent(root: Root) -> Path:
+def share_agent(root: Root) -> Path:
     """Put this version of the agent where the compute nodes see it. A run keeps its version for life."""
     shared = root.agents / _INSTALLATION.name
     if not shared.is_dir():
@@ -134,7 +141,7 @@ def _share_agent(root: Root) -> Path:
     return shared
 
 
-def _sbatch(run: RunDir, options: list[str], secrets: dict[str, str]) -> int:
+def _sbatch(request: Request, run: RunDir, options: list[str], secrets: dict[str, str]) -> int:
     """sbatch can fail and still have queued the job. So it is never repeated; the queue is searched instead."""
     try:
         answer, messages = slurm.finish(
@@ -156,5 +163,5 @@ def _sbatch(run: RunDir, options: list[str], secrets: dict[str, str]) -> int:
             f"Before you submit again, see 'hpslurm status {run.id}' once Slurm answers."
         ) from None
     # Without its directory, a job that Slurm accepts even later ends at once.
-    shutil.rmtree(run.path)
+    upload.set_aside(request, run)
     raise UnreachableError(f"{trouble} No job was queued, so it is safe to submit again.")

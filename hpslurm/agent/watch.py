@@ -21,7 +21,7 @@ def watch(request: Request, run: str | None, logs: Json | None, timeout: float |
     began = changed = asked = answered = time.monotonic()
     progress = _progress(found)
     status = describe(found, candidates.queue)
-    request.send({"status": status})
+    request.send({"status": status, "offsets": reader.offsets if reader else {}})
     was_alive = status["state"] in ALIVE
 
     def goes_on() -> bool:

@@ -1,6 +1,11 @@
-"""Messages between client and agent: one line of JSON, then as many raw bytes as its `bytes` field says."""
+"""Messages between client and agent: one line of JSON, then as many raw bytes as its `bytes` field says.
 
+Over a network, a message may travel compressed, as the bytes of one that says `packed`.
+"""
+
+import io
 import json
+import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -11,10 +16,19 @@ Message = tuple[Json, bytes]
 GREETING = b"hpslurm-agent"
 
 
-def encode(header: Json, payload: bytes = b"") -> bytes:
+def encode(header: Json, payload: bytes = b"", pack: bool = False) -> bytes:
     if payload:
         header = {**header, "bytes": len(payload)}
-    return json.dumps(header, separators=(",", ":")).encode() + b"\n" + payload
+    message = json.dumps(header, separators=(",", ":")).encode() + b"\n" + payload
+    return encode({"packed": True}, zlib.compress(message, 4)) if pack and _is_worth_packing(message) else message
+
+
+def _is_worth_packing(message: bytes) -> bool:
+    """Judged from samples: model weights hardly shrink, and zlib is slower than a good network."""
+    if len(message) < 400:
+        return False
+    sample = b"".join(message[at : at + 2048] for at in range(0, len(message), max(2048, len(message) // 8)))
+    return len(zlib.compress(sample, 1)) < 0.9 * len(sample)
 
 
 def decode(stream: IO[bytes]) -> Iterator[Message]:
@@ -25,4 +39,17 @@ def decode(stream: IO[bytes]) -> Iterator[Message]:
         payload = stream.read(size)
         if len(payload) < size:
             return
-        yield header, payload
+        if "packed" in header:
+            yield from decode(io.BytesIO(zlib.decompress(payload)))
+        else:
+            yield header, payload
+
+
+def greeting(state: str) -> bytes:
+    return b"\n" + GREETING + b" " + state.encode() + b"\n"
+
+
+def await_greeting(stream: IO[bytes]) -> str | None:
+    """The state that the greeting gives, or None if the stream ends first."""
+    line = next((line for line in stream if line.startswith(GREETING)), b"")
+    return line[len(GREETING) :].strip().decode() if line.endswith(b"\n") else None

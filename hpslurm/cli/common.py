@@ -12,9 +12,10 @@ from . import output
 
 if TYPE_CHECKING:
     from ..client.cluster import Cluster
+    from ..transport.base import Prompts
 
 ClusterOption = Annotated[
-    str | None, typer.Option("--cluster", "-c", metavar="NAME", help="local or sandbox. Also HPSLURM_CLUSTER.")
+    str | None, typer.Option("--cluster", "-c", metavar="NAME", help="Not the one in use; see 'hpslurm use'.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -25,16 +26,39 @@ RunArgument = Annotated[
     ),
 ]
 
+ProfileOption = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS profile. Also AWS_PROFILE.")]
+RegionOption = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS region. Also AWS_REGION.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as nodes=4 or env.SEED=1.")
+]
+
 INTERRUPTED = 130
+AWS_FLAGS: dict[str, str] = {}  # --profile and --region, where they were given
 
 
 def open_cluster(name: str | None) -> "Cluster":
     from ..client.cluster import Cluster
 
-    cluster = Cluster(name)
+    cluster = Cluster(name, profile=AWS_FLAGS.get("profile"), region=AWS_FLAGS.get("region"), prompts=prompts())
     if cluster.is_fallback:
-        output.note("No cluster is configured, so this uses the sandbox: a real Slurm on this machine.")
+        output.note("No cluster is configured, so this uses the sandbox, a real Slurm here. See 'hpslurm connect'.")
     return cluster
+
+
+def prompts() -> "Prompts":
+    from ..transport.base import Prompts
+
+    if not has_terminal():
+        return Prompts(output.note)
+    import getpass
+
+    return Prompts(output.note, lambda question: typer.confirm(question, err=True), getpass.getpass)
+
+
+def split_command(words: list[str]) -> tuple[list[str], list[str]]:
+    """The words before -- and after it. The option parser drops it, so its place is taken from sys.argv."""
+    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    return words[: len(words) - len(command)], command
 
 
 def has_terminal() -> bool:

@@ -3,13 +3,15 @@
 import os
 import re
 import sys
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..agent.errors import InputError
 from . import output, report
-from .common import INTERRUPTED, ClusterOption, JsonOption, detachable, open_cluster
+from .common import INTERRUPTED, ClusterOption, JsonOption, SetOption, detachable, open_cluster, split_command
+from .progress import TransferBar
 
 if TYPE_CHECKING:
     from ..client.cluster import Cluster
@@ -18,9 +20,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 FileArgument = Annotated[str, typer.Argument(metavar="FILE", help="A job file.")]
-SetOption = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as nodes=4 or env.SEED=1.")
-]
 OfflineOption = Annotated[
     bool, typer.Option("--offline", help="Ask no cluster; assume HyperPod and the instance_type.")
 ]
@@ -53,7 +52,8 @@ def submit(
         _dry_run(target, job, as_json)
         return
     try:
-        run = target.submit(job, on_warning=output.warning)
+        with closing(TransferBar("Shipping")) as bar:
+            run = target.submit(job, on_warning=output.warning, on_progress=bar)
     except KeyboardInterrupt:
         output.note("\nInterrupted. 'hpslurm list' shows whether the job was submitted.")
         raise typer.Exit(INTERRUPTED) from None
@@ -78,9 +78,7 @@ def submit(
 def _job_from(words: list[str], settings: list[str], shorthands: dict[str, str | None]) -> "Job":
     from ..spec.load import assemble, override_layers
 
-    # The option parser drops the first --, so only the original arguments show where the command begins.
-    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    files = words[: len(words) - len(command)]
+    files, command = split_command(words)
     if files[1:] or not words or (files and files[0].endswith((".py", ".sh"))):
         raise InputError(
             "submit takes one job file, or a command after --, as in: hpslurm submit --nodes 2 -- train.py"

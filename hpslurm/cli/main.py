@@ -1,5 +1,6 @@
 """The `hpslurm` program: its commands, and how errors become messages and exit statuses."""
 
+import importlib
 import os
 import sys
 from typing import Annotated
@@ -8,18 +9,31 @@ import typer
 
 from .. import __version__
 from ..agent.errors import HpslurmError
-from . import jobs, nodes, output, runs, sandbox
+from . import common, output
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich would double the time of --help
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for group in (jobs, runs, nodes):
-    app.add_typer(group.app)
-app.add_typer(sandbox.app, name="sandbox")
+# Each module's commands. typer reads every command that it is given, so it gets only the module that is needed.
+MODULES = {
+    "jobs": ("submit", "render", "validate"),
+    "runs": ("list", "status", "logs", "wait", "exec", "cancel", "pull", "delete"),
+    "nodes": ("nodes",),
+    "clusters": ("connect", "use", "disconnect", "ssh-config", "proxy"),
+    "access": ("shell", "forward"),
+    "sandbox": ("sandbox",),
+}
+
+
+def make_app(command: str | None = None) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # rich would double the time of --help
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(hpslurm)
+    for name in [name for name, commands in MODULES.items() if command in commands] or MODULES:
+        app.add_typer(importlib.import_module(f".{name}", __package__).app)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -28,9 +42,10 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def hpslurm(
     cluster: Annotated[str | None, typer.Option(metavar="NAME", help="The cluster for any command.")] = None,
+    profile: common.ProfileOption = None,
+    region: common.RegionOption = None,
     debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -39,15 +54,29 @@ def hpslurm(
     """Train models on Slurm and SageMaker HyperPod. Start with: hpslurm submit train.yaml --follow"""
     if cluster:
         os.environ["HPSLURM_CLUSTER"] = cluster
+    common.AWS_FLAGS.update({name: value for name, value in (("profile", profile), ("region", region)) if value})
+
+
+def _general_options_first(words: list[str]) -> list[str]:
+    """As in the AWS CLI, they may stand anywhere."""
+    general, rest, remaining = [], [], iter(words)
+    for word in remaining:
+        if word == "--debug" or word.startswith(("--profile=", "--region=")):
+            general.append(word)
+        elif word in ("--profile", "--region") and (value := next(remaining, None)):
+            general += [word, value]
+        else:
+            rest.append(word)
+    return general + rest
 
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # --debug may stand anywhere before the user's own command.
     own = sys.argv[1 : sys.argv.index("--") if "--" in sys.argv else None]
     try:
-        app([word for word in own if word != "--debug"] + sys.argv[1 + len(own) :], prog_name="hpslurm")
+        app = make_app(next(iter(own), None))
+        app(_general_options_first(own) + sys.argv[1 + len(own) :], prog_name="hpslurm")
     except Exception as error:
         if "--debug" in own:
             raise

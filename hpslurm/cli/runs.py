@@ -1,6 +1,7 @@
 """Commands about runs that have been submitted."""
 
 import sys
+from contextlib import closing
 from enum import Enum
 from typing import Annotated
 
@@ -8,7 +9,18 @@ import typer
 
 from ..agent.errors import HpslurmError, InputError
 from . import output, report
-from .common import ClusterOption, JsonOption, RunArgument, YesOption, confirm, detachable, has_terminal, open_cluster
+from .common import (
+    ClusterOption,
+    JsonOption,
+    RunArgument,
+    YesOption,
+    confirm,
+    detachable,
+    has_terminal,
+    open_cluster,
+    split_command,
+)
+from .progress import TransferBar
 
 app = typer.Typer()
 
@@ -139,8 +151,7 @@ def execute(
     \b
     hpslurm exec train --all-nodes -- nvidia-smi
     """
-    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    names = words[: len(words) - len(command)]
+    names, command = split_command(words)
     if not command or names[1:]:
         raise InputError("exec takes a run, then -- and a command, as in: hpslurm exec train -- nvidia-smi")
     found = open_cluster(cluster).run(names[0] if names else None)
@@ -192,7 +203,8 @@ def pull(
     """
     from ..spec.units import counted, size_in_words
 
-    pulled = open_cluster(cluster).run(run).pull(to, paths=paths or (), checkpoints=checkpoints)
+    with closing(TransferBar("Pulling")) as bar:
+        pulled = open_cluster(cluster).run(run).pull(to, paths=paths or (), checkpoints=checkpoints, on_progress=bar)
     if as_json:
         output.as_json(pulled)
     else:

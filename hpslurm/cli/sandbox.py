@@ -10,7 +10,7 @@ from .common import JsonOption
 if TYPE_CHECKING:
     from ..sandbox.control import Sandbox
 
-app = typer.Typer(help="A real Slurm on this machine, for trying jobs.", no_args_is_help=True)
+app = typer.Typer(name="sandbox", help="A real Slurm on this machine, for trying jobs.", no_args_is_help=True)
 
 
 def _sandbox() -> "Sandbox":

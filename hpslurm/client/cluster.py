@@ -6,25 +6,42 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ..script.facts import Facts, Node
-from . import target
-from .link import Link, finish
+from ..transport.base import Prompts
+from . import settings, target
+from .link import Link
 from .run import Run
-from .values import State
+from .values import OnProgress, State
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
+    from ..spec.job import Job
     from .plans import DryRun, JobLike
 
 
 class Cluster:
-    """`name` is `local` or `sandbox`. Without one: HPSLURM_CLUSTER, else this machine's Slurm, else the sandbox."""
+    """`name` is a saved name, `local`, `sandbox`, ssh://[USER@]HOST[:PORT] or a HyperPod cluster's name.
 
-    def __init__(self, name: str | None = None, *, root: str | None = None) -> None:
-        found = target.resolve(name, root)
+    Without one: HPSLURM_CLUSTER, else the one in use, else this machine's Slurm, else the sandbox.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        root: str | None = None,
+        profile: str | None = None,
+        region: str | None = None,
+        prompts: Prompts = Prompts(),  # noqa: B008 (a tuple)
+    ) -> None:
+        found = target.resolve(name, root, prompts, profile, region)
         self.name = found.name
         self.is_fallback = found.is_fallback
-        self.user = target.submitter()
-        self.link = Link(found.transport, found.root, self.user)
+        self.user = settings.submitter()
+        self.link = Link(found.transport, found.root, self.user, prompts)
+
+    def close(self) -> None:
+        """End paramiko's connection before this process ends. The next call would open another."""
+        self.link.transport.close()
 
     def facts(self) -> Facts:
         return msgspec.convert(self.link.ask("probe"), Facts)
@@ -32,16 +49,22 @@ class Cluster:
     def nodes(self) -> list[Node]:
         return self.facts().nodes or []
 
-    def submit(self, job: "JobLike", *, on_warning: "Callable[[Finding], None] | None" = None) -> Run:
+    def submit(
+        self,
+        job: "JobLike",
+        *,
+        on_warning: "Callable[[Finding], None] | None" = None,
+        on_progress: OnProgress | None = None,
+    ) -> Run:
         """Submit a Job or a job file. Warnings go to `on_warning`, else to Python's `warnings`."""
-        probe = self.link.stream("probe")  # the cluster answers while the renderer loads and the code is listed
+        probe = self.link.begin("probe")  # the cluster answers while the renderer loads and the code is listed
         try:
             from .plans import submit, with_code
 
             job, code = with_code(job)
         finally:
-            facts = msgspec.convert(finish(probe), Facts)
-        return submit(self.link, facts, job, code, on_warning)
+            facts = msgspec.convert(probe(), Facts)
+        return submit(self.link, facts, job, code, on_warning, on_progress)
 
     def dry_run(self, job: "JobLike") -> "DryRun":
         """Everything but submitting: Slurm is asked whether it would take the job, and nothing is left behind."""
@@ -61,3 +84,16 @@ class Cluster:
     def runs(self, *, limit: int | None = None, states: Sequence[State] = (), mine: bool = False) -> list[Run]:
         """Newest first, each with its `last_status`."""
         return [Run(self.link, each) for each in self.link.ask("list_runs", limit=limit, states=states, mine=mine)]
+
+    def shell(self, command: Sequence[str] = (), *, allocate: "Job | None" = None) -> int:
+        """Give this process's terminal to a shell or a command on the head node, and return its status.
+
+        With `allocate`, it runs on the nodes that this job would get, which are held until it ends.
+        """
+        options = None
+        if allocate:
+            from .plans import allocation
+
+            options, summary = allocation(allocate, self.facts())
+            self.link.note(f"Asking for {summary}.")
+        return self.link.shell(command, run=None, node=None, allocation=options)

@@ -1,137 +1,189 @@
 """Put a request to the agent on the head node, installing this version of it there first if need be."""
 
-import hashlib
 import json
 import os
-from collections.abc import Generator, Iterable
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from typing import Any
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, TypeVar
 
-from .. import agent
 from ..agent import wire
-from ..agent.errors import ERROR_OF_STATUS, UnreachableError
-from ..agent.wire import Message
-from ..transport.base import Channel, Transport
+from ..agent.errors import ERROR_OF_STATUS, InputError, UnreachableError
+from ..agent.wire import Json, Message
+from ..transport.base import Channel, ConnectionLostError, NoConnectionError, Prompts, Transport
+from . import bootstrap
 
-_ENTRY_POINT = "import sys\n\nfrom hpslurm_agent.main import main\n\nsys.exit(main(sys.argv[1:]))\n"
+T = TypeVar("T")
 
-# Its arguments are the agent's folder and "serve" or "install". Unpacked, the agent starts from cached bytecode.
-_BOOTSTRAP = f"""\
-import os, sys
-folder = os.path.expanduser(sys.argv[1])
-if sys.version_info < (3, 10):
-    sys.exit("hpslurm needs Python 3.10 or newer on the head node, which has " + sys.version.split()[0])
-if sys.argv[2] == "install":
-    import json, shutil, zlib
-    draft = folder + "." + os.urandom(4).hex()
-    for name, text in json.loads(zlib.decompress(sys.stdin.buffer.read())).items():
-        os.makedirs(os.path.dirname(os.path.join(draft, name)), exist_ok=True)
-        with open(os.path.join(draft, name), "w") as file:
-            file.write(text)
-    try:
-        os.rename(draft, folder)
-    except OSError:
-        shutil.rmtree(draft)
-    print("\\n{wire.GREETING.decode()} installed")
-elif os.path.isdir(folder):
-    sys.path.insert(0, folder)
-    from hpslurm_agent.main import serve
-    sys.exit(serve())
-else:
-    print("\\n{wire.GREETING.decode()} missing")
-"""
+_HARMLESS_TO_REPEAT = ("probe", "status", "list_runs", "list_results", "rehearse", "cancel", "plan_shell")
+# sshd takes no input until the command has started, so these short requests, which hold no secret, go with it.
+_SENT_WITH_THE_COMMAND = ("probe", "status", "list_runs")
+_SMALLEST_PIPE_BYTES = 4096
 
 
-@cache
-def _archive() -> tuple[str, dict[str, str]]:
-    """The agent's files, and the name that their content gives them."""
-    folder = Path(agent.__file__).parent
-    names = sorted(name for name in os.listdir(folder) if name.endswith((".py", ".sh")))
-    files = {f"hpslurm_agent/{name}": (folder / name).read_text(encoding="utf-8") for name in names}
-    files["__main__.py"] = _ENTRY_POINT
-    return hashlib.sha256("\0".join([*files, *files.values()]).encode()).hexdigest()[:16], files
+class Outbox:
+    """Messages to the agent after the request. Any thread may send, once the agent has sent something."""
+
+    def __init__(self) -> None:
+        self._channel: Channel | None = None
+        self._packs = False
+        self._lock = threading.Lock()
+
+    def open(self, channel: Channel, packs: bool) -> None:
+        self._channel, self._packs = channel, packs
+
+    def send(self, header: Json, payload: bytes = b"") -> None:
+        """Raises OSError once the agent no longer listens."""
+        assert self._channel
+        data = wire.encode(header, payload, self._packs)
+        with self._lock:
+            self._channel.write(data)
 
 
 class Link:
-    def __init__(self, transport: Transport, root: str | None, user: str) -> None:
-        self._transport = transport
-        self._caller = {"root": root, "user": user}
+    def __init__(self, transport: Transport, root: str | None, user: str, prompts: Prompts) -> None:
+        self.transport = transport
+        self.note = prompts.note
+        self._caller = {"root": root, "user": user, "remote": transport.is_remote}
 
-    def ask(self, operation: str, upload: Iterable[bytes] = (), **arguments: object) -> Any:
-        return finish(self.stream(operation, upload, **arguments))
+    def ask(self, operation: str, **arguments: object) -> Any:
+        return self.begin(operation, **arguments)()
+
+    def begin(self, operation: str, **arguments: object) -> Callable[[], Any]:
+        """Sends the request at once. What it returns waits for the result."""
+        stream = self.stream(operation, **arguments)
+
+        def result() -> Any:
+            try:
+                return _finish(stream)
+            except ConnectionLostError:
+                # A kept connection may have died while the laptop slept.
+                if operation not in _HARMLESS_TO_REPEAT:
+                    raise
+                return _finish(self.stream(operation, **arguments))
+
+        return result
 
     def stream(
-        self, operation: str, upload: Iterable[bytes] = (), **arguments: object
+        self, operation: str, outbox: Outbox | None = None, /, **arguments: object
     ) -> Generator[Message, None, Any]:
         """Sends the request at once. What it returns yields the agent's messages, and returns its result."""
-        request = wire.encode({"operation": operation, "arguments": arguments, **self._caller})
-        return self._replies(self._send(request), request, upload)
+        header = {"operation": operation, "arguments": arguments, **self._caller}
+        request = wire.encode(header, pack=self.transport.is_remote)
+        if operation in _SENT_WITH_THE_COMMAND and len(request) < _SMALLEST_PIPE_BYTES:
+            send = partial(self._send, b"", "serve", bootstrap.as_word(request))
+        else:
+            send = partial(self._send, request, "serve")
+        return self._replies(send(), send, outbox)
 
-    def _replies(self, channel: Channel, request: bytes, upload: Iterable[bytes]) -> Generator[Message, None, Any]:
+    def shell(self, command: Sequence[str], **place: object) -> int:
+        if isinstance(command, str) or (command and command[0].startswith("-")):
+            raise InputError("shell takes a program and its arguments, such as: squeue --me")
+        has_terminal = os.isatty(0) and os.isatty(1)
+        plan = json.dumps(self.ask("plan_shell", command=list(command), has_terminal=has_terminal, **place))
+        become = bootstrap.command(self.transport, "become", bootstrap.as_word(plan.encode()))
+        return self.transport.attach(become, has_terminal)
+
+    def persist(self, attempt: Callable[[], Iterator[T]], seconds: float) -> Iterator[T]:
+        """Begin `attempt` again when the connection fails, until it has stayed away for `seconds`."""
+        lost_at, said = None, set()
+        while True:
+            try:
+                for item in attempt():
+                    if lost_at is not None:
+                        self.note("Connected again.")
+                        lost_at, said = None, set()
+                    yield item
+                return
+            except NoConnectionError as error:
+                lost_at = lost_at or time.monotonic()
+                away = time.monotonic() - lost_at
+                if away >= seconds:
+                    raise
+                if str(error) not in said:
+                    said.add(str(error))
+                    self.note(f"{error}\nTrying again.")
+                time.sleep(min(0.2 + away / 2, 20, seconds - away))
+
+    def _replies(
+        self, channel: Channel, send_again: Callable[[], Channel], outbox: Outbox | None
+    ) -> Generator[Message, None, Any]:
         try:
-            if not _is_installed(channel):
+            if not self._is_installed(channel):
                 channel.close()
                 self._install()
-                channel = self._send(request)
-                if not _is_installed(channel):
-                    raise _lost(channel.close())
-            with suppress(BrokenPipeError):  # the agent has refused, and says why below
-                for chunk in upload:
-                    channel.stdin.write(wire.encode({}, chunk))
-                channel.stdin.flush()
-            for header, payload in wire.decode(channel.stdout):
+                channel = send_again()
+                if not self._is_installed(channel):
+                    raise self._trouble(channel)
+            if outbox:
+                outbox.open(channel, self.transport.is_remote)
+            for header, payload in _messages(channel):
                 if "error" in header:
                     raise ERROR_OF_STATUS[header["status"]](header["error"])
                 if "result" in header:
                     return header["result"]
                 yield header, payload
+            raise self._trouble(channel)
         finally:
-            complaints = channel.close()
-        raise _lost(complaints)
+            channel.close()
 
-    def _start(self, mode: str) -> Channel:
-        folder = f"{self._transport.cache}/{_archive()[0]}"
-        return self._transport.start([self._transport.python, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, folder, mode])
-
-    def _send(self, request: bytes) -> Channel:
+    def _send(self, data: bytes, *arguments: str) -> Channel:
         """The request goes out before the greeting comes in, so that it all takes one round trip."""
-        channel = self._start("serve")
-        with suppress(BrokenPipeError):
-            channel.stdin.write(request)
-            channel.stdin.flush()
+        channel = self.transport.start(bootstrap.command(self.transport, *arguments))
+
+        def write() -> None:
+            with suppress(OSError):  # the agent has ended, and its output says why
+                channel.write(data)
+
+        if len(data) <= _SMALLEST_PIPE_BYTES:
+            write()
+        else:  # a start-up file may be stuck on output that nobody reads yet
+            threading.Thread(target=write, daemon=True).start()
         return channel
 
     def _install(self) -> None:
-        import zlib
+        archive = bootstrap.packed_agent()
+        with closing(self._send(archive, "install", str(len(archive)))) as channel:
+            self._is_installed(channel)
 
-        channel = self._start("install")
-        with suppress(BrokenPipeError):
-            channel.stdin.write(zlib.compress(json.dumps(_archive()[1]).encode()))
-            channel.stdin.close()
-        _is_installed(channel)
-        channel.close()
+    def _is_installed(self, channel: Channel) -> bool:
+        if not (state := wire.await_greeting(channel.stdout)):
+            raise self._trouble(channel)
+        return state != "missing"
 
-
-def _is_installed(channel: Channel) -> bool:
-    greeting = next((line for line in channel.stdout if line.startswith(wire.GREETING)), None)
-    if greeting is None:
-        raise _lost(channel.close())
-    return not greeting.endswith(b"missing\n")
-
-
-def finish(stream: Generator[Message, None, Any]) -> Any:
-    """The result of a stream whose messages do not matter."""
-    while True:
-        try:
-            next(stream)
-        except StopIteration as end:
-            return end.value
+    def _trouble(self, channel: Channel) -> UnreachableError:
+        status, complaints = channel.ending()
+        # 128 and more: a shell reports that the agent was killed, as login nodes do to what runs long.
+        if self.transport.is_remote and (status is None or status > 128):
+            return ConnectionLostError("The connection to the head node was lost.")
+        ending = "\n".join(line[-300:] for line in complaints.strip().splitlines()[-12:])
+        if status == 127 or "needs Python 3.10" in ending:
+            ending += "\nName a Python 3.10 or newer there with 'hpslurm connect NAME --python PATH'."
+        return UnreachableError(f"hpslurm's agent on the head node ended without an answer.\n{ending}".strip())
 
 
-def _lost(complaints: str) -> UnreachableError:
-    ending = "\n".join(complaints.strip().splitlines()[-12:])
-    return UnreachableError(
-        "hpslurm's agent on the head node ended without an answer." + (f"\n{ending}" if ending else "")
-    )
+def _messages(channel: Channel) -> Iterator[Message]:
+    try:
+        yield from wire.decode(channel.stdout)
+    except ValueError:
+        raise UnreachableError(
+            "Something on the head node writes into hpslurm's answers. "
+            "Send the output of what your shell's start-up files leave running to /dev/null."
+        ) from None
+
+
+def _finish(stream: Generator[Message, None, Any]) -> Any:
+    return relay(stream, lambda header, payload: None)
+
+
+def relay(stream: Generator[Message, None, Any], on_message: Callable[[Json, bytes], None]) -> Any:
+    """Hand each message of a stream to `on_message`, and return its result."""
+    with closing(stream):
+        while True:
+            try:
+                message = next(stream)
+            except StopIteration as end:
+                return end.value
+            on_message(*message)

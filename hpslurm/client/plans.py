@@ -12,15 +12,17 @@ from ..agent.wire import Json
 from ..script.facts import Facts
 from ..script.plan import Plan, make_plan
 from ..script.render import render_script
+from ..script.slurm_options import salloc_options
 from ..spec import rules, words
 from ..spec.findings import Finding, JobError, raise_errors
 from ..spec.job import Job, slug
 from ..spec.load import FilePath, checked, load_job
-from . import code_checks, snapshot
+from . import code_checks, snapshot, upload
 from .link import Link
 from .refusals import findings_in, unless_refused
 from .run import Run
 from .snapshot import Snapshot
+from .values import OnProgress
 
 if TYPE_CHECKING:
     from .cluster import Cluster
@@ -119,24 +121,37 @@ def dry_run(link: Link, facts: Facts, job: Job, code: Snapshot) -> DryRun:
     return DryRun(result.plan.summary(), result.script, shipped, code.size, forecast["start"], forecast["nodes"], notes)
 
 
-def submit(link: Link, facts: Facts, job: Job, code: Snapshot, on_warning: Callable[[Finding], None] | None) -> Run:
+def submit(
+    link: Link,
+    facts: Facts,
+    job: Job,
+    code: Snapshot,
+    on_warning: Callable[[Finding], None] | None,
+    on_progress: OnProgress | None,
+) -> Run:
     warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
     result, notes = _get_ready(facts, job, code, for_real=True)
     for note in notes:
         warn(note)
-    answer = link.ask(
-        "submit",
-        code.contents(),
-        run=result.run_id,
+    answer = upload.submit(
+        link,
+        result.run_id,
+        code,
+        on_progress,
         record=_record(result.plan, code),
         job=msgspec.to_builtins(msgspec.structs.replace(job, places={})),
         script=result.script,
-        code=code.entries,
         secrets={name: os.environ[name] for name in job.secrets},
     )
     for finding in unless_refused(findings_in(answer, result.plan)):
         warn(finding)
     return Run(link, answer["status"])
+
+
+def allocation(job: Job, facts: Facts) -> tuple[list[str], str]:
+    """salloc's options for the nodes that `job` would get, and what they are in words."""
+    plan, _ = make_plan(checked(job), facts)
+    return salloc_options(plan), plan.summary(with_processes=False)
 
 
 def _get_ready(facts: Facts, job: Job, code: Snapshot, for_real: bool) -> tuple[Rendered, list[Finding]]:
@@ -169,6 +184,7 @@ def _record(plan: Plan, code: Snapshot) -> Json:
         "nodes": job.nodes,
         "ranks": plan.ranks,
         "commit": code.commit,
+        "source": str(code.folder),
         "after": job.after,
         "container": job.container is not None,
         **{key: plan.path(path) if path else None for key, path in paths.items()},

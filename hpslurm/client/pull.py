@@ -1,6 +1,7 @@
 """Copy a run's files to this machine, skipping those that are here and continuing one that was cut short."""
 
 import os
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -8,10 +9,19 @@ from ..agent import files
 from ..agent.errors import HpslurmError
 from ..agent.wire import Json
 from .link import Link
-from .values import Pulled
+from .values import OnProgress, Pulled
+
+_PATIENCE_SECONDS = 300  # with a connection that has dropped
 
 
-def pull(link: Link, run: str, to: str | os.PathLike[str], paths: list[str], checkpoints: bool) -> Pulled:
+def pull(
+    link: Link,
+    run: str,
+    to: str | os.PathLike[str],
+    paths: list[str],
+    checkpoints: bool,
+    on_progress: OnProgress | None,
+) -> Pulled:
     listing = link.ask("list_results", run=run, paths=paths, checkpoints=checkpoints)
     folder = Path(to).expanduser()
     try:
@@ -19,18 +29,14 @@ def pull(link: Link, run: str, to: str | os.PathLike[str], paths: list[str], che
             folder.mkdir(parents=True)
             (folder / ".hpslurmignore").write_text("*\n")  # results must not travel back with the next submit
         destination = files.Destination(folder)
-        wanted = []
-        for entry in listing["entries"]:
-            if "size" not in entry:
-                continue
-            path = destination.place(entry["name"])
-            here = files.describe(path, entry["name"]) if os.path.lexists(path) else None
-            if not here or any(here.get(key) != entry[key] for key in ("size", "mtime")):
-                draft = _draft(path, entry)
-                if draft.is_symlink():
-                    draft.unlink()
-                wanted.append(entry | {"start": draft.stat().st_size if draft.exists() else 0})
-        _fetch(link, run, wanted, destination)
+        wanted = _lacking(listing["entries"], destination)
+        size, arrived = sum(entry["size"] - entry["start"] for entry in wanted), 0
+        for count in link.persist(
+            lambda: _fetch(link, run, _lacking(wanted, destination), destination), _PATIENCE_SECONDS
+        ):
+            arrived += count
+            if on_progress:
+                on_progress(arrived, size)
         for entry in listing["entries"]:
             if "size" not in entry:
                 destination.add_without_content(entry)
@@ -38,8 +44,21 @@ def pull(link: Link, run: str, to: str | os.PathLike[str], paths: list[str], che
         raise HpslurmError(
             f"{error.filename or folder}: {error.strerror}. Pull into another folder with --to."
         ) from None
-    size = sum(entry["size"] - entry["start"] for entry in wanted)
     return Pulled(run, str(folder), len(wanted), size, listing["checkpoints_left"])
+
+
+def _lacking(entries: list[Json], destination: files.Destination) -> list[Json]:
+    """The files that are not here, each with the byte at which to `start`."""
+    wanted = []
+    for entry in (each for each in entries if "size" in each):
+        path = destination.place(entry["name"])
+        here = files.describe(path, entry["name"]) if os.path.lexists(path) else None
+        if not here or any(here.get(key) != entry[key] for key in ("size", "mtime")):
+            draft = _draft(path, entry)
+            if draft.is_symlink():
+                draft.unlink()
+            wanted.append(entry | {"start": draft.stat().st_size if draft.exists() else 0})
+    return wanted
 
 
 def _draft(path: Path, entry: Json) -> Path:
@@ -47,12 +66,12 @@ def _draft(path: Path, entry: Json) -> Path:
     return path.with_name(f".{path.name[:50]}.{entry['size']}-{entry['mtime']}.part")
 
 
-def _fetch(link: Link, run: str, wanted: list[Json], destination: files.Destination) -> None:
+def _fetch(link: Link, run: str, wanted: list[Json], destination: files.Destination) -> Iterator[int]:
     with closing(link.stream("fetch", run=run, wanted=wanted)) as messages:
         for entry in wanted:
             path = destination.place(entry["name"])
             with _draft(path, entry).open("ab") as file:
-                file.writelines(files.take_chunks(messages, entry["size"] - entry["start"]))
+                yield from map(file.write, files.take_chunks(messages, entry["size"] - entry["start"]))
             next(messages)  # the agent's word that the file did not change meanwhile
             files.stamp(_draft(path, entry), entry)
             _draft(path, entry).replace(path)

@@ -2,17 +2,19 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import IO
 
 import msgspec
 
-from ..agent.errors import InputError
-from ..agent.wire import Json
-from .link import Link
-from .values import Deleted, Executed, LogLine, Pulled, Status
+from ..agent.errors import HpslurmError, InputError
+from ..agent.wire import Json, Message
+from .link import Link, relay
+from .values import Deleted, Executed, LogLine, OnProgress, Pulled, Status
 
+_PATIENCE_SECONDS, _PATIENCE_WHILE_WAITING_SECONDS = 60, 12 * 3600  # with a connection that has dropped
 _LOG_LINE = re.compile(r"\[([^ \]]+)(?: rank (\d+))?\] (.*)", re.DOTALL)
 
 
@@ -55,9 +57,7 @@ class Run:
         if tail is not None and tail < 0:
             raise InputError(f"tail is {tail}. Give the number of lines to show, 0 or more.")
         logs: Json = {"tail": tail, "rank": rank, "node": node, "attempt": attempt, "offsets": {}}
-        blocks = (
-            self._watch(logs, None, on_change) if follow else self._link.stream("read_logs", run=self.id, logs=logs)
-        )
+        blocks = self._watch(logs, None, on_change) if follow else self._read(logs)
         for header, lines in blocks:
             for line in lines.decode(errors="replace").split("\n")[:-1]:
                 if header["attempt"] and (parts := _LOG_LINE.fullmatch(line)):
@@ -65,17 +65,31 @@ class Run:
                 else:
                     yield LogLine(header["attempt"], "slurm", None, line)
 
+    def _resumed(self, operation: str, logs: Json | None, **arguments: object) -> Iterator[Message]:
+        """Notes in `logs` how far the lines have come, so that the same call goes on from there."""
+        with closing(self._link.stream(operation, run=self.id, logs=logs, **arguments)) as messages:
+            for header, payload in messages:
+                if logs and "offsets" in header:
+                    logs.update(offsets=header["offsets"], tail=None)
+                yield header, payload
+
+    def _read(self, logs: Json) -> Iterator[Message]:
+        return self._link.persist(lambda: self._resumed("read_logs", logs), _PATIENCE_SECONDS)
+
     def _watch(
         self, logs: Json | None, timeout: float | None, on_change: Callable[[Status], None] | None
-    ) -> Iterator[tuple[Json, bytes]]:
-        with closing(self._link.stream("watch", run=self.id, logs=logs, timeout=timeout)) as messages:
-            for header, payload in messages:
-                if "status" not in header:
-                    yield header, payload
-                    continue
-                status = self._seen(header["status"])
-                if on_change:
-                    on_change(status)
+    ) -> Iterator[Message]:
+        began = time.monotonic()
+
+        def attempt() -> Iterator[Message]:
+            return self._resumed("watch", logs, timeout=timeout and max(0, timeout - (time.monotonic() - began)))
+
+        patience = _PATIENCE_WHILE_WAITING_SECONDS if timeout is None else timeout
+        for header, payload in self._link.persist(attempt, patience):
+            if "status" not in header:
+                yield header, payload
+            elif (status := self._seen(header["status"])) and on_change:
+                on_change(status)
 
     def exec(
         self,
@@ -92,18 +106,58 @@ class Run:
         if node and all_nodes:
             raise InputError("exec takes one node or all nodes. Give only one of the two.")
         collected = {"stdout": bytearray(), "stderr": bytearray()}
+
+        def on_output(header: Json, payload: bytes) -> None:
+            if file := stdout if header["stream"] == "stdout" else stderr:
+                file.write(payload)
+                file.flush()
+            else:
+                collected[header["stream"]] += payload
+
         messages = self._link.stream("execute", run=self.id, command=list(command), node=node, all_nodes=all_nodes)
-        with closing(messages):
-            while True:
+        return Executed(relay(messages, on_output), *(text.decode(errors="replace") for text in collected.values()))
+
+    def shell(self, command: Sequence[str] = (), *, node: str | None = None) -> int:
+        """Give this process's terminal to a shell or a command on the run's first node, or another."""
+        return self._link.shell(command, run=self.id, node=node, allocation=None)
+
+    def forward(
+        self,
+        port: int,
+        *,
+        local_port: int | None = None,
+        node: str | None = None,
+        on_ready: Callable[[str, int], None] | None = None,
+        on_change: Callable[[Status], None] | None = None,
+    ) -> Status:
+        """Lead a port of 127.0.0.1 to one on the run's node, until the run ends. `on_ready(node, local_port)`."""
+        from .forward import Forwarder
+
+        with closing(Forwarder(self._link, port, local_port)) as forwarder:
+            while attempt := self._await_nodes(on_change):
                 try:
-                    header, payload = next(messages)
-                except StopIteration as end:
-                    return Executed(end.value, *(text.decode(errors="replace") for text in collected.values()))
-                if file := stdout if header["stream"] == "stdout" else stderr:
-                    file.write(payload)
-                    file.flush()
-                else:
-                    collected[header["stream"]] += payload
+                    for _ in self._link.persist(
+                        lambda: forwarder.serve(self.id, node, on_ready), _PATIENCE_WHILE_WAITING_SECONDS
+                    ):
+                        pass
+                except HpslurmError:
+                    if self._await_nodes(on_change) == attempt:  # else its end was the cause
+                        raise
+                time.sleep(1)  # the relay stops a little before the attempt does
+        return self.last_status
+
+    def _await_nodes(self, on_change: Callable[[Status], None] | None) -> int | None:
+        """The number of the attempt that is at work, once there is one. None if the run has ended."""
+        for header, _ in self._link.persist(
+            lambda: self._resumed("watch", None, timeout=None), _PATIENCE_WHILE_WAITING_SECONDS
+        ):
+            status = self._seen(header["status"])
+            if on_change:
+                on_change(status)
+            last = status.attempts[-1] if status.attempts else None
+            if status.state == "running" and not status.reason and last and last.state == "running" and last.nodes:
+                return last.number
+        return None
 
     def cancel(self, *, wait: bool = True) -> Status:
         """The program gets SIGTERM, and Slurm's KillWait to save. A run that has ended stays as it is."""
@@ -111,12 +165,17 @@ class Run:
         return self.wait() if wait and status.is_alive else status
 
     def pull(
-        self, to: str | os.PathLike[str] | None = None, *, paths: Sequence[str] = (), checkpoints: bool = False
+        self,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        paths: Sequence[str] = (),
+        checkpoints: bool = False,
+        on_progress: OnProgress | None = None,
     ) -> Pulled:
         """Copy outputs, logs and what the program wrote beside its code into `to` (default: ./RUN), or only `paths`."""
         from .pull import pull
 
-        return pull(self._link, self.id, self.id if to is None else to, list(paths), checkpoints)
+        return pull(self._link, self.id, self.id if to is None else to, list(paths), checkpoints, on_progress)
 
     def delete(self, *, checkpoints: bool = False) -> Deleted:
         """Remove an ended run's files. Its checkpoints stay unless `checkpoints` is set."""

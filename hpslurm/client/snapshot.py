@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..agent import files
+from ..agent.errors import HpslurmError
 from ..agent.wire import Json
 from ..spec.findings import JobError
 from ..spec.job import Job
@@ -34,10 +35,12 @@ class Snapshot(NamedTuple):
     def size(self) -> int:
         return sum(entry.get("size", 0) for entry in self.entries)
 
-    def contents(self) -> Iterator[bytes]:
-        for entry in self.entries:
-            if entry.get("size"):
-                yield from files.read_chunks(self.folder / entry["name"], 0, entry["size"])
+    def content(self, entry: Json) -> Iterator[bytes]:
+        path = f"{self.folder}/{entry['name']}"
+        try:
+            yield from files.read_chunks(path, 0, entry["size"])
+        except OSError as error:
+            raise HpslurmError(f"{path} changed while it was being copied ({error.strerror}). Try again.") from None
 
 
 class _Rules(NamedTuple):

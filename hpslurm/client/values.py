@@ -1,11 +1,13 @@
 """What the API returns. Each is also the JSON of the matching command."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
 
 State = Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
+OnProgress = Callable[[int, int], None]  # bytes that have arrived, of how many
 
 
 class NodeRanks(Struct):

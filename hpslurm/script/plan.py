@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     def path(self, text: str) -> str:
         return rules.cluster_path(text, self.facts.user, self.facts.home)
 
-    def summary(self) -> str:
+    def summary(self, with_processes: bool = True) -> str:
         job, kind = self.job, self.placement.kind
         nodes = counted(job.nodes, "node" if self.exclusive else "shared node")
         hardware = [kind.instance_type, self.gpus and counted(self.gpus, "GPU") + (" each" if job.nodes > 1 else "")]
@@ -65,7 +65,7 @@ class Plan(NamedTuple):
         limit = units.minutes(job.time) if job.time else self.placement.default_minutes
         parts = [
             nodes,
-            "once on each node with no launcher" if self.launcher == "none" else processes,
+            *["once on each node with no launcher" if self.launcher == "none" else processes] * with_processes,
             f"partition {self.placement.partition}" if self.placement.partition else "the default partition",
             "no time limit" if limit == units.UNLIMITED else f"time limit {units.time_in_words(limit)}",
         ]

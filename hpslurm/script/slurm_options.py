@@ -1,4 +1,4 @@
-"""The options of sbatch and of srun. Only what this cluster understands is asked for."""
+"""The options of sbatch, salloc and srun. Only what this cluster understands is asked for."""
 
 import re
 
@@ -12,16 +12,20 @@ from .quoting import directive_word, quote, shell_word
 _ONE_SWITCH = {"preferred": "1@5", "required": "1@365-00:00:00"}  # switches@longest wait
 
 
-def directives(plan: Plan, run_dir: str, run_id: str) -> list[str]:
-    job, placement = plan.job, plan.placement
-    extra = words.option_words(job.sbatch)
-    names_own_gpus = any(re.match(r"--gres=.*gpu|--gpus|-G", words.literal(word)) for word in extra)
-    values: dict[str, object] = {
-        "job-name": slug(job.name or "job"),
-        "comment": f"hpslurm:{run_id}",
+def _placement(plan: Plan) -> dict[str, object]:
+    placement = plan.placement
+    return {
         "partition": placement.partition,
         "constraint": placement.constraint,
         "exclude": ",".join(placement.exclude) or None,
+    }
+
+
+def _resources(plan: Plan) -> dict[str, object]:
+    job = plan.job
+    extra = words.option_words(job.sbatch)
+    names_own_gpus = any(re.match(r"--gres=.*gpu|--gpus|-G", words.literal(word)) for word in extra)
+    values = _placement(plan) | {
         "nodes": job.nodes,
         "ntasks-per-node": plan.tasks_per_node,
         "cpus-per-task": plan.cpus_per_task,
@@ -35,18 +39,39 @@ def directives(plan: Plan, run_dir: str, run_id: str) -> list[str]:
         "reservation": job.reservation,
         "switches": _ONE_SWITCH[job.topology] if job.topology and plan.facts.topology == "tree" else None,
         "segment": job.nodes if job.topology == "required" and plan.facts.topology == "block" else None,
+    }
+    if any(options.name_of(word).startswith("--mem-per") for word in extra) and not job.memory:
+        del values["mem"]  # Slurm refuses the two together
+    return values
+
+
+def _as_options(values: dict[str, object]) -> list[str]:
+    return [
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in values.items() if value is not None
+    ]
+
+
+def placement_options(plan: Plan) -> list[str]:
+    return _as_options(_placement(plan))
+
+
+def salloc_options(plan: Plan) -> list[str]:
+    own = _as_options({"job-name": slug(plan.job.name or "shell"), **_resources(plan)})
+    return own + [words.literal(word) for word in words.option_words(plan.job.sbatch)]
+
+
+def directives(plan: Plan, run_dir: str, run_id: str) -> list[str]:
+    extra = words.option_words(plan.job.sbatch)
+    values: dict[str, object] = {
+        "job-name": slug(plan.job.name or "job"),
+        "comment": f"hpslurm:{run_id}",
+        **_resources(plan),
         "requeue": True,
         "chdir": run_dir,
         "output": f"{run_dir}/slurm.log".replace("%", "%%"),
         "open-mode": "append",
     }
-    if any(options.name_of(word).startswith("--mem-per") for word in extra) and not job.memory:
-        del values["mem"]  # Slurm refuses the two together
-    lines = [
-        f"--{name}" if value is True else directive_word(f"--{name}={value}")
-        for name, value in values.items()
-        if value is not None
-    ]
+    lines = [directive_word(option) for option in _as_options(values)]
     for word in extra:
         text = directive_word(words.literal(word))
         lines += [text] if options.name_of(word) else [f"{lines.pop()} {text}"]

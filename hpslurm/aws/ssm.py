@@ -1,0 +1,65 @@
+"""Systems Manager sessions on a HyperPod node. SendCommand does not work there."""
+
+import base64
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+
+from ..agent.errors import HpslurmError, UnreachableError
+from ..transport import ssm_plugin
+from .account import Account, AwsError
+from .head_node import HeadNode
+
+
+class NotConnectedError(UnreachableError):
+    """SSM has no line to the node."""
+
+
+@contextlib.contextmanager
+def _session(account: Account, node: HeadNode, document: str, **parameters: str) -> Iterator[ssm_plugin.Session]:
+    values = {name: [value] for name, value in parameters.items()}
+    request = {"Target": node.target, "DocumentName": document, "Parameters": values}
+    try:
+        response = account.call("ssm", "start_session", **request)
+    except AwsError as error:
+        if error.code != "TargetNotConnected":
+            raise
+        raise NotConnectedError(
+            f"Node {node} is not connected to Systems Manager. If it has just started, wait a few minutes. "
+            "Else check that its subnet reaches SSM, through NAT or endpoints, and that its role allows ssmmessages."
+        ) from None
+    try:
+        yield ssm_plugin.Session(
+            request, response, account.region, account.given_profile or "", account.endpoint("ssm")
+        )
+    finally:
+        # The plugin leaves the session open. If this fails too, AWS ends it when it has been idle.
+        with contextlib.suppress(HpslurmError), _undisturbed():
+            account.call("ssm", "terminate_session", SessionId=response["SessionId"])
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """ssh's hang-up comes just when its proxy is ending the session."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def carry_ssh(account: Account, node: HeadNode) -> None:
+    plugin = ssm_plugin.find()
+    with _session(account, node, "AWS-StartSSHSession", portNumber="22") as session:
+        ssm_plugin.carry_ssh(plugin, session)
+
+
+def run_script(account: Account, node: HeadNode, script: str) -> list[str]:
+    """Run bash text, as root unless the account sets Run As, and return its lines."""
+    plugin, end = ssm_plugin.find(), f"end-{os.urandom(8).hex()}"
+    # The document splits its command into words and runs no shell.
+    encoded = base64.b64encode(f"(\n{script}\n) </dev/null\necho\necho {end}\n".encode()).decode()
+    command = f"bash -c 'echo {encoded} | base64 -d | bash'"
+    with _session(account, node, "AWS-StartNonInteractiveCommand", command=command) as session:
+        return ssm_plugin.collect(plugin, session, end)

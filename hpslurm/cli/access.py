@@ -1,0 +1,85 @@
+"""Commands that lead into the cluster: a shell, or a port."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ..agent.errors import InputError
+from . import output, report
+from .common import ClusterOption, SetOption, detachable, open_cluster, split_command
+
+app = typer.Typer()
+
+NodeOption = Annotated[str | None, typer.Option(metavar="NAME", help="This node, not the run's first.")]
+
+
+@app.command()
+def shell(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN] [-- COMMAND...]", help="A running run; a command for a shell.")
+    ] = None,
+    node: NodeOption = None,
+    new: Annotated[bool, typer.Option("--new", help="Take nodes for as long as the shell lasts.")] = False,
+    nodes: Annotated[str | None, typer.Option(metavar="N", help="For --new. Default: 1.")] = None,
+    gpus: Annotated[str | None, typer.Option(metavar="N", help="For --new, on each node. Default: all.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="LIMIT", help="For --new. Default: 1h.")] = None,
+    settings: SetOption = None,
+    cluster: ClusterOption = None,
+) -> None:
+    """Open a shell on the head node, on a run's node, or on new nodes.
+
+    Exits with the shell's status.
+
+    \b
+    hpslurm shell -- squeue
+    hpslurm shell train --node ip-10-1-2-21
+    hpslurm shell --new --gpus 1 --time 2h --set partition=dev
+    """
+    names, command = split_command(words or [])
+    shorthands = {"nodes": nodes, "gpus_per_node": gpus, "time": time}
+    new = new or bool(settings) or any(shorthands.values())
+    if names[1:] or (names and new) or (node and not names):
+        raise InputError("shell takes a run and perhaps its --node, or --new, or neither. A command goes after --.")
+    target = open_cluster(cluster)
+    if names:
+        raise typer.Exit(target.run(names[0]).shell(command, node=node))
+    job = None
+    if new:
+        from ..spec.load import assemble, override_layers
+
+        given = {key: value for key, value in shorthands.items() if value is not None}
+        defaults = override_layers({"command": "true", "name": "shell", "time": "1h"}, "shell")
+        job = assemble(None, *defaults, *override_layers(settings or ()), *override_layers(given, "shell"))
+    raise typer.Exit(target.shell(command, allocate=job))
+
+
+@app.command()
+def forward(
+    words: Annotated[list[str], typer.Argument(metavar="[RUN] PORT", help="The run, and the port on its node.")],
+    local_port: Annotated[
+        int | None, typer.Option(metavar="PORT", help="The port here. Default: the same, or any if that is taken.")
+    ] = None,
+    node: NodeOption = None,
+    cluster: ClusterOption = None,
+) -> None:
+    """Reach TensorBoard or Jupyter on a run's node from this machine.
+
+    It listens on 127.0.0.1 only, and goes on until the run ends.
+
+    \b
+    hpslurm forward train 6006
+    """
+    *names, port = words
+    if names[1:] or not port.isdecimal():
+        raise InputError("forward takes a run and a port, as in: hpslurm forward train 6006")
+    found = open_cluster(cluster).run(names[0] if names else None)
+    if not found.last_status.is_alive:
+        raise InputError(f"Run {found.id} is {found.last_status.state}, and forward needs a living one.")
+
+    def on_ready(node: str, local_port: int) -> None:
+        print(f"http://127.0.0.1:{local_port} leads to port {port} on {node}. Ctrl-C ends this.", flush=True)
+
+    with detachable(found.id):
+        found.forward(int(port), local_port=local_port, node=node, on_ready=on_ready, on_change=report.Progress())
+    output.note(report.headline(found.last_status, sys.stderr))

@@ -1,0 +1,76 @@
+"""The agent's files, and the few lines that install and start them on the head node."""
+
+import binascii
+import hashlib
+import json
+import os
+import zlib
+from functools import cache
+from pathlib import Path
+
+from .. import agent
+from ..agent import wire
+from ..transport.base import Transport
+
+_ENTRY_POINT = "import sys\n\nfrom hpslurm_agent.main import main\n\nsys.exit(main(sys.argv[1:]))\n"
+# The login shell may be csh or fish, so it sees no line break, no backslash and no quote inside a quote.
+_PYTHON = [
+    "-I",
+    "-S",
+    "-X",
+    "utf8",
+    "-c",
+    "import binascii,sys,zlib;exec(zlib.decompress(binascii.a2b_base64(sys.argv[1])))",
+]
+
+# Its arguments are itself, the agent's folder, and "install" or the agent's own. Unpacked, the agent has bytecode.
+_BOOTSTRAP = f"""\
+import os
+if sys.version_info < (3, 10):
+    import shutil
+    for newer in filter(None, (shutil.which("python3.%d" % minor) for minor in range(20, 9, -1))):
+        os.execv(newer, [newer] + {_PYTHON!r} + sys.argv[1:])
+    sys.exit("hpslurm needs Python 3.10 or newer on the head node, which has " + sys.version.split()[0])
+folder = os.path.expanduser(sys.argv[2])
+if sys.argv[3] == "install":
+    import json, shutil
+    draft = folder + "." + os.urandom(4).hex()
+    for name, text in json.loads(zlib.decompress(sys.stdin.buffer.read(int(sys.argv[4])))).items():
+        os.makedirs(os.path.dirname(os.path.join(draft, name)), exist_ok=True)
+        with open(os.path.join(draft, name), "w", encoding="utf-8") as file:
+            file.write(text)
+    try:
+        os.rename(draft, folder)
+    except OSError:
+        shutil.rmtree(draft)
+    os.write(1, {wire.greeting("installed")!r})
+elif os.path.isdir(folder):
+    sys.path.insert(0, folder)
+    from hpslurm_agent.main import main
+    sys.exit(main(sys.argv[3:]))
+else:
+    os.write(1, {wire.greeting("missing")!r})
+"""
+
+
+@cache
+def _archive() -> tuple[str, dict[str, str]]:
+    """The agent's files, and the name that their content gives them."""
+    folder = Path(agent.__file__).parent
+    names = sorted(name for name in os.listdir(folder) if name.endswith((".py", ".sh")))
+    files = {f"hpslurm_agent/{name}": (folder / name).read_text(encoding="utf-8") for name in names}
+    files["__main__.py"] = _ENTRY_POINT
+    return hashlib.sha256("\0".join([*files, *files.values()]).encode()).hexdigest()[:16], files
+
+
+def packed_agent() -> bytes:
+    return zlib.compress(json.dumps(_archive()[1]).encode())
+
+
+def as_word(data: bytes) -> str:
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def command(transport: Transport, *arguments: str) -> list[str]:
+    program = as_word(zlib.compress(_BOOTSTRAP.encode()))
+    return [transport.python, *_PYTHON, program, f"{transport.cache}/{_archive()[0]}", *arguments]

@@ -1,0 +1,143 @@
+"""The saved clusters, and which of them is in use: settings.json in hpslurm's own folder."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ..agent.errors import HpslurmError, InputError
+from ..agent.store import FORMAT, login_name, read_versioned, write_json
+from ..agent.wire import Json
+from ..sandbox.home import own_folder
+
+BUILT_IN = ("local", "sandbox")
+USER_NAME = r"\w[\w.@-]*"
+_ADDRESSES = {
+    "ssh": rf"ssh://(?:(?P<user>{USER_NAME})@)?(?P<host>\w[\w.-]*|\[[\da-fA-F:.]+\])(?::(?P<port>\d{{1,5}}))?/?",
+    "hyperpod": rf"(?:hyperpod://(?:(?P<user>{USER_NAME})@)?)?(?P<host>[a-zA-Z\d](?:[a-zA-Z\d-]{{0,61}}[a-zA-Z\d])?)",
+}
+
+
+class Remote(msgspec.Struct, kw_only=True):
+    """The way to a cluster. `host` is an SSH host or alias, or a HyperPod cluster's name."""
+
+    kind: Literal["ssh", "hyperpod"]
+    host: str
+    user: str | None = None
+    port: int | None = None
+    identity: str | None = None
+    root: str | None = None
+    python: str | None = None
+    region: str | None = None
+    profile: str | None = None
+    group: str | None = None
+
+    @classmethod
+    def at(cls, address: str) -> "Remote":
+        for kind, pattern in _ADDRESSES.items():
+            if match := re.fullmatch(pattern, address, re.ASCII):
+                fields = match.groupdict() | {"kind": kind, "host": match["host"].strip("[]")}
+                remote = msgspec.convert(fields, cls, strict=False)
+                if remote.port is None or 0 < remote.port < 65536:
+                    return remote
+        shown = re.sub(r":[^/@]*@", ":***@", address)
+        raise InputError(
+            f"{shown!r} is not a cluster. Give a name from 'hpslurm use', ssh://[USER@]HOST[:PORT], "
+            "or a HyperPod cluster's name."
+        )
+
+    @property
+    def address(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.kind}://{f'{self.user}@' if self.user else ''}{host}{f':{self.port}' if self.port else ''}"
+
+    def but(self, **changes: str | None) -> "Remote":
+        """With those of `changes` that are given."""
+        return msgspec.structs.replace(self, **{key: value for key, value in changes.items() if value})
+
+
+class Settings(msgspec.Struct):
+    current: str | None = None
+    clusters: dict[str, Remote] | None = None  # None until one has been saved
+    submitter: str | None = None
+
+
+def _file() -> Path:
+    return own_folder() / "settings.json"
+
+
+def _stored() -> Json:
+    try:
+        return read_versioned(_file())
+    except FileNotFoundError:
+        return {"format": FORMAT}
+
+
+def load() -> Settings:
+    try:
+        return msgspec.convert(_stored(), Settings)
+    except msgspec.ValidationError as error:
+        raise HpslurmError(f"{_file()} is damaged ({error}). Correct it, or remove it and connect again.") from None
+
+
+def saved_clusters() -> dict[str, Remote]:
+    return load().clusters or {}
+
+
+def submitter() -> str:
+    """Teams often share one login, so a run records more than the login's name."""
+    own = f"{login_name()}@{os.uname().nodename.partition('.')[0]}"
+    return os.environ.get("HPSLURM_USER") or load().submitter or own
+
+
+@contextlib.contextmanager
+def own_turn() -> Iterator[None]:
+    """For changing one of hpslurm's own files, which another command may be changing too."""
+    own_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _file().with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _changing() -> Iterator[Json]:
+    """As plain JSON, so that the fields of a later version are kept."""
+    with own_turn():
+        stored = _stored()
+        yield stored
+        write_json(_file(), stored)
+
+
+def save(name: str, remote: Remote) -> None:
+    with _changing() as stored:
+        stored.setdefault("clusters", {}).setdefault(name, {}).update(msgspec.to_builtins(remote))
+        stored["current"] = name
+        if not os.environ.get("HPSLURM_USER"):
+            stored["submitter"] = submitter()  # a laptop's name changes with the network that it is on
+
+
+def _check_saved(name: str, *others: str) -> None:
+    if name not in (known := [*saved_clusters(), *others]):
+        raise InputError(
+            f"No cluster {name!r} is saved. There are: {', '.join(known) or 'none'}. See 'hpslurm connect'."
+        )
+
+
+def use(name: str) -> None:
+    """Make a saved cluster, `local` or `sandbox` the one that commands go to."""
+    _check_saved(name, *BUILT_IN)
+    with _changing() as stored:
+        stored["current"] = name
+
+
+def forget(name: str) -> None:
+    _check_saved(name)
+    with _changing() as stored:
+        del stored["clusters"][name]
+        if stored.get("current") == name:
+            stored["current"] = None

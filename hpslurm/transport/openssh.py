@@ -1,0 +1,157 @@
+"""SSH through OpenSSH's client. Its connection outlives the command, so the next one pays for no handshake."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import shlex
+import socket
+import stat
+import subprocess
+import threading
+from functools import cached_property
+from pathlib import Path
+
+from ..agent.errors import HpslurmError
+from . import ssh_config
+from .base import Prompts
+from .host import AGENT_CACHE, CONNECT_SECONDS, PROXY_SAYS, Host
+from .process import ProcessChannel, call
+
+KEPT_FOR = "10m"
+# Whatever the user's configuration adds to a login, none of it is wanted for a request.
+_PLAIN = {"RemoteCommand": "none", "ClearAllForwardings": "yes", "PermitLocalCommand": "no", "ForwardX11": "no"}
+_CHATTER = re.compile(r"debug\d|OpenSSH_|Authenticated (to|using) |Transferred: |Bytes per second|Killed by signal|$")
+_DEFAULTS = {"ServerAliveInterval": "10", "ConnectTimeout": str(CONNECT_SECONDS)}
+
+
+class OpenSshTransport:
+    is_remote = True
+    cache = AGENT_CACHE
+
+    def __init__(self, host: Host, prompts: Prompts, distinction: str = "") -> None:
+        """Connections are shared where ssh's settings and `distinction` are the same."""
+        self.python = host.python
+        self._host, self._prompts, self._distinction = host, prompts, distinction
+
+    @cached_property
+    def _settings(self) -> ssh_config.Settings:
+        return ssh_config.look_up(self._host.name, self._host.options)
+
+    @cached_property
+    def _socket(self) -> Path:
+        # A first connection that trusted a new key serves later commands too.
+        settings = self._settings | {"stricthostkeychecking": [self._distinction]}
+        return _socket_folder() / hashlib.sha256(repr(settings).encode()).hexdigest()[:20]
+
+    def _ssh(self, *flags: str, **options: str) -> list[str]:
+        unset = {
+            name: value
+            for name, value in _DEFAULTS.items()
+            if ssh_config.first(self._settings, name.lower(), "0") == "0"
+        }
+        if ssh_config.first(self._settings, "stricthostkeychecking") in ("false", "no", "off"):
+            unset["StrictHostKeyChecking"] = "accept-new"  # 'no' would also let a changed key pass
+        shared = {"ControlPath": ssh_config.as_path_option(self._socket), "ControlMaster": "no", "LogLevel": "INFO"}
+        return [
+            *ssh_config.ssh_command(self._host.options | unset | shared | _PLAIN | options),
+            *flags,
+            "--",
+            self._host.name,
+        ]
+
+    def start(self, command: list[str]) -> ProcessChannel:
+        self._ensure_connected()
+        return ProcessChannel([*self._ssh("-T", "-a", BatchMode="yes"), shlex.join(command)], is_ssh=True)
+
+    def attach(self, command: list[str], has_terminal: bool) -> int:
+        self._ensure_connected()
+        return call([*self._ssh("-t" if has_terminal else "-T", LogLevel="ERROR"), shlex.join(command)])
+
+    def close(self) -> None:
+        pass
+
+    def disconnect(self) -> bool:
+        """End the kept connection, and say whether there was one."""
+        return self._is_connected() and not subprocess.run(self._ssh("-O", "exit"), capture_output=True).returncode
+
+    def _is_connected(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self._socket)) == 0
+
+    def _ensure_connected(self) -> None:
+        if self._is_connected():
+            return
+        with self._socket.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # commands that start together share one connection
+            if not self._is_connected():
+                self._socket.unlink(missing_ok=True)
+                self._connect()
+
+    def _connect(self) -> None:
+        can_ask = self._prompts.secret is not None  # then ssh asks by itself, on the terminal
+        batch = {} if can_ask else {"BatchMode": "yes"}
+        # Without -v, a connection that is to be kept throws away what its proxy or jump host complains of.
+        ssh = self._ssh("-v", "-N", "-f", ControlMaster="yes", ControlPersist=KEPT_FOR, **batch)
+        import tempfile
+
+        # A file, as a proxy goes on writing to it long after this process has ended.
+        with tempfile.TemporaryFile() as messages:
+            process = subprocess.Popen(
+                # A proxy stays in this process group, and must not die of the Ctrl-C that ends 'logs --follow'.
+                ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "-", *ssh],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=messages,
+                start_new_session=not can_ask,
+            )
+            try:
+                said = self._await(process, messages.fileno(), can_ask)
+            finally:
+                process.terminate()
+        if process.returncode:
+            raise self._explain(said, can_ask)
+        for name in re.findall(r"Permanently added '(.*?)'", said):
+            self._prompts.note(f"The host key of {name} is new, and is trusted from now on.")
+
+    def _await(self, process: subprocess.Popen[bytes], messages: int, can_ask: bool) -> str:
+        """What ssh said. While it waits, that may be for the user: to touch a key, or to open a link."""
+        shown = 0
+        waiter = threading.Thread(target=process.wait, daemon=True)
+        waiter.start()
+        while True:
+            waiter.join(1)
+            text = os.pread(messages, 1 << 20, 0).decode(errors="replace")
+            lines = [line for line in text.splitlines() if not _CHATTER.match(line)]
+            if not waiter.is_alive():
+                return "\n".join(lines)
+            for line in lines[shown:] if can_ask else ():
+                if not line.startswith(PROXY_SAYS):
+                    self._prompts.note(line)
+            shown = len(lines)
+
+    def _explain(self, said: str, could_ask: bool) -> HpslurmError:
+        if "HAS CHANGED" in said or "has changed" in said:
+            name = re.search(r"[Hh]ost key for (\S+) has changed", said)
+            file = re.search(r"Offending \S+ key in (.*):\d+", said)
+            return self._host.changed_key(name[1] if name else self._host.name, file[1] if file else "known_hosts")
+        if "Host key verification failed" in said and "REVOKED" not in said:
+            return self._host.unknown_key()
+        if denial := re.search(r"(\S+): Permission denied \(", said):
+            error = self._host.denied(denial[1], could_ask)
+            ignored = re.findall(r"^(?:Load key|no such identity).*", said, re.MULTILINE)
+            return type(error)("\n  ".join([str(error), *ignored]))
+        return self._host.unreachable(said)
+
+
+def _socket_folder() -> Path:
+    """Not in the home: a socket's path has about 100 bytes, and a network file system holds no sockets."""
+    base = os.environ.get("XDG_RUNTIME_DIR", "")
+    folder = Path(base if len(base) < 40 and os.access(base, os.W_OK) else "/tmp", f"hpslurm-ssh-{os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
+        raise HpslurmError(f"{folder} is not a private folder of yours. Remove it, or set XDG_RUNTIME_DIR.")
+    return folder

@@ -1,0 +1,163 @@
+"""SSH through paramiko: one connection, for as long as this process lives."""
+
+import atexit
+import contextlib
+import io
+import logging
+import re
+import shlex
+import socket
+import threading
+
+import paramiko
+
+from ..agent.errors import InputError
+from . import ssh_config, terminal
+from .base import ConnectionLostError, Ending, Prompts
+from .host import AGENT_CACHE, CONNECT_SECONDS, Host
+from .paramiko_line import Line
+from .paramiko_login import Login
+from .process import Drain
+from .ssh_config import first
+
+_MOST_JUMPS = 8
+_FAILURES = (OSError, EOFError, paramiko.SSHException)
+
+logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its threads print tracebacks
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, session: paramiko.Channel) -> None:
+        self._session = session
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        chunk = b""
+        with contextlib.suppress(*_FAILURES):
+            chunk = self._session.recv(len(buffer))
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+
+class ParamikoChannel:
+    def __init__(self, session: paramiko.Channel) -> None:
+        self._session = session
+        self.stdout = io.BufferedReader(_Reader(session), 1 << 16)
+        self._complaints = Drain(self._read_complaints)
+
+    def _read_complaints(self) -> bytes:
+        with contextlib.suppress(*_FAILURES):
+            return self._session.recv_stderr(1 << 16)
+        return b""
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._session.sendall(data)
+        except _FAILURES:
+            raise BrokenPipeError from None
+
+    def ending(self) -> Ending:
+        status = self._session.recv_exit_status()
+        return Ending(None if status < 0 else status, self._complaints.text())
+
+    def close(self) -> None:
+        with contextlib.suppress(*_FAILURES):
+            self._session.close()
+
+
+class ParamikoTransport:
+    is_remote = True
+    cache = AGENT_CACHE
+
+    def __init__(self, host: Host, prompts: Prompts) -> None:
+        self.python = host.python
+        self._host, self._prompts = host, prompts
+        self._opened: list[tuple[Line, paramiko.Transport | None]] = []  # the jump hosts, then the head node
+        self._lock = threading.Lock()
+
+    def start(self, command: list[str]) -> ParamikoChannel:
+        return ParamikoChannel(self._session(command, has_terminal=False))
+
+    def attach(self, command: list[str], has_terminal: bool) -> int:
+        return terminal.attach(self._session(command, has_terminal), has_terminal)
+
+    def close(self) -> None:
+        self._hang_up()
+
+    def _hang_up(self) -> str:
+        atexit.unregister(self.close)
+        complaints = ""
+        while self._opened:
+            line, connection = self._opened.pop()
+            if connection:
+                connection.close()
+            complaints += line.finish()
+        return complaints
+
+    def _session(self, command: list[str], has_terminal: bool) -> paramiko.Channel:
+        connection = self._connection()
+        try:
+            session = connection.open_session(window_size=8 << 20, timeout=CONNECT_SECONDS)
+            if has_terminal:
+                terminal.request(session)
+            session.exec_command(shlex.join(command))
+        except _FAILURES as error:
+            raise ConnectionLostError(f"The connection to {self._host.name} was lost: {error}") from None
+        return session
+
+    def _connection(self) -> paramiko.Transport:
+        with self._lock:
+            if self._opened and (connection := self._opened[-1][1]) and connection.is_active():
+                return connection
+            self._hang_up()
+            atexit.register(self.close)
+            try:
+                return self._reach(self._host.name, self._host.options, jumps=0)
+            except _FAILURES as error:
+                raise self._host.unreachable(self._hang_up() or str(error)) from None
+            except BaseException:
+                self._hang_up()
+                raise
+
+    def _reach(self, name: str, options: dict[str, str], jumps: int) -> paramiko.Transport:
+        settings = ssh_config.look_up(name, options)
+        address = first(settings, "hostname"), int(first(settings, "port"))
+        seconds = float(first(settings, "connecttimeout", "0")) or CONNECT_SECONDS
+        if command := first(settings, "proxycommand"):
+            line = Line.through(ssh_config.expand(command, name, settings))
+        elif hosts := first(settings, "proxyjump"):
+            jump_host = self._jump_host(ssh_config.expand(hosts, name, settings), jumps)
+            line = Line(jump_host.open_channel("direct-tcpip", address, ("127.0.0.1", 0), timeout=seconds))
+        else:
+            direct = socket.create_connection(address, seconds)
+            direct.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            line = Line(direct)
+        self._opened.append((line, None))
+        line.await_banner(seconds)
+        connection = paramiko.Transport(line)  # type: ignore[arg-type]
+        self._opened[-1] = line, connection
+        Login(name, settings, self._host, self._prompts).perform(connection, seconds)
+        interval = int(first(settings, "serveraliveinterval", "0")) or 10
+        line.longest_silence = interval * (1 + int(first(settings, "serveralivecountmax", "3")))
+        threading.Thread(target=_keep_alive, args=(connection, interval), daemon=True).start()
+        return connection
+
+    def _jump_host(self, hosts: str, jumps: int) -> paramiko.Transport:
+        """The last of a list, reached through those before it."""
+        if jumps >= _MOST_JUMPS:
+            raise InputError(f"The ProxyJump of {self._host.name} goes round in a circle. Correct ~/.ssh/config.")
+        earlier, _, last = hosts.rpartition(",")
+        hop = re.fullmatch(r"(?:ssh://)?(?:(.+)@)?\[?(.+?)\]?(?::(\d+))?", last)
+        user, name, port = hop.groups() if hop else (None, last, None)
+        given = {"User": user, "Port": port, "ProxyJump": earlier}
+        return self._reach(name, {key: value for key, value in given.items() if value}, jumps + 1)
+
+
+def _keep_alive(connection: paramiko.Transport, interval: float) -> None:
+    """paramiko's own asks for no answer, so a dead line would look like a quiet job."""
+    with contextlib.suppress(*_FAILURES):
+        while connection.is_active():
+            connection.join(interval)
+            connection.global_request("keepalive@openssh.com")

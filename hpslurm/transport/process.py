@@ -1,0 +1,80 @@
+"""A channel that is a process on this machine: the agent itself, or ssh."""
+
+import contextlib
+import os
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import IO
+
+from .base import KEPT_COMPLAINT_BYTES, Ending
+
+
+class Drain:
+    """Reads a stream to its end and keeps the last of it. A full pipe would stop the writer."""
+
+    def __init__(self, read: Callable[[], bytes]) -> None:
+        self._kept = b""
+        self._thread = threading.Thread(target=self._drain, args=(read,), daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def of_pipe(cls, pipe: IO[bytes] | None) -> "Drain":
+        assert pipe
+
+        def read() -> bytes:
+            if not (chunk := os.read(pipe.fileno(), 1 << 16)):
+                pipe.close()
+            return chunk
+
+        return cls(read)
+
+    def _drain(self, read: Callable[[], bytes]) -> None:
+        while chunk := read():
+            self._kept = (self._kept + chunk)[-KEPT_COMPLAINT_BYTES:]
+
+    def text(self) -> str:
+        self._thread.join(2)  # the writer's children may keep the stream open
+        return self._kept.decode(errors="replace")
+
+
+class ProcessChannel:
+    def __init__(self, command: list[str], environment: dict[str, str] | None = None, is_ssh: bool = False) -> None:
+        pipe = subprocess.PIPE
+        # In a session of its own, so that Ctrl-C cannot stop it between sbatch and the record of it.
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
+        )
+        assert self._process.stdin and self._process.stdout
+        self._stdin, self.stdout = self._process.stdin, self._process.stdout
+        self._complaints = Drain.of_pipe(self._process.stderr)
+        self._is_ssh = is_ssh
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._stdin.write(data)
+            self._stdin.flush()
+        except ValueError:
+            raise BrokenPipeError from None
+
+    def ending(self) -> Ending:
+        status = self._process.wait()
+        was_cut_off = status < 0 or (self._is_ssh and status == 255)
+        return Ending(None if was_cut_off else status, self._complaints.text())
+
+    def close(self) -> None:
+        if self._is_ssh:
+            self._process.kill()  # else it would wait for the far end, which may be gone
+        for stream in (self.stdout, self._stdin):
+            with contextlib.suppress(OSError):
+                stream.close()
+        self._process.wait()
+
+
+def call(command: list[str], environment: dict[str, str] | None = None) -> int:
+    """Ctrl-C is for the command to act on."""
+    process = subprocess.Popen(command, env=environment)
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            status = process.wait()
+            return status if status >= 0 else 128 - status

@@ -1,0 +1,115 @@
+"""AWS's session-manager-plugin, which carries a Systems Manager session on its standard streams."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..agent.errors import UnreachableError
+from ..agent.wire import Json
+
+_RESPONSE_VARIABLE = "AWS_SSM_START_SESSION_RESPONSE"
+# An editor that starts ssh often has a bare PATH.
+_USUAL_PLACES = "/usr/local/bin:/opt/homebrew/bin:/usr/local/sessionmanagerplugin/bin"
+_OWN_WORDS = re.compile(r"(Starting|Exiting) session with [Ss]essionId.*")
+_PATIENCE_SECONDS = 45
+
+
+class Session(NamedTuple):
+    request: Json
+    response: Json
+    region: str
+    profile: str
+    endpoint: str
+
+
+def find() -> str:
+    plugin = shutil.which("session-manager-plugin", path=f"{os.environ.get('PATH', '')}:{_USUAL_PLACES}")
+    if not plugin:
+        raise UnreachableError(
+            "AWS's session-manager-plugin is not installed, and SSM needs it. See https://docs.aws.amazon.com/"
+            "systems-manager/latest/userguide/session-manager-working-with-install-plugin.html"
+        )
+    return plugin
+
+
+def _reads_variable(plugin: str) -> bool:
+    """Packagers' builds report no true version, so the program is searched for the variable's name too."""
+    if _RESPONSE_VARIABLE.encode() in Path(plugin).read_bytes():
+        return True
+    version = subprocess.run([plugin, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    return [int(part) for part in re.findall(rb"\d+", version)] > [1, 2, 497, 0]
+
+
+@contextlib.contextmanager
+def _running(plugin: str, session: Session, stdin: int) -> Iterator[subprocess.Popen[bytes]]:
+    response = json.dumps({key: session.response[key] for key in ("SessionId", "TokenValue", "StreamUrl")})
+    hidden = {_RESPONSE_VARIABLE: response} if _reads_variable(plugin) else {}
+    arguments = [session.region, "StartSession", session.profile, json.dumps(session.request), session.endpoint]
+    with subprocess.Popen(
+        [plugin, _RESPONSE_VARIABLE if hidden else response, *arguments],
+        env=os.environ | hidden,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,  # through this process, which takes the token out
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def _in_good_time(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """The plugin tries for ever where the gateway is blocked."""
+    timer = threading.Timer(_PATIENCE_SECONDS, process.kill)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _failure(what: str, output: bytes, session: Session) -> UnreachableError:
+    text = _OWN_WORDS.sub("", output.decode(errors="replace").replace(session.response["TokenValue"], "***"))
+    said = " ".join(text.split())[-400:] or "nothing"
+    return UnreachableError(
+        f"The SSM session to {session.request['Target']} ended before {what}. The plugin said: {said}\n"
+        f"Check that this machine reaches ssmmessages.{session.region}.amazonaws.com, and that the node is healthy."
+    )
+
+
+def carry_ssh(plugin: str, session: Session) -> None:
+    """Between this process's standard streams and the node's sshd, without the plugin's own words."""
+    with _running(plugin, session, stdin=0) as process:
+        assert isinstance(process.stdout, io.BufferedReader)
+        before, chunk = b"", b""
+        with _in_good_time(process):
+            while not chunk.startswith(b"SSH-"):
+                before += chunk
+                if not (chunk := process.stdout.readline()):
+                    raise _failure("sshd answered", before, session)
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            while chunk:
+                chunk = chunk[os.write(1, chunk) :] or process.stdout.read1(1 << 16)
+
+
+def collect(plugin: str, session: Session, end_marker: str) -> list[str]:
+    """The lines of a command, up to its last. The plugin exits 0 whatever happened, so only that line proves an end."""
+    # It gives up as soon as its input ends, so it gets a pipe that stays open.
+    with _running(plugin, session, stdin=subprocess.PIPE) as process, _in_good_time(process):
+        assert process.stdout
+        lines: list[bytes] = []
+        for line in process.stdout:
+            if line.strip() == end_marker.encode():
+                return [each.decode(errors="replace").strip() for each in lines]
+            lines.append(line)
+    raise _failure("its command did", b"".join(lines), session)
