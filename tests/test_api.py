@@ -50,3 +50,12 @@ def test_every_public_name_exists_and_importing_the_package_loads_none():
     assert all(getattr(hpslurm, name).__name__ == name for name in hpslurm.__all__)
     program = "import hpslurm, sys; print([name for name in sys.modules if name.startswith('hpslurm.')])"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_arguments_of_the_wrong_kind_are_bad_input(api):
+    run = api.submit(Job(script='touch "$HPSLURM_OUTPUT_DIR/a"'))
+    assert api.submit(Job(command="true", after=[run])).wait().state == "succeeded"
+    assert run.pull("here", paths="outputs").files == 1
+    for mistake in (lambda: list(run.logs(rank="0")), lambda: api.runs(states=["bogus"])):
+        with pytest.raises(InputError):
+            mistake()

@@ -258,3 +258,26 @@ def test_the_examples_job_file_is_at_most_six_lines():
     path = REPOSITORY / "examples/ddp/train.yaml"
     assert load_job(path).nodes == 2
     assert len(path.read_text().splitlines()) <= 6
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("command: é.py --tag run #3 --lr 1", "YAML drops '#3 --lr 1'"),
+        ("command: a.py\nenv:\n  COLOUR: dark #fff", "YAML drops '#fff'"),
+        ("command:\n- a.py\n- run #3", "YAML drops '#3'"),
+        ("script: |\n  module load x\n  srun \\\n    python a.py", "would wait for ever"),
+        ("command: srun a.py", "would wait for ever"),
+    ],
+)
+def test_what_would_silently_go_wrong_is_refused(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(JobError, match=message):
+        load_job(tmp_path / "job.yaml")
+
+
+def test_real_comments_and_an_overlapping_srun_pass(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "command: a.py # --debug\nnodes: 2 #two\nname: a  #b\nsetup: srun \\ --overlap x"
+    )
+    assert load_job(tmp_path / "job.yaml").command == "a.py"

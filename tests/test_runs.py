@@ -223,3 +223,12 @@ def test_a_living_run_is_not_deleted_and_a_terminal_is_asked(lab):
         os.close(keyboard)
         os.close(terminal)
     assert not os.path.exists(run["run_dir"])
+
+
+def test_pull_keeps_a_file_that_was_edited_here(lab):
+    lab.finish(script='echo result > "$HPSLURM_OUTPUT_DIR/m.txt"')
+    lab.hpslurm("pull", "outputs/m.txt", "--to", "here")
+    lab.write("here/outputs/m.txt", "my notes")
+    assert lab.json("pull", "--to", "here")["kept"] == ["here/outputs/m.txt.~1~"]
+    assert {path.read_text() for path in (lab.project / "here/outputs").iterdir()} == {"result\n", "my notes"}
+    assert lab.json("pull", "--to", "here")["files"] == 0

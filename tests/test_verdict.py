@@ -166,3 +166,21 @@ def test_after_waits_for_success_and_never_starts_after_a_failure(lab):
     assert lab.finish(command="true", after="first")["state"] == "succeeded"
     refusal = lab.hpslurm("submit", lab.job(command="true", after="second"), status=2).stderr
     assert f"job.yaml:3: after: run {second['run']} is failed" in refusal
+
+
+@pytest.mark.parametrize(
+    ("keys", "status"),
+    [
+        ({"setup": "sleep 600 >/dev/null 2>&1 &", "command": "true"}, 0),
+        ({"script": "(trap '' TERM; while :; do sleep 1; done) & setsid sleep 600 &\nexit 3"}, 1),
+    ],
+)
+def test_what_is_left_in_the_background_does_not_hold_the_nodes(lab, keys, status):
+    run = lab.finish(status=status, nodes=2, **keys)
+    assert "stopping what the program left running:" in lab.log(run)
+
+
+def test_a_task_that_ends_first_leaves_its_neighbours_alone(lab):
+    wait = 'until [[ -e first-is-done ]]; do sleep 0.05; done; sleep 1; echo "still here"'
+    command = ["bash", "-c", f"if ((RANK)); then {wait}; else touch first-is-done; fi"]
+    assert lab.said(lab.finish(command=command, launcher="srun", processes_per_node=2)) == {1: ["still here"]}

@@ -24,7 +24,7 @@ def step_beside(request: Request, run: str | None, node: str | None, all_nodes: 
     attempts = [attempt for attempt in History(found, candidates.queue).running_attempts() if attempt["nodes"]]
     if not attempts:
         state = describe(found, candidates.queue)["state"].replace("running", "still starting")
-        raise HpslurmError(f"Run {found.id} is {state}, and only a running one has nodes to go to.")
+        raise HpslurmError(f"The state of {found.id} is {state}, and only a running one has nodes to go to.")
     homes = {each["name"]: attempt for attempt in attempts for each in attempt["nodes"]}
     if node is not None and node not in homes:
         raise InputError(f"Run {found.id} is not on {node}. Its nodes are {', '.join(homes)}.")

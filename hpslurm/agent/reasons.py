@@ -9,7 +9,7 @@ _WHY_PENDING = (
     ("Priority", "waiting behind jobs of higher priority"),
     ("DependencyNeverSatisfied", "will never start, because a job that it waits for did not succeed"),
     ("Dependency", "waiting for an earlier job to succeed"),
-    ("BeginTime", "waiting for its start time; after a requeue Slurm waits about two minutes"),
+    ("BeginTime", "waiting for its start time, as set by --begin or by Slurm after a requeue"),
     ("JobHeldUser|job.requeued.in.held", "held; release it with 'scontrol release'"),
     ("JobHeldAdmin", "held by an administrator"),
     ("launch.failed|JobHoldMaxRequeue", "held, because Slurm could not start it on its nodes"),

@@ -19,12 +19,16 @@ hpslurm_fail() {
   exit 127
 }
 
+hpslurm_sleep() {
+  read -r -t "$1" <> <(:) || :
+}
+
 hpslurm_await() {
   local tries=0 pause=0.05
   # Listing the folder makes NFS look again.
   until : "${1%/*}"/* && [[ -e $1 ]]; do
     ((++tries < 60)) || pause=1
-    read -r -t "$pause" <> <(:) || :
+    hpslurm_sleep "$pause"
   done
 }
 
@@ -34,11 +38,56 @@ hpslurm_on_term() {
   [[ $hpslurm_stage == program ]] || exit 143
 }
 
+# Set hpslurm_left to the processes that this task started and that still run.
+hpslurm_find_leftovers() {
+  local file mark pid=$$ own=' ' text IFS=$'\n'
+  local -a entries
+  while ((pid > 1)) && read -r text <"/proc/$pid/stat"; do
+    own+="$pid " text=${text##*) ? } pid=${text%% *}
+  done
+  hpslurm_left=()
+  for file in /proc/[0-9]*/environ; do
+    pid=${file//[^0-9]/}
+    if [[ -O $file && $own != *" $pid "* ]] && mapfile -d '' entries <"$file"; then
+      text=$'\n'${entries[*]}$'\n'
+      for mark in "HPSLURM_TAG=$HPSLURM_TAG" "SLURM_STEP_ID=$SLURM_STEP_ID" "SLURM_PROCID=$HPSLURM_TASK"; do
+        [[ $text == *$'\n'"$mark"$'\n'* ]] || continue 2
+      done
+      hpslurm_left+=("$pid")
+    fi
+  done
+} 2>/dev/null
+
+# Slurm waits for whatever holds a task's output, so a forgotten 'tensorboard &' would keep the nodes to the time limit.
+hpslurm_end_leftovers() {
+  local round name names=''
+  for ((round = 0; round <= 50; round++)); do
+    hpslurm_find_leftovers
+    ((${#hpslurm_left[@]})) || return 0
+    if ((round == 3)); then
+      for name in "${hpslurm_left[@]}"; do read -r name <"/proc/$name/comm" && names+=" $name"; done
+      echo "hpslurm: stopping what the program left running:$names" >&"$hpslurm_output"
+      kill -TERM "${hpslurm_left[@]}"
+    fi
+    hpslurm_sleep 0.1
+  done
+  kill -KILL "${hpslurm_left[@]}"
+} 2>/dev/null
+
+hpslurm_on_exit() {
+  local status=$?
+  set +e
+  trap : TERM
+  hpslurm_tell "$hpslurm_stage" "$status" "$hpslurm_signalled"
+  hpslurm_end_leftovers
+  exit "$status"
+}
+
 # A descriptor of its own, as 'setup' may redirect the standard output.
 exec {hpslurm_output}>&1
 trap hpslurm_on_term TERM
 trap : USR1 USR2
-trap 'hpslurm_tell "$hpslurm_stage" "$?" "$hpslurm_signalled"' EXIT
+trap hpslurm_on_exit EXIT
 
 # Print a port that nothing on this node listens on. Each job starts its search at another one.
 free_port() {

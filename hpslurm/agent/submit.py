@@ -82,6 +82,8 @@ def rehearse(request: Request, record: Json, script: str) -> Json:
     except slurm.CommandFailedError as refusal:
         return {"refusal": str(refusal)}
     forecast = re.search(r"to start at (\S+).* on nodes (\S+)", answer)
+    if forecast and forecast[1][:4] > str(time.gmtime().tm_year + 1):  # it is behind a job with no time limit
+        forecast = None
     return {"start": forecast and forecast[1], "nodes": forecast and forecast[2], "warnings": warnings}
 
 

@@ -132,7 +132,8 @@ class Supervisor:
                 own_rank = number if self._tasks_are_ranks else None
                 self.attempt.task_exits[number] = Exit(f"{program} on {node}", code, bool(signalled), own_rank)
             elif number not in self.attempt.task_exits:  # the node's script left before the program
-                self.attempt.task_exits[number] = Exit(f"{kind} on {node}", code or 1, bool(signalled))
+                who = f"{kind} on {node}" + ("" if code else " left before the program began, which counts as having")
+                self.attempt.task_exits[number] = Exit(who, code or 1, bool(signalled))
 
     def _log(self, task: int | None, rank: int | None, text: bytes) -> None:
         if task is None or _FROM_SLURM.match(text):

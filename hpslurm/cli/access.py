@@ -75,7 +75,7 @@ def forward(
         raise InputError("forward takes a run and a port, as in: hpslurm forward train 6006")
     found = open_cluster(cluster).run(names[0] if names else None)
     if not found.last_status.is_alive:
-        raise InputError(f"Run {found.id} is {found.last_status.state}, and forward needs a living one.")
+        raise InputError(f"Run {found.id} has ended ({found.last_status.state}), so no port leads to it.")
 
     def on_ready(node: str, local_port: int) -> None:
         print(f"http://127.0.0.1:{local_port} leads to port {port} on {node}. Ctrl-C ends this.", flush=True)

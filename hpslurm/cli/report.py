@@ -34,7 +34,8 @@ def headline(status: "Status", stream: TextIO) -> str:
     took = runtime(status)
     text = f"{status.run} {output.coloured(status.state, stream)}"
     text += f" {'for' if status.is_alive else 'after'} {took}" if took else ""
-    return text + (f": {status.reason}" if status.reason not in (None, status.state) else "")
+    reason = (status.reason or "").removeprefix(status.state)
+    return text + (f",{reason}" if reason.startswith(" by") else reason and f": {reason}")
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -1,5 +1,6 @@
 """Commands about runs that have been submitted."""
 
+import os
 import sys
 from contextlib import closing
 from enum import Enum
@@ -99,6 +100,10 @@ def logs(
     hpslurm logs train --tail 50 --attempt 1
     """
     found = open_cluster(cluster).run(run)
+    if found.last_status.deleted:
+        raise HpslurmError(
+            f"Run {found.id} was deleted. Only its checkpoints are left, in {found.last_status.checkpoint_dir}."
+        )
     lines = found.logs(follow=follow, tail=tail, rank=rank, node=node, attempt=attempt, on_change=report.Progress())
     with detachable(found.id):
         if as_json:
@@ -203,12 +208,18 @@ def pull(
     """
     from ..spec.units import counted, size_in_words
 
+    if run and "/" in run:  # no run has one
+        paths = [run, *(paths or ())]
+        run = None
     with closing(TransferBar("Pulling")) as bar:
         pulled = open_cluster(cluster).run(run).pull(to, paths=paths or (), checkpoints=checkpoints, on_progress=bar)
     if as_json:
         output.as_json(pulled)
     else:
-        print(f"Pulled {counted(pulled.files, 'new file')} ({size_in_words(pulled.bytes)}) into {pulled.folder}.")
+        amount = f"{counted(pulled.files, 'file')} ({size_in_words(pulled.bytes)})"
+        print(f"Pulled {amount} into {os.path.join(pulled.folder, '')}")
+    for path in pulled.kept:
+        output.note(f"A file that was written here was in the way, and is now {path}")
     if pulled.checkpoints_left:
         output.note("The run has checkpoints too; --checkpoints pulls them.")
 

@@ -1,10 +1,11 @@
 """A Slurm cluster: submit jobs to it, and find its runs."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import msgspec
 
+from ..agent.errors import InputError
 from ..script.facts import Facts, Node
 from ..transport.base import Prompts
 from . import settings, target
@@ -83,7 +84,10 @@ class Cluster:
 
     def runs(self, *, limit: int | None = None, states: Sequence[State] = (), mine: bool = False) -> list[Run]:
         """Newest first, each with its `last_status`."""
-        return [Run(self.link, each) for each in self.link.ask("list_runs", limit=limit, states=states, mine=mine)]
+        wanted = [states] if isinstance(states, str) else list(states)
+        if unknown := set(wanted) - set(get_args(State)):
+            raise InputError(f"{unknown.pop()!r} is not a state. The states are {', '.join(get_args(State))}.")
+        return [Run(self.link, each) for each in self.link.ask("list_runs", limit=limit, states=wanted, mine=mine)]
 
     def shell(self, command: Sequence[str] = (), *, allocate: "Job | None" = None) -> int:
         """Give this process's terminal to a shell or a command on the head node, and return its status.

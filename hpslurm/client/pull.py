@@ -1,5 +1,6 @@
 """Copy a run's files to this machine, skipping those that are here and continuing one that was cut short."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import closing
@@ -30,6 +31,8 @@ def pull(
             (folder / ".hpslurmignore").write_text("*\n")  # results must not travel back with the next submit
         destination = files.Destination(folder)
         wanted = _lacking(listing["entries"], destination)
+        replaced = [*wanted, *(entry for entry in listing["entries"] if "link" in entry)]
+        kept = [name for entry in replaced if (name := _keep_if_edited(destination.place(entry["name"])))]
         size, arrived = sum(entry["size"] - entry["start"] for entry in wanted), 0
         for count in link.persist(
             lambda: _fetch(link, run, _lacking(wanted, destination), destination), _PATIENCE_SECONDS
@@ -44,7 +47,7 @@ def pull(
         raise HpslurmError(
             f"{error.filename or folder}: {error.strerror}. Pull into another folder with --to."
         ) from None
-    return Pulled(run, str(folder), len(wanted), size, listing["checkpoints_left"])
+    return Pulled(run, str(folder), len(wanted), size, listing["checkpoints_left"], kept)
 
 
 def _lacking(entries: list[Json], destination: files.Destination) -> list[Json]:
@@ -59,6 +62,14 @@ def _lacking(entries: list[Json], destination: files.Destination) -> list[Json]:
                 draft.unlink()
             wanted.append(entry | {"start": draft.stat().st_size if draft.exists() else 0})
     return wanted
+
+
+def _keep_if_edited(path: Path) -> str | None:
+    """A pulled file's time is a whole second. Any other was written here, and is moved out of the way."""
+    if path.is_symlink() or not path.is_file() or path.stat().st_mtime_ns % 10**9 == 0:
+        return None
+    names = (f"{path}.~{number}~" for number in itertools.count(1))
+    return str(path.rename(next(name for name in names if not os.path.lexists(name))))
 
 
 def _draft(path: Path, entry: Json) -> Path:

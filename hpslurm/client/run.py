@@ -28,6 +28,9 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
 
+    def __str__(self) -> str:
+        return self.id
+
     def _seen(self, status: Json) -> Status:
         self.last_status = msgspec.convert(status, Status)
         return self.last_status
@@ -54,8 +57,9 @@ class Run:
         on_change: Callable[[Status], None] | None = None,
     ) -> Iterator[LogLine]:
         """The lines of all attempts, in order. With `follow`, until the run ends."""
-        if tail is not None and tail < 0:
-            raise InputError(f"tail is {tail}. Give the number of lines to show, 0 or more.")
+        for name, number in (("tail", tail), ("rank", rank), ("attempt", attempt)):
+            if number is not None and (not isinstance(number, int) or (name == "tail" and number < 0)):
+                raise InputError(f"{name} is {number!r}. Give a whole number, 0 or more.")
         logs: Json = {"tail": tail, "rank": rank, "node": node, "attempt": attempt, "offsets": {}}
         blocks = self._watch(logs, None, on_change) if follow else self._read(logs)
         for header, lines in blocks:
@@ -175,7 +179,14 @@ class Run:
         """Copy outputs, logs and what the program wrote beside its code into `to` (default: ./RUN), or only `paths`."""
         from .pull import pull
 
-        return pull(self._link, self.id, self.id if to is None else to, list(paths), checkpoints, on_progress)
+        return pull(
+            self._link,
+            self.id,
+            self.id if to is None else to,
+            [paths] if isinstance(paths, str) else list(paths),
+            checkpoints,
+            on_progress,
+        )
 
     def delete(self, *, checkpoints: bool = False) -> Deleted:
         """Remove an ended run's files. Its checkpoints stay unless `checkpoints` is set."""

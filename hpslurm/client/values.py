@@ -79,6 +79,7 @@ class Pulled(Struct):
     files: int
     bytes: int
     checkpoints_left: bool
+    kept: list[str]  # new names of files that were edited here, and would have been overwritten
 
 
 class Deleted(Struct):

@@ -64,7 +64,7 @@ class Converter:
             seen[name] = self.places[path] = key.place
             try:
                 if fields is None:
-                    values[name] = _text(value, empty_fix='Write "" for an empty one.')
+                    values[name] = _text(_whole(value), empty_fix='Write "" for an empty one.')
                 elif name in fields:
                     values[name] = self._value(value, fields[name], path)
                 else:
@@ -96,7 +96,7 @@ class Converter:
             return self.mapping(node, None, f"{path}.")
         if origin is None and issubclass(kind, Struct):
             return self.mapping(node, fields_of(kind), f"{path}.")
-        text = _text(node)
+        text = _text(_whole(node) if kind is str else node)
         if not text.strip():
             raise BadValueError("is empty.", "Give it a value, or remove the line.")
         if origin is Annotated:
@@ -114,7 +114,7 @@ class Converter:
         for index, item in enumerate(node.value if isinstance(node.value, list) else [node]):
             self.places[f"{path}.{index}"] = item.place
             try:
-                texts.append(_text(item, empty_fix='Remove the item, or write "" for an empty one.'))
+                texts.append(_text(_whole(item), empty_fix='Remove the item, or write "" for an empty one.'))
             except BadValueError as bad:
                 self._note(f"{path}.{index}", item.place, bad.problem, bad.fix)
         return texts
@@ -124,6 +124,13 @@ def _describe(node: Node) -> str:
     if isinstance(node.value, str):
         return shown(node.value)
     return "a list" if isinstance(node.value, list) else "keys and values"
+
+
+def _whole(node: Node) -> Node:
+    if node.cut_off:
+        problem = f"YAML drops {shown(node.cut_off)} as a comment."
+        raise BadValueError(problem, "Put the whole value in quotes, or, for a comment, a space after the #.")
+    return node
 
 
 def _text(node: Node, empty_fix: str = "") -> str:

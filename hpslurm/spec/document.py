@@ -22,6 +22,7 @@ class Node(NamedTuple):
     value: "str | list[Node] | Pairs"
     place: str
     bare: bool = False
+    cut_off: str = ""  # a comment that looks like more of the value
 
 
 class Pairs(NamedTuple):
@@ -39,7 +40,7 @@ def parse(text: str, source: str) -> Node:
         place = f"{source}:{text.count(chr(10), 0, found.end()) + 1}"
         raise _refusal(place, "this line has a no-break space, as web pages do.", "Retype its spaces.")
     try:
-        documents = _Builder(source, yaml.parse(text, _LOADER)).documents()
+        documents = _Builder(source, text).documents()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, source) from None
     except (yaml.reader.ReaderError, UnicodeError):
@@ -71,9 +72,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> JobErr
 class _Builder:
     """Counts an alias as all that it stands for, so that an alias bomb is refused before it is expanded."""
 
-    def __init__(self, source: str, events: Iterator[Any]) -> None:
+    def __init__(self, source: str, text: str) -> None:
         self._source = source
-        self._events = events
+        self._lines = text.split("\n")
+        self._events: Iterator[Any] = yaml.parse(text, _LOADER)
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         self._values = self._characters = 0
 
@@ -86,6 +88,14 @@ class _Builder:
         if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
             problem = f"with its aliases, the file has more than {MOST_VALUES:,} values or 4 MiB of text."
             raise _refusal(place, problem, "Keep data in a file of its own.")
+
+    def _cut_off(self, scalar: Any) -> str:
+        """`#3` or `#fff` one space after bare text is a comment to YAML, but was hardly meant as one."""
+        line, column = scalar.end_mark.line, scalar.end_mark.column
+        if scalar.style or line >= len(self._lines) or self._lines[line][column : column + 2] != " #":
+            return ""
+        rest = self._lines[line][column + 1 :].rstrip()
+        return rest if re.match(r"#[^\s#]", rest) else ""
 
     def _node(self, event: Any, level: int) -> Node:
         place = f"{self._source}:{event.start_mark.line + 1}"
@@ -102,7 +112,7 @@ class _Builder:
         values, characters = self._values, self._characters
         self._count(1, len(getattr(event, "value", "")), place)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(event.value, place, bare=not event.style and not event.tag)
+            node = Node(event.value, place, not event.style and not event.tag, self._cut_off(event))
         else:
             children = []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):

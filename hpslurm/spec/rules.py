@@ -17,6 +17,7 @@ _BASH_VARIABLES = re.compile(
 )
 _OWN_VARIABLES = re.compile(r"(LOCAL_)?RANK|LOCAL_WORLD_SIZE|HPSLURM_(TAG|TASK|FIRST_PORT|WORDS?(_\d+)?)|hpslurm_.*")
 _SECRET_NAME = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|API_KEY|ACCESS_KEY)")
+_NESTED_SRUN = re.compile(r"^[ \t]*(exec |time )?(\S*/)?srun\s(?!.*--(overlap|jobid|help|version))", re.MULTILINE)
 _LAUNCHERS = re.compile(r"(\S*/)?(torchrun|deepspeed|accelerate launch|python\S* -m torch\.distributed\.\w+|srun)( |$)")
 
 
@@ -128,6 +129,11 @@ def _program(job: Job) -> Iterator[Finding]:
                 yield job.error("command", f"{shown(first)} sets a variable.", "Put it under 'env'.")
             elif not first or first.startswith("-"):
                 yield job.error("command", f"{shown(first)} is not a program.", "Start with one, such as train.py.")
+    command = " ".join(job.command) if isinstance(job.command, list) else job.command
+    for key, text in {"command": command, "script": job.script, "setup": job.setup, "before": job.before}.items():
+        if text and _NESTED_SRUN.search(text.replace("\\\n", " ")) and "SLURM_OVERLAP" not in f"{text}{job.env}":
+            problem = "already runs under srun on each node, so an srun of its own would wait for ever."
+            yield job.error(key, problem, "Take srun away, or give it --overlap.")
     if job.code and job.workdir:
         yield job.error("workdir", "a job either ships 'code' or runs in a 'workdir' on the cluster.", "Remove one.")
 
@@ -204,6 +210,18 @@ def _likely_slips(job: Job) -> Iterator[Finding]:
     if (own := _LAUNCHERS.match(command)) and "MASTER_ADDR" not in command and job.nodes > 1:
         problem = f"starts {own[2]} itself, once on each node, so the nodes may never meet."
         yield job.warning("command", problem, "Give just the program, and hpslurm adds the launcher.")
+    elif (
+        not own
+        and not job.launcher
+        and launcher_of(job) == "none"
+        and re.search(r"\.py( |$)", command)
+        and job.nodes > 1
+    ):
+        problem = "starts a Python file through another program, so it runs once on each node, without torchrun."
+        yield job.warning("command", problem, "Start with the file and set 'python', or set 'launcher'.")
+    for name, text in job.env.items():
+        if re.search("(^|:)~/", text):
+            yield job.warning(f"env.{name}", "no shell expands its ~.", "Write $HOME.")
     if job.instance_type and not instances.find(job.instance_type):
         near = closest(instances.full_name(job.instance_type), instances.table())
         fix = (f"Did you mean {near}? If not, set" if near else "Set") + " gpus_per_node, and EFA variables in 'env'."
