@@ -15,11 +15,13 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/shellcheck hpslurm/agent/step.sh scripts/* .ci/run
+	$(BIN)/shellcheck hpslurm/agent/*.sh scripts/* .ci/run
 
-benchmark: ssm-plugin  ## Time the commands, here and through SSH and SSM
+benchmark: ssm-plugin  ## Time the commands, recovery and diagnosis
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/remote.py
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/diagnose.py
 
 setup: $(VENV)/installed
 

@@ -12,35 +12,40 @@ if TYPE_CHECKING:
     from .agent.errors import HpslurmError, InputError, UnreachableError
     from .client.cluster import Cluster
     from .client.connect import Connected, connect
+    from .client.log_files import diagnose
     from .client.plans import DryRun, render, validate
     from .client.run import Run
     from .client.settings import use
-    from .client.values import Attempt, Deleted, Executed, LogLine, Pulled, Status
+    from .client.timeline import Report
+    from .client.values import Attempt, Cause, Deleted, Diagnosis, Executed, LogLine, Pulled, Status
     from .sandbox.control import Sandbox
     from .script.facts import Node
     from .spec.findings import Finding, JobError
-    from .spec.job import Container, Job, Python
+    from .spec.job import Container, Job, Notify, Python, Resume
     from .spec.load import load_job
     from .transport.base import Prompts
 
 __all__ = [
-    "Attempt", "Cluster", "Connected", "Container", "Deleted", "DryRun", "Executed", "Finding", "HpslurmError",
-    "InputError", "Job", "JobError", "LogLine", "Node", "Prompts", "Pulled", "Python", "Run", "Sandbox", "Status",
-    "UnreachableError", "connect", "load_job", "render", "use", "validate",
+    "Attempt", "Cause", "Cluster", "Connected", "Container", "Deleted", "Diagnosis", "DryRun", "Executed", "Finding",
+    "HpslurmError", "InputError", "Job", "JobError", "LogLine", "Node", "Notify", "Prompts", "Pulled", "Python",
+    "Report", "Resume", "Run", "Sandbox", "Status", "UnreachableError", "connect", "diagnose", "load_job", "render",
+    "use", "validate",
 ]  # fmt: skip
 
 _MODULES = {
     "agent.errors": ("HpslurmError", "InputError", "UnreachableError"),
     "client.cluster": ("Cluster",),
     "client.connect": ("Connected", "connect"),
+    "client.log_files": ("diagnose",),
+    "client.timeline": ("Report",),
     "client.plans": ("DryRun", "render", "validate"),
     "client.run": ("Run",),
     "client.settings": ("use",),
-    "client.values": ("Attempt", "Deleted", "Executed", "LogLine", "Pulled", "Status"),
+    "client.values": ("Attempt", "Cause", "Deleted", "Diagnosis", "Executed", "LogLine", "Pulled", "Status"),
     "sandbox.control": ("Sandbox",),
     "script.facts": ("Node",),
     "spec.findings": ("Finding", "JobError"),
-    "spec.job": ("Container", "Job", "Python"),
+    "spec.job": ("Container", "Job", "Notify", "Python", "Resume"),
     "spec.load": ("load_job",),
     "transport.base": ("Prompts",),
 }

@@ -18,7 +18,7 @@ def test_the_example_trains_on_two_nodes_and_its_model_can_be_pulled(lab):
     metrics = json.loads((lab.project / "results/outputs/metrics.json").read_text())
     assert metrics["world_size"] == 4
     assert metrics["losses"][-1] < metrics["losses"][0] / 2
-    assert (lab.project / "results/checkpoints/latest.pt").exists()
+    assert (lab.project / "results/checkpoints/step-00000006/state.pt").exists()
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "srun"])
@@ -74,7 +74,12 @@ def test_a_failing_rank_gives_its_exit_code_and_its_last_words(lab):
         time.sleep(600)
         """,
     )
-    result = lab.hpslurm("submit", lab.job(command="train.py", nodes=2, processes_per_node=2), "--wait", status=1)
+    result = lab.hpslurm(
+        "submit",
+        lab.job(resume={"max_restarts": 0}, command="train.py", nodes=2, processes_per_node=2),
+        "--wait",
+        status=1,
+    )
 
     assert f"[{NODES[1]} rank 3] out of luck" in result.stderr
     status = lab.json("status")

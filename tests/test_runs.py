@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -101,7 +102,7 @@ def test_follow_shows_lines_as_they_come_and_exits_with_the_result(lab):
         assert (follower.stdout.read(), follower.wait()) == ("went on\n", 0)
     result = lab.hpslurm("submit", lab.job(script="echo last words; exit 3"), "--follow", status=1)
     assert "last words" in result.stdout
-    assert result.stdout.endswith("exited with status 3\n")
+    assert re.search(r" failed after .*exited with status 3\n  cause", result.stdout)
     lab.hpslurm("logs", "--follow", status=1)
 
 

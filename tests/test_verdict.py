@@ -36,7 +36,7 @@ def test_success(lab):
 
 
 def test_one_failing_node_ends_the_others_and_gives_its_exit_code(lab):
-    run = lab.finish(status=1, script="((NODE_RANK == 0)) && sleep 600; exit 7", nodes=2)
+    run = lab.finish(status=1, script="((NODE_RANK == 0)) && sleep 600; exit 7", nodes=2, resume={"max_restarts": 0})
     assert (run["state"], run["exit_code"]) == ("failed", 7)
     assert run["reason"] == f"rank 1 on {NODES[1]} exited with status 7"
 
@@ -88,7 +88,7 @@ def test_a_program_that_ignores_the_cancel_is_killed_and_still_reads_cancelled(l
 
 def test_tasks_that_are_signalled_and_exit_zero_have_not_succeeded(lab):
     """As in a preemption's grace time, after which Slurm may record COMPLETED."""
-    run = start_saver(lab)
+    run = start_saver(lab, resume={"max_restarts": 0})
     lab.slurm("scancel", "--signal=TERM", f"{run['job_id']}.0")
     status = lab.json("wait", status=1)
     assert (status["state"], status["reason"]) == ("failed", "stopped by a signal from outside")

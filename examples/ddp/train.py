@@ -1,19 +1,19 @@
 """Teach a small network to tell three spirals apart, with DistributedDataParallel.
 
-It runs on GPUs with NCCL and on CPUs with gloo, and continues from its checkpoint if there is one.
+It runs on GPUs with NCCL and on CPUs with gloo, saves when asked to stop, and continues from its newest checkpoint.
 """
 
 import argparse
-import json
 import math
 import os
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from hpslurm import training
 
 SPIRALS = 3
 
@@ -36,13 +36,6 @@ def join_process_group() -> torch.device:
     return torch.device("cpu")
 
 
-def save(state: dict, path: Path) -> None:
-    """Renamed into place, so that a kill never leaves half a checkpoint."""
-    draft = path.with_suffix(".draft")
-    torch.save(state, draft)
-    draft.replace(path)
-
-
 def train_one_epoch(
     model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader, device: torch.device
 ) -> float:
@@ -63,8 +56,6 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=0.01)
     parser.add_argument("--batch-size", type=int, default=32, help="for each process")
     arguments = parser.parse_args()
-    checkpoint = Path(os.environ.get("HPSLURM_CHECKPOINT_DIR", "."), "latest.pt")
-    outputs = Path(os.environ.get("HPSLURM_OUTPUT_DIR", "."))
 
     device = join_process_group()
     is_first = dist.get_rank() == 0
@@ -77,14 +68,16 @@ def main() -> None:
     )
     optimizer = torch.optim.Adam(network.parameters(), lr=arguments.lr)
     losses: list[float] = []
-    if checkpoint.exists():
-        state = torch.load(checkpoint, map_location=device)
+    if checkpoint := training.latest_checkpoint():
+        state = torch.load(checkpoint / "state.pt", map_location=device)
         network.load_state_dict(state["network"])
         optimizer.load_state_dict(state["optimizer"])
         losses = state["losses"]
         if is_first:
             print(f"continuing after epoch {len(losses)}")
     model = DistributedDataParallel(network)
+    # DDP sums gradients in another order on its first pass. With that spent here, a restart changes no bit.
+    model(torch.zeros(1, 2, device=device)).sum().backward()
 
     data = spirals(max(2048, 16 * arguments.batch_size * dist.get_world_size()), seed=1)
     sampler = DistributedSampler(data, drop_last=True)
@@ -94,15 +87,19 @@ def main() -> None:
         losses.append(train_one_epoch(model, optimizer, loader, device))
         if is_first:
             print(f"epoch {epoch + 1} loss {losses[-1]:.4f}")
-            save({"network": network.state_dict(), "optimizer": optimizer.state_dict(), "losses": losses}, checkpoint)
+            training.log_metrics(epoch + 1, loss=losses[-1])
+            with training.checkpoint(epoch + 1, keep=2) as folder:
+                state = {"network": network.state_dict(), "optimizer": optimizer.state_dict(), "losses": losses}
+                torch.save(state, folder / "state.pt")
+        if training.should_stop():
+            break
 
-    if is_first:
+    if is_first and len(losses) >= arguments.epochs:
         points, labels = spirals(1024, seed=2).tensors
         accuracy = (network(points.to(device)).argmax(dim=1).cpu() == labels).float().mean().item()
         print(f"loss fell from {losses[0]:.4f} to {losses[-1]:.4f}; accuracy on unseen points {accuracy:.1%}")
-        save(network.state_dict(), outputs / "model.pt")
-        metrics = {"world_size": dist.get_world_size(), "losses": losses, "accuracy": accuracy}
-        (outputs / "metrics.json").write_text(json.dumps(metrics))
+        training.log_metrics(world_size=dist.get_world_size(), losses=losses, accuracy=accuracy)
+        torch.save(network.state_dict(), training.output_dir() / "model.pt")
     dist.barrier()  # no rank leaves while the first still saves
     dist.destroy_process_group()
 

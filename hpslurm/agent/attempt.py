@@ -1,16 +1,18 @@
 """One attempt, as its supervisor sees it: who joined, how each process ended, and the log."""
 
+import contextlib
 import os
 import shlex
 import shutil
 import signal
 import sys
+import time
 from typing import NamedTuple
 
-from . import reasons, slurm
+from . import checkpoints, reasons, slurm
 from .errors import HpslurmError
 from .state import History, Queue
-from .store import AttemptDir, RunDir, now, write_json, write_text
+from .store import AttemptDir, RunDir, as_text, now, write_json, write_text
 from .wire import Json
 
 # How a process typically ends because a peer has: an exception, or NCCL's abort.
@@ -24,13 +26,20 @@ class Task(NamedTuple):
 
 class Exit(NamedTuple):
     who: str
+    node: str
     code: int
     was_signalled: bool
     rank: int | None = None
+    left_early: bool = False
+
+    def __str__(self) -> str:
+        names = {128 + each.value: f" ({each.name})" for each in signal.Signals if each.value < 32}
+        how = f"exited with status {self.code}{names.get(self.code, '')}"
+        return f"{self.who} on {self.node} {'exited before the program began' if self.left_early else how}"
 
 
 class Attempt:
-    def __init__(self, run: RunDir) -> None:
+    def __init__(self, run: RunDir, predecessor: int | None = None, queued_at: float | None = None) -> None:
         """Take the next number, unless another job of this run is at work."""
         self.run = run
         own_id = int(os.environ["SLURM_JOB_ID"])
@@ -41,8 +50,13 @@ class Attempt:
             "state": "running",
             "started_at": now(),
             "nodes": [],
-            **dict.fromkeys(("ended_at", "exit_code", "reason", "stop", "master")),
+            "queued_at": queued_at and as_text(queued_at),
+            "checkpoints": checkpoints.look(run),
+            "warnings": {},
+            **dict.fromkeys(("ended_at", "exit_code", "reason", "stop", "master", "first_output_at", "then")),
         }
+        self._began = time.monotonic()
+        self._predecessor = predecessor
         self.folder = self._claim()
         self.step: str | None = None
         self.tasks: dict[int, Task] = {}
@@ -60,6 +74,9 @@ class Attempt:
                 earlier = self.run.attempt_records()
                 self._give_way(earlier)
                 self.record["number"] = earlier[-1]["number"] + 1 if earlier else 1
+                # The job that a person started, whose restarts and successors are counted together.
+                kin = (each for each in earlier if each["job_id"] in (self.record["job_id"], self._predecessor))
+                self.record["chain"] = next(kin, {}).get("chain", self.record["job_id"])
                 write_json(draft.record_file, self.record)
                 folder = self.run.attempt(self.record["number"])
                 try:
@@ -72,8 +89,13 @@ class Attempt:
             shutil.rmtree(draft.path, ignore_errors=True)
 
     def _give_way(self, earlier: list[Json]) -> None:
-        others = {each["job_id"] for each in earlier if not each["ended_at"] or each["state"] == "interrupted"}
-        others.discard(self.record["job_id"])
+        others = {
+            each["job_id"]
+            for each in earlier
+            if not each["ended_at"] or each["state"] == "interrupted" or each.get("then")
+        }
+        others |= {event["job_id"] for event in self.run.events() if event.get("predecessor")}
+        others -= {self.record["job_id"], self._predecessor}
         for job in History(self.run, Queue.load()).live_jobs if others else ():
             if job.job_id in others:
                 raise HpslurmError(f"Job {job.job_id} of this run is still alive, so this job leaves.")
@@ -95,6 +117,21 @@ class Attempt:
     def update(self, **fields: object) -> None:
         self.record.update(fields)
         write_json(self.folder.record_file, self.record)
+
+    def note(self, **fields: object) -> None:
+        """An update that is not worth the training, should the disk be full."""
+        with contextlib.suppress(OSError):
+            self.update(**fields)
+
+    def warn(self, kind: str, text: str | None) -> None:
+        """For `status` to show, until it is taken back with None."""
+        if text:
+            self.say(f"warning: the job {text}")
+        self.note(warnings={name: each for name, each in (self.record["warnings"] | {kind: text}).items() if each})
+
+    @property
+    def step_id(self) -> str | None:
+        return self.step and self.step.rpartition("-")[2]
 
     def admit(self, step: str, number: int, count: int, task: Task) -> None:
         """Once all tasks have joined, tell them who the master is."""
@@ -130,8 +167,9 @@ class Attempt:
         write_text(self.run.steps / f"{step}.joined", answer)
 
     def ask_to_stop(self, why: str) -> None:
-        self.folder.stop_file.touch()
-        self.update(stop=why)
+        self.note(stop=why)
+        with contextlib.suppress(OSError):
+            self.folder.stop_file.touch()
 
     def _exits(self) -> list[Exit]:
         return [*self.rank_exits.values(), *self.task_exits.values()]
@@ -140,7 +178,17 @@ class Attempt:
     def was_signalled(self) -> bool:
         """srun and torchrun signal the other processes when one fails, which is no request from outside."""
         failed = any(end.code and not end.was_signalled for end in self._exits())
-        return not failed and any(end.was_signalled for end in self._exits())
+        return not failed and (any(end.was_signalled for end in self._exits()) or self.folder.stopped_early.exists())
+
+    def failures(self) -> list[tuple[str, int | None, int]]:
+        """Node, rank and status of each process that failed of its own accord. A launcher only repeats its ranks'."""
+        own = [end for end in self._exits() if end.code and not end.was_signalled]
+        return [(end.node, end.rank, end.code) for end in [end for end in own if end.rank is not None] or own]
+
+    def name_culprit(self, rank: int | None) -> None:
+        """The log may show that the rank which failed first only followed another."""
+        if culprit := next((end for end in self._exits() if end.code and rank is not None and end.rank == rank), None):
+            self.record.update(failed_rank=rank, failed_node=culprit.node, exit_code=culprit.code, reason=str(culprit))
 
     def outcome(self, srun_status: int) -> tuple[str, int | None, str | None]:
         """State, exit code and reason. Success needs a reported 0 from every task and every rank."""
@@ -149,8 +197,9 @@ class Attempt:
             return state, None, reason
         if failures := [end for end in self._exits() if end.code]:
             cause = min(failures, key=lambda end: (end.was_signalled, end.rank is None, end.code in _ECHO_CODES))
-            self.record["failed_rank"] = cause.rank
-            return "failed", cause.code, f"{cause.who} {_how_it_ended(cause.code)}"
+            ranks = [rank for _, rank, _ in self.failures() if rank is not None]
+            self.record.update(failed_rank=cause.rank, failed_node=cause.node, failed_ranks=ranks)
+            return "failed", cause.code, str(cause)
         has_ranks = self.run.record["launcher"] in ("torchrun", "accelerate")
         if self.task_count and len(self.task_exits) == self.task_count:
             if has_ranks and len(self.rank_exits) < self.run.record["ranks"]:
@@ -163,12 +212,15 @@ class Attempt:
         what = "a task ended without finishing the program" if self.tasks else "srun could not start the tasks"
         return "failed", srun_status or None, what
 
-    def end(self, state: str, exit_code: int | None, reason: str | None) -> None:
+    def conclude(self, state: str, exit_code: int | None, reason: str | None) -> None:
+        """Kept back until `end`, so that nobody sees a failure without what follows it."""
+        self.record.update(state=state, exit_code=exit_code, reason=reason, seconds=time.monotonic() - self._began)
+        self.record["checkpoints_at_end"] = None if state == "succeeded" else checkpoints.look(self.run)
+
+    def end(self, then: str | None = None, decision: str = "") -> None:
+        state, reason = self.record["state"], self.record["reason"]
         self.say(f"attempt {self.folder.number} {state}" + (f": {reason}" if reason not in (None, state) else ""))
+        if decision:
+            self.say(decision if then else f"the run ends: {decision}")
         os.close(self._log)  # first, so that whoever sees the verdict can read the whole log
-        self.update(state=state, exit_code=exit_code, reason=reason, ended_at=now())
-
-
-def _how_it_ended(code: int) -> str:
-    names = {128 + each.value: each.name for each in signal.Signals if each.value < 32}
-    return f"exited with status {code}" + (f" ({names[code]})" if code in names else "")
+        self.update(then=then, decision=decision or None, warnings={}, ended_at=now())

@@ -1,28 +1,46 @@
 """Cancel and delete. Both take a full run id, which the client has had confirmed."""
 
 import os
-import shutil
+import time
 from pathlib import Path
 
-from . import slurm
+from . import files, slurm
 from .errors import HpslurmError
 from .lookup import Candidates
 from .main import Request
 from .state import History, Queue, describe
+from .store import AttemptDir, read_json
 from .wire import Json
 
+_PATIENCE_WITH_SUPERVISOR_SECONDS = 10
 
-def cancel(request: Request, run: str) -> Json:
+
+def cancel(request: Request, run: str, at_once: bool) -> Json:
+    """The supervisor is asked first, as scancel would cap the time to save at Slurm's KillWait."""
     candidates = Candidates(request)
     found = candidates.exactly(run, prefer_alive=True)
     history = History(found, candidates.queue)
-    job_ids = sorted({job.job_id for job in history.live_jobs})
-    if job_ids:
-        slurm.ask("scancel", *map(str, job_ids))
-    # After scancel, so that a cancel that failed cannot be taken for one that worked.
-    for job_id in job_ids:
-        found.add_event("cancelled", job_id, by=request.user)
+    told: set[int] = set()
+    # Again, since a job may have handed the run over to another meanwhile.
+    while jobs := {job.job_id for job in history.live_jobs} - told:
+        told |= jobs
+        for job_id in jobs:
+            found.add_event("cancelled", job_id, by=request.user)
+        working = [each for each in history.running_attempts() if each["array_size"] == 1 and not at_once]
+        heeded = {each["job_id"] for each in working if _heeds(found.attempt(each["number"]))}
+        if jobs - heeded:
+            slurm.ask("scancel", *map(str, sorted(jobs - heeded)))
+        history = History(found, Queue.load())
     return describe(found, Queue.load())
+
+
+def _heeds(attempt: AttemptDir) -> bool:
+    deadline = time.monotonic() + _PATIENCE_WITH_SUPERVISOR_SECONDS
+    while (record := read_json(attempt.record_file))["stop"] != "cancelled":
+        if record["ended_at"] or time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def delete(request: Request, run: str, checkpoints: bool) -> Json:
@@ -37,26 +55,12 @@ def delete(request: Request, run: str, checkpoints: bool) -> Json:
     if checkpoints or not (inside and own.is_dir() and any(own.iterdir())):
         hidden = found.path.with_name(f".{found.id}")
         found.path.rename(hidden)
-        _remove(hidden)
+        files.remove(hidden)
         return {"kept": None if inside else fixed}
     found.add_event("deleted", None, by=request.user)
     holder = found.path / own.relative_to(os.path.realpath(found.path)).parts[0]
     for path in set(found.path.iterdir()) - {holder, found.record_file, found.events_folder, found.attempts_folder}:
-        _remove(path)
+        files.remove(path)
     for attempt in found.attempts():
         attempt.log.unlink(missing_ok=True)
     return {"kept": fixed or str(found.checkpoints)}
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink() or not path.is_dir():
-        path.unlink()
-        return
-    try:
-        shutil.rmtree(path)
-    except PermissionError:  # programs leave read-only folders behind
-        for parent, folders, _ in os.walk(path):
-            for folder in (Path(parent, name) for name in folders):
-                if not folder.is_symlink():
-                    folder.chmod(0o700)
-        shutil.rmtree(path)

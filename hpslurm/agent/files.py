@@ -1,6 +1,7 @@
 """Files as a stream of messages, in either direction: code going up, results coming down."""
 
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,3 +78,17 @@ class Destination:
 def stamp(path: Path, entry: Json) -> None:
     path.chmod(entry["mode"] | 0o600)
     os.utime(path, (entry["mtime"], entry["mtime"]))
+
+
+def remove(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+        return
+    try:
+        shutil.rmtree(path)
+    except PermissionError:  # programs leave read-only folders behind
+        for parent, folders, _ in os.walk(path):
+            for folder in (Path(parent, name) for name in folders):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+        shutil.rmtree(path)

@@ -24,13 +24,14 @@ class LogReader:
         self,
         run: RunDir,
         attempt: int | None,
+        after: int,
         rank: int | None,
         node: str | None,
         tail: int | None,
         offsets: dict[str, int],
     ) -> None:
         self.run = run
-        self.attempt = attempt
+        self.attempt, self._after = attempt, after
         self.offsets = {int(number): offset for number, offset in offsets.items()}
         self._filter = None
         self._check(rank, node)
@@ -53,7 +54,11 @@ class LogReader:
             raise InputError(f"Run {self.run.id} did not run on {node}. Its nodes are {', '.join(names)}.")
 
     def _files(self, final: bool) -> list[tuple[int, Path]]:
-        logs = [(each.number, each.log) for each in self.run.attempts() if self.attempt in (None, each.number)]
+        logs = [
+            (each.number, each.log)
+            for each in self.run.attempts()[self._after :]
+            if self.attempt in (None, each.number)
+        ]
         return logs or ([(BATCH_LOG, self.run.batch_log)] if final else [])
 
     def _matching(self, lines: bytes) -> bytes:

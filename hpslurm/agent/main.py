@@ -19,6 +19,9 @@ OPERATIONS = {
     "submit": "submit",
     "settle": "submit",
     "rehearse": "submit",
+    "stored_job": "resume",
+    "resume": "resume",
+    "explain": "explain",
     "status": "status",
     "list_runs": "status",
     "watch": "watch",
@@ -33,7 +36,7 @@ OPERATIONS = {
     "tunnel": "tunnel",
 }
 # These hand the agent's environment on to the user's programs.
-_LOGGED_IN = ("submit", "rehearse", "execute")
+_LOGGED_IN = ("submit", "resume", "rehearse", "execute")
 
 
 class Request:

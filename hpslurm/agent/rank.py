@@ -33,12 +33,16 @@ def send(kind: str, texts: list[bytes]) -> None:
         fcntl.lockf(1, fcntl.LOCK_UN)
 
 
-def relay(process: subprocess.Popen[bytes]) -> None:
+def crash_marker() -> str:
+    return "{HPSLURM_RUN_DIR}/steps/{HPSLURM_TAG}-{HPSLURM_ATTEMPT}.crashed-{HPSLURM_TASK}".format_map(os.environ)
+
+
+def relay(process: subprocess.Popen[bytes], signals: list[int]) -> None:
     assert process.stdout
-    rest, shown, deadline = b"", 0.0, float("inf")
+    rest, shown, deadline, doomed = b"", 0.0, float("inf"), float("inf")
     # A process that the program leaves behind may hold the pipe open for ever.
     while time.monotonic() < deadline:
-        if select.select([process.stdout], [], [], 0.5)[0]:
+        if select.select([process.stdout], [], [], 0.25)[0]:
             chunk = os.read(process.stdout.fileno(), 1 << 16)
             if not chunk:
                 break
@@ -47,6 +51,11 @@ def relay(process: subprocess.Popen[bytes]) -> None:
             if is_progress_bar or len(rest) > LONGEST_LINE_BYTES:
                 lines, rest, shown = [*lines, rest], b"", time.monotonic()
             send(f"line {RANK}", [line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines])
+        # After a crash on this node, a rank that catches SIGTERM would wait for its dead peer in the next collective.
+        if signal.SIGTERM in signals and doomed == float("inf") and os.path.exists(crash_marker()):
+            doomed = time.monotonic() + 1
+        if time.monotonic() > doomed:
+            process.kill()
         if process.poll() is not None:
             deadline = min(deadline, time.monotonic() + 1)
     if rest:
@@ -56,8 +65,8 @@ def relay(process: subprocess.Popen[bytes]) -> None:
 def main() -> int:
     signals: list[int] = []
     # Slurm and torchrun signal the program too; it is enough to outlive it.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda number, _: signals.append(number))
+    for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ABRT"):
+        signal.signal(getattr(signal, f"SIG{name}"), lambda number, _: signals.append(number))
     program = [os.environ.pop(f"HPSLURM_WORD_{index}") for index in range(int(os.environ.pop("HPSLURM_WORDS")))]
     if program[0] in ("python", "python3"):
         program[0] = sys.executable
@@ -69,9 +78,12 @@ def main() -> int:
         send(f"line {RANK}", [os.fsencode(f"cannot run {program[0]}: {error.strerror}")])
         status = 127
     else:
-        relay(process)
+        relay(process, signals)
         status = process.wait()
     code = status if status >= 0 else 128 - status
+    if code and signal.SIGTERM not in signals:
+        with contextlib.suppress(OSError), open(crash_marker(), "w"):
+            pass
     send("rank", [f"{os.environ['HPSLURM_TASK']} {RANK} {code} {int(signal.SIGTERM in signals)}".encode()])
     return code
 

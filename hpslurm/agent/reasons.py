@@ -40,6 +40,7 @@ STOPS = {
     "preempted": ("failed", "preempted by another job"),
     "node_failure": ("failed", "one of its nodes failed"),
     "signal": ("failed", "stopped by a signal from outside"),
+    "hang": ("failed", "hung, with no output or heartbeat for its hang_timeout"),
     "requeued": ("interrupted", "requeued by Slurm"),
 }
 

@@ -23,7 +23,7 @@ def list_results(request: Request, run: str | None, paths: list[str], checkpoint
             )
         entries += _walk(found, name)
     if not paths:
-        entries += [*_walk(found, found.outputs.name), *_written_beside_the_code(found)]
+        entries += [*_walk(found, found.outputs.name), *written_beside_the_code(found)]
         for path in (found.script, found.job_file, *(attempt.log for attempt in found.attempts())):
             entries += _walk(found, str(path.relative_to(found.path)))
     if checkpoints:
@@ -67,7 +67,7 @@ def _walk(run: RunDir, name: str) -> Iterator[Json]:
         yield from _walk(run, f"{name}/{child}")
 
 
-def _written_beside_the_code(run: RunDir) -> Iterator[Json]:
+def written_beside_the_code(run: RunDir) -> Iterator[Json]:
     """Many programs save into their working directory."""
     if not run.shipped_list.exists():
         return

@@ -16,7 +16,7 @@ ENDED_STATES = {
 # Inherited from a surrounding job, these would change what a command prints or what a new job gets.
 _INHERITED = re.compile(
     r"(SLURMD?|SBATCH|SRUN|SALLOC|SQUEUE|SINFO|SCANCEL|SCONTROL|PMIX?|TORCHELASTIC)_.*"
-    r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
+    r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES|HPSLURM_PREDECESSOR"
 )
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",

@@ -4,11 +4,12 @@ import contextlib
 import os
 import time
 from collections import defaultdict
+from itertools import zip_longest
 
 from . import hostlist, reasons, slurm
 from .errors import HpslurmError
 from .slurm import QueuedJob
-from .store import RunDir
+from .store import RunDir, as_text
 from .wire import Json
 
 ALIVE = ("pending", "running")
@@ -36,6 +37,10 @@ class Queue:
         return sorted({*self._by_comment.get(run.token, ()), *relabelled})
 
 
+def _is_final(attempt: Json) -> bool:
+    return attempt.get("state") in _VERDICTS and not attempt.get("then")
+
+
 class History:
     """What is known of one run at one moment."""
 
@@ -53,7 +58,7 @@ class History:
         if job.state in _WAITING:
             return True
         # A job that has given its verdict is only being cleaned up.
-        return job.state not in slurm.ENDED_STATES and self.latest.get(job.own_id, {}).get("state") not in _VERDICTS
+        return job.state not in slurm.ENDED_STATES and not _is_final(self.latest.get(job.own_id, {}))
 
     def event(self, kind: str, job_id: int | None = None) -> Json | None:
         matches = (each for each in self.events if each["kind"] == kind and job_id in (None, each["job_id"]))
@@ -62,11 +67,16 @@ class History:
     @property
     def job_id(self) -> int | None:
         """The newest job that counts. One that gave way to a living job made no attempt, and does not."""
-        if self.live_jobs:
+        # A successor, or a job from `resume`, that has made no attempt yet.
+        waiting = [each for each in self.events if self.attempts and each.get("after_attempt") == len(self.attempts)]
+        newest = max(waiting, key=lambda event: event["time"], default=None)
+        if self.live_jobs and not (newest and newest.get("predecessor") == self.live_jobs[0].job_id):
             return self.live_jobs[0].job_id
         if self.attempts:
-            return int(self.attempts[-1]["job_id"])
-        return min(self.job_ids, default=None)
+            return int((newest or self.attempts[-1])["job_id"])
+        return max((each["job_id"] for each in self.events if each["kind"] == "submitted"), default=None) or min(
+            self.job_ids, default=None
+        )
 
     def running_attempts(self) -> list[Json]:
         started = [self.latest.get(job.own_id) for job in self.live_jobs if job.state not in _WAITING]
@@ -77,7 +87,10 @@ def describe(run: RunDir, queue: Queue) -> Json:
     record = run.record
     history = History(run, queue)
     verdict = _while_alive(history) if history.live_jobs else _after_the_end(history)
-    attempts = [_settled(attempt, history, verdict["state"]) for attempt in history.attempts]
+    attempts: list[Json] = [
+        _settled(attempt, history, verdict["state"]) | {"saved_at": _saved_at(attempt, following)}
+        for attempt, following in zip_longest(history.attempts, history.attempts[1:])
+    ]
     return {
         "run": run.id,
         "name": record["name"],
@@ -90,6 +103,9 @@ def describe(run: RunDir, queue: Queue) -> Json:
         "request": record["request"],
         "submitted_by": record["submitted_by"],
         "submitted_at": record["submitted_at"],
+        "resumed_at": max(
+            (each["time"] for each in history.events if each["kind"] == "submitted" and "by" in each), default=None
+        ),
         "started_at": attempts[0]["started_at"] if attempts else None,
         "ended_at": attempts[-1]["ended_at"] if attempts and not history.live_jobs else None,
         "commit": record["commit"],
@@ -113,7 +129,8 @@ def _while_alive(history: History) -> Json:
     else:
         reason = "suspended by Slurm" if started[0].state in ("SUSPENDED", "STOPPED") else ""
     nodes = [name for job in started for name in hostlist.expand(job.nodes)]
-    return {"state": "running", "reason": reason or None, "nodes": nodes}
+    warnings = [text for attempt in history.running_attempts() for text in attempt.get("warnings", {}).values()]
+    return {"state": "running", "reason": reason or None, "nodes": nodes, "warnings": warnings}
 
 
 def _after_the_end(history: History) -> Json:
@@ -126,9 +143,11 @@ def _after_the_end(history: History) -> Json:
 
 
 def _verdict_of(attempt: Json, history: History) -> Json:
-    if attempt["state"] in _VERDICTS:
-        return {key: attempt[key] for key in ("state", "reason", "exit_code")}
-    if attempt["stop"] not in (None, "requeued"):  # killed before it could finish its record
+    if _is_final(attempt):
+        return {key: attempt.get(key) for key in ("state", "reason", "exit_code", "cause", "decision")}
+    if attempt["stop"] not in (None, "requeued") and not attempt.get(
+        "then"
+    ):  # killed before it could finish its record
         state, reason = reasons.STOPS[attempt["stop"]]
         return {"state": state, "reason": reason}
     return _without_a_record(history, attempt)
@@ -180,4 +199,12 @@ def _settled(attempt: Json, history: History, run_state: str) -> Json:
     if attempt["state"] != "running" or attempt in history.running_attempts():
         return attempt
     is_last = history.latest[attempt["own_id"]] is attempt and attempt["job_id"] == history.job_id
-    return attempt | {"state": run_state if is_last and run_state not in ALIVE else "interrupted"}
+    lost: Json = {"state": run_state if is_last and run_state not in ALIVE else "interrupted"}
+    with contextlib.suppress(OSError):
+        lost["ended_at"] = as_text(history.run.attempt(attempt["number"]).log.stat().st_mtime)
+    return attempt | lost | {"reason": "it left no result, as when its first node is lost"}
+
+
+def _saved_at(attempt: Json, following: Json | None) -> str | None:
+    after = attempt.get("checkpoints_at_end") or (following or {}).get("checkpoints")
+    return after["saved_at"] if after and after["mark"] != attempt.get("checkpoints", {}).get("mark") else None

@@ -79,6 +79,8 @@ hpslurm_on_exit() {
   set +e
   trap : TERM
   hpslurm_tell "$hpslurm_stage" "$status" "$hpslurm_signalled"
+  # srun kills all tasks once one has failed. First the others get a moment to fail too, or to finish their stacks.
+  ((status == 0 || hpslurm_signalled || SLURM_STEP_NUM_TASKS == 1)) || hpslurm_sleep 0.7
   hpslurm_end_leftovers
   exit "$status"
 }
@@ -86,7 +88,7 @@ hpslurm_on_exit() {
 # A descriptor of its own, as 'setup' may redirect the standard output.
 exec {hpslurm_output}>&1
 trap hpslurm_on_term TERM
-trap : USR1 USR2
+trap : USR1 USR2 ABRT
 trap hpslurm_on_exit EXIT
 
 # Print a port that nothing on this node listens on. Each job starts its search at another one.
@@ -168,6 +170,7 @@ launch() {
   local hpslurm_status
   type -t -- "$1" >/dev/null ||
     hpslurm_fail "$1 was not found on this node. Name its environment in the job file ('python: {venv: PATH}'), or install it (torchrun comes with 'pip install torch')."
+  export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$HPSLURM_RUN_DIR/support/python # for hpslurm.training
   hpslurm_stage=program
   trap hpslurm_on_term TERM
   set +e

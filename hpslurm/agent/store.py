@@ -18,7 +18,11 @@ FORMAT = 1
 
 
 def now() -> str:
-    seconds, fraction = divmod(time.time(), 1)
+    return as_text(time.time())
+
+
+def as_text(moment: float) -> str:
+    seconds, fraction = divmod(moment, 1)
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{int(fraction * 1e6):06d}Z"
 
 
@@ -85,6 +89,8 @@ class AttemptDir:
     record_file = _Entry("attempt.json")
     log = _Entry("log")
     stop_file = _Entry("stop")
+    heartbeat = _Entry("heartbeat")  # hpslurm.training touches these two
+    stopped_early = _Entry("stopped-early")
 
     @property
     def number(self) -> int:
@@ -106,6 +112,7 @@ class RunDir:
     checkpoints = _Entry("checkpoints")
     support = _Entry("support")
     steps = _Entry("steps")
+    earlier = _Entry("earlier")
     attempts_folder = _Entry("attempts")
     events_folder = _Entry("events")
 
@@ -118,6 +125,9 @@ class RunDir:
     def is_deleted(self) -> bool:
         """Only its checkpoints and records are left."""
         return (self.events_folder / "deleted-0.json").exists()
+
+    def is_cancelled(self, job_id: int) -> bool:
+        return f"cancelled-{job_id}.json" in names_in(self.events_folder)  # a listing makes NFS look again
 
     @cached_property
     def record(self) -> Json:

@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 
 from . import slurm, upload
-from .errors import HpslurmError, InputError, UnreachableError
+from .errors import InputError
 from .lookup import Candidates
 from .main import Request
+from .queueing import NotQueuedError, sbatch_once
 from .state import Queue, describe
 from .store import FORMAT, Root, RunDir, now, write_json, write_text
 from .wire import Json
@@ -18,14 +19,14 @@ from .wire import Json
 _INSTALLATION = Path(__file__).parent.parent
 
 
-class _MistakeError(Exception):
+class MistakeError(Exception):
     """A key of the job, its problem and the fix. The client adds the file and line."""
 
 
 def submit(request: Request, run: str, record: Json, job: Json, script: str, code: list[Json], secrets: Json) -> Json:
     try:
-        warnings, after = _check_paths(record), _earlier_runs(request, record["after"])
-    except _MistakeError as mistake:
+        warnings, after = check_paths(record), _earlier_runs(request, record["after"])
+    except MistakeError as mistake:
         return {"mistake": mistake.args}
     record = {"format": FORMAT, "submitted_by": request.user, "submitted_at": now(), **record}
     record |= {"after": [status["run"] for status in after], "secrets": sorted(secrets)}
@@ -35,7 +36,7 @@ def submit(request: Request, run: str, record: Json, job: Json, script: str, cod
     draft, final = RunDir(request.root.uploads / run), request.root.run(run)
     draft.path.mkdir()
     try:
-        _lay_out(draft, request.root)
+        lay_out(draft, request.root)
         upload.receive(request, draft, record, code)
         write_json(draft.job_file, job)
         write_text(draft.script, script)
@@ -46,38 +47,49 @@ def submit(request: Request, run: str, record: Json, job: Json, script: str, cod
         raise
 
     try:
-        job_id = _sbatch(request, final, _dependency(after), secrets)
+        job_id = sbatch_once(final, _dependency(after), secrets)
     except slurm.CommandFailedError as refusal:
         upload.set_aside(request, final)
         return {"refusal": str(refusal)}
+    except NotQueuedError:
+        upload.set_aside(request, final)  # without its directory, a job that Slurm accepts even later ends at once
+        raise
     final.add_event("submitted", job_id)
-    queued = slurm.QueuedJob(job_id, job_id, "PENDING", "None", "", "", str(final.path), final.token)
-    return {"status": describe(final, Queue([queued])), "warnings": warnings}
+    return {"status": queued(final, job_id), "warnings": warnings}
 
 
-def settle(request: Request, run: str) -> Json | None:
-    """After a connection was lost in `submit`, whose agent may be at work still: the run's status, or None for good."""
-    upload.set_aside(request, RunDir(request.root.uploads / run))
+def queued(run: RunDir, job_id: int) -> Json:
+    """The status of a run whose job sbatch has just taken, without asking Slurm."""
+    return describe(run, Queue([slurm.QueuedJob(job_id, job_id, "PENDING", "None", "", "", str(run.path), run.token)]))
+
+
+def settle(request: Request, run: str, draft: str, earlier_job: int | None) -> Json | None:
+    """After a connection was lost in `submit` or `resume`, whose agent may be at work still.
+
+    The run's status if it has a new job, else None for good.
+    """
+    if upload.set_aside(request, RunDir(request.root.uploads / draft)):
+        return None
     final = request.root.run(run)
     deadline = time.monotonic() + slurm.TIMEOUT_SECONDS + 15
     with contextlib.suppress(FileNotFoundError):
         while final.path.is_dir() and time.monotonic() < deadline:
             status = describe(final, Queue.load())
-            if status["job_id"]:
-                final.add_event("submitted", status["job_id"])
+            if status["job_id"] not in (None, earlier_job):
                 return status
             request.pause(0.5)
-    upload.set_aside(request, final)
+    if draft == run:
+        upload.set_aside(request, final)
     return None
 
 
 def rehearse(request: Request, record: Json, script: str) -> Json:
     """Ask Slurm whether it would take the script. Nothing is written."""
     try:
-        warnings, options = _check_paths(record), _dependency(_earlier_runs(request, record["after"]))
+        warnings, options = check_paths(record), _dependency(_earlier_runs(request, record["after"]))
         sbatch = slurm.start("sbatch", "--test-only", *options, piped=True)
         _, answer = slurm.finish(sbatch, script.encode(errors="surrogateescape"))
-    except _MistakeError as mistake:
+    except MistakeError as mistake:
         return {"mistake": mistake.args}
     except slurm.CommandFailedError as refusal:
         return {"refusal": str(refusal)}
@@ -87,11 +99,11 @@ def rehearse(request: Request, record: Json, script: str) -> Json:
     return {"start": forecast and forecast[1], "nodes": forecast and forecast[2], "warnings": warnings}
 
 
-def _check_paths(record: Json) -> list[tuple[str, str, str]]:
+def check_paths(record: Json) -> list[tuple[str, str, str]]:
     """Refuse a missing working directory. Only warn of a missing venv, which compute nodes may still have."""
     if record["workdir"] and not os.path.isdir(record["workdir"]) and not record["container"]:
         problem = f"{record['workdir']} is not a folder on the cluster."
-        raise _MistakeError("workdir", problem, "Correct it, or use 'code' to ship a folder.")
+        raise MistakeError("workdir", problem, "Correct it, or use 'code' to ship a folder.")
     if record["venv"] and not record["container"] and not os.path.isfile(record["venv"] + "/bin/activate"):
         return [("python.venv", f"{record['venv']}/bin/activate is not on the head node.", "Check the path.")]
     return []
@@ -104,11 +116,11 @@ def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
     try:
         earlier = [describe(candidates.for_reading(name), candidates.queue) for name in names]
     except InputError as error:
-        raise _MistakeError("after", str(error), "") from None
+        raise MistakeError("after", str(error), "") from None
     for status in earlier:
         if status["state"] not in ("pending", "running", "succeeded"):
             problem = f"run {status['run']} is {status['state']}, so this job would never start."
-            raise _MistakeError("after", problem, "Submit that run again first, or take it out of 'after'.")
+            raise MistakeError("after", problem, "Submit that run again first, or take it out of 'after'.")
     return earlier
 
 
@@ -118,13 +130,16 @@ def _dependency(earlier: list[Json]) -> list[str]:
     return ["--dependency=afterok:" + ":".join(unfinished), "--kill-on-invalid-dep=yes"] if unfinished else []
 
 
-def _lay_out(run: RunDir, root: Root) -> None:
+def lay_out(run: RunDir, root: Root) -> None:
     folders = (run.code, run.outputs, run.checkpoints, run.support, run.steps, run.attempts_folder, run.events_folder)
     for folder in folders:
         folder.mkdir()
     # Copies, because a container sees the run directory and nothing else of ours.
-    for name in ("step.sh", "rank.py"):
+    for name in ("step.sh", "rank.py", "checks.sh", "pairs.py"):
         shutil.copyfile(Path(__file__).with_name(name), run.support / name)
+    # With no __init__.py, so that an installed hpslurm wins over it.
+    (run.support / "python/hpslurm").mkdir(parents=True)
+    shutil.copyfile(_INSTALLATION / "training.py", run.support / "python/hpslurm/training.py")
     (run.support / "agent").symlink_to(os.path.relpath(share_agent(root), run.support))
 
 
@@ -141,29 +156,3 @@ def share_agent(root: Root) -> Path:
             if not shared.is_dir():  # else another submit was quicker
                 raise
     return shared
-
-
-def _sbatch(request: Request, run: RunDir, options: list[str], secrets: dict[str, str]) -> int:
-    """sbatch can fail and still have queued the job. So it is never repeated; the queue is searched instead."""
-    try:
-        answer, messages = slurm.finish(
-            slurm.start("sbatch", "--parsable", *options, str(run.script), variables=secrets)
-        )
-        if ids := re.findall(r"^(\d+)(?:;\S+)?$", answer, re.MULTILINE):
-            return int(ids[-1])
-        trouble = f"sbatch gave no job id: {(answer + messages).strip()!r}."
-    except UnreachableError as error:
-        trouble = str(error)
-    try:
-        for delay in (0, 1, 2):
-            time.sleep(delay)
-            if found := Queue.load().jobs_of(run, set()):
-                return found[0].job_id
-    except HpslurmError:
-        raise UnreachableError(
-            f"{trouble} The job may have been queued. "
-            f"Before you submit again, see 'hpslurm status {run.id}' once Slurm answers."
-        ) from None
-    # Without its directory, a job that Slurm accepts even later ends at once.
-    upload.set_aside(request, run)
-    raise UnreachableError(f"{trouble} No job was queued, so it is safe to submit again.")

@@ -1,168 +1,177 @@
-"""Runs a job's srun on the batch host: keeps the log, introduces the tasks to each other, gives the verdict.
+"""Runs on the batch host: starts the job's srun, gives each attempt its verdict, and decides what follows.
 
-Tasks speak to it through their standard output, which works from inside any container. A message is a
-line with this supervisor's random tag; step.sh and rank.py write them.
+Nothing is restarted inside the step, so that HyperPod sees every failure first.
 """
 
 import os
-import re
 import select
 import signal
-import subprocess
 import sys
-import zlib
 from pathlib import Path
 
-from . import slurm
-from .attempt import Attempt, Exit, Task
+from . import handover, reasons
+from .attempt import Attempt
 from .errors import HpslurmError
+from .notify import Notifier
+from .own_job import OwnJob
 from .state import unmet_dependency
-from .step_output import Unlabeller, as_last_drawn
+from .step import Step
 from .store import RunDir
+from .task_output import TaskOutput, secret_hider
+from .wire import Json
 
-_SHORTEST_SECRET = 4  # hiding every "1" would ruin a log and hide nothing
-# Slurm writes these into a task's own output.
-_FROM_SLURM = re.compile(rb"slurmstepd\S*: |(\[\S+\] )?error: \*\*\* STEP ")
+_DIAGNOSED_BYTES = 8 << 20  # of the log's end; a restart must not wait for gigabytes to be read
 
 
 class Supervisor:
     def __init__(self, run: RunDir) -> None:
-        self.run = run
-        self.attempt = Attempt(run)
-        self._tag = os.urandom(6).hex()
-        self._marker = b"\x1e" + self._tag.encode() + b" "
-        self._secrets = _secret_pattern(run.record["secrets"])
-        self._tasks_are_ranks = run.record["launcher"] in ("srun", "none")
-        self._lines: list[bytes] = []
-
-    def supervise(self, command: list[str]) -> int:
-        wakeup, alarm = os.pipe()
+        self._run = run
+        self._settings = run.record.get("resume") or {}
+        self._job = OwnJob(self._settings.get("grace"))
+        self._hide_secrets = secret_hider(run.record["secrets"])
+        self._notifier = Notifier(run, self._hide_secrets)
+        self._signals, alarm = os.pipe()
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
+
+    def supervise(self, command: list[str]) -> int:
+        if why := handover.why_to_leave(self._run, self._job.job_id):
+            raise HpslurmError(f"Job {self._job.job_id} leaves, as {why}.")
+        self._job.refresh()
+        submitted = self._job.details.get("SubmitTime", "")
+        self._attempt = Attempt(self._run, handover.predecessor(), int(submitted) if submitted.isdecimal() else None)
+        try:
+            return self._attempts(command)
+        finally:
+            self._notifier.finish()
+
+    def _attempts(self, command: list[str]) -> int:
         if obstacle := self._obstacle():
-            self.attempt.end("failed", None, obstacle)
-            return 1
-        srun = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=os.environ | {"HPSLURM_TAG": self._tag, "HPSLURM_FIRST_PORT": str(self._first_port())},
-            start_new_session=True,  # srun answers a TERM by killing its tasks, with no time to save
-        )
-        assert srun.stdout
-        output, pipe, chunk = Unlabeller(), srun.stdout.fileno(), b"-"
-        while chunk:
-            ready = select.select([pipe, wakeup], [], [])[0]
-            if wakeup in ready:
-                self._on_signals(os.read(wakeup, 64))
-            if pipe in ready:
-                chunk = os.read(pipe, 1 << 16)
-                for task, line in output.feed(chunk):
-                    self._on_line(task, line)
-                self._flush()
-        return self._conclude(srun.wait())
+            self._attempt.conclude("failed", None, obstacle)
+            return self._end_run("")
+        self._tell_if_requeued()
+        while True:
+            output = TaskOutput(self._attempt, self._on_rerun, self._hide_secrets)
+            self._conclude(Step(self._job, output, self._signals, self._tell).run(command))
+            action, why = self._what_follows()
+            if action is None:
+                return self._end_run(why)
+            self._attempt.end(action, why)
+            self._tell("restarted", f"goes on after attempt {self._attempt.folder.number}: {self._story()}; {why}")
+            if action == "successor":
+                return 1  # not 0, or a job of another user that waits for this one to succeed would start
+            self._attempt = Attempt(self._run)
+
+    def _tell(self, event: str, text: str) -> None:
+        self._notifier.tell(event, text, self._attempt.record)
 
     def _obstacle(self) -> str | None:
-        if missing := [name for name in self.run.record["secrets"] if name not in os.environ]:
+        if missing := [name for name in self._run.record["secrets"] if name not in os.environ]:
             return f"the secret {missing[0]} is not in the job's environment; export it before calling sbatch"
-        if earlier := unmet_dependency(self.run):
+        if earlier := unmet_dependency(self._run):
             return f"run {earlier}, which it comes after, has not succeeded"
         return None
 
-    def _first_port(self) -> int:
-        """Differs between jobs and between clusters on one machine, and is below the ports that Linux hands out."""
-        cluster = zlib.crc32(os.fsencode(os.environ.get("SLURM_CONF", "")))
-        return 20000 + (int(self.attempt.record["own_id"]) + cluster) % 9000
+    def _tell_if_requeued(self) -> None:
+        """By the new supervisor, as the old one may have died with its node."""
+        if int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+            self._tell("restarted", f"goes on as attempt {self._attempt.folder.number}: Slurm requeued it")
 
-    def _on_signals(self, numbers: bytes) -> None:
-        if signal.SIGTERM in numbers or not self.attempt.record["stop"]:
-            self.attempt.ask_to_stop(self._why_slurm_stops() or self.attempt.record["stop"] or "signal")
+    def _on_rerun(self) -> Attempt:
+        stop = self._attempt.record["stop"]
+        self._attempt.conclude("interrupted", None, "its step was run again, as HyperPod does after a hardware fault")
+        self._attempt.end()
+        self._attempt = Attempt(self._run)
+        if stop in ("cancelled", "time_limit"):
+            self._attempt.ask_to_stop(stop)
+        self._tell("restarted", f"goes on as attempt {self._attempt.folder.number}: HyperPod ran its step again")
+        return self._attempt
 
-    def _why_slurm_stops(self) -> str | None:
-        """The job's state is COMPLETING whatever the cause, so the cause is read from other fields."""
-        job = slurm.job_details(self.attempt.record["own_id"])
-        state = job.get("JobState", "RUNNING")
-        if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
-            return "requeued"
-        if job.get("Reason") == "TimeLimit" or state == "TIMEOUT":
-            return "time_limit"
-        if job.get("PreemptTime", "None") != "None":
-            return "preempted"
-        if job.get("Reason") == "NodeDown" or state == "NODE_FAIL":
-            return "node_failure"
-        return "cancelled" if state in ("COMPLETING", "CANCELLED") else None
-
-    def _on_line(self, task: int | None, line: bytes) -> None:
-        text, marker, message = line.partition(self._marker)
-        if text or not marker:
-            self._log(task, task if self._tasks_are_ranks else None, text)
-        if not marker:
-            return
-        kind, _, rest = message.partition(b" ")
-        if kind == b"line":
-            rank, _, text = rest.partition(b" ")
-            self._log(task, int(rank), text)
-            return
-        self._flush()
-        try:
-            self._on_message(kind.decode(), *rest.decode().split(" "))
-        except (TypeError, ValueError):  # another process wrote into the middle of it
-            self._log(task, None, message)
-
-    def _on_message(self, kind: str, task_number: str, *details: str) -> None:
-        number = int(task_number)
-        if kind == "join":
-            step, count, node, port = details
-            if self.attempt.step not in (None, step):
-                self.attempt.end("interrupted", None, "its step was run again, as HyperPod does after a hardware fault")
-                self.attempt = Attempt(self.run)
-            self.attempt.admit(step, number, int(count), Task(node, port))
-            return
-        node = self.attempt.tasks[number].node
-        if kind == "rank":
-            rank, code, signalled = map(int, details)
-            self.attempt.rank_exits[rank] = Exit(f"rank {rank} on {node}", code, bool(signalled), rank)
-        else:
-            code, signalled = map(int, details)
-            program = f"rank {number}" if self._tasks_are_ranks else self.run.record["launcher"]
-            if kind == "task":
-                own_rank = number if self._tasks_are_ranks else None
-                self.attempt.task_exits[number] = Exit(f"{program} on {node}", code, bool(signalled), own_rank)
-            elif number not in self.attempt.task_exits:  # the node's script left before the program
-                who = f"{kind} on {node}" + ("" if code else " left before the program began, which counts as having")
-                self.attempt.task_exits[number] = Exit(who, code or 1, bool(signalled))
-
-    def _log(self, task: int | None, rank: int | None, text: bytes) -> None:
-        if task is None or _FROM_SLURM.match(text):
-            source = "slurm"
-        elif known := self.attempt.tasks.get(task):
-            source = known.node if rank is None else f"{known.node} rank {rank}"
-        else:
-            source = f"task-{task}"
-        if self._secrets:
-            text = self._secrets.sub(b"***", text)
-        self._lines.append(b"[%s] %s\n" % (source.encode(), as_last_drawn(text)))
-
-    def _flush(self) -> None:
-        self.attempt.write(b"".join(self._lines))
-        self._lines.clear()
-
-    def _conclude(self, srun_status: int) -> int:
+    def _conclude(self, srun_status: int) -> None:
         """Tasks that save and exit 0 when told to stop make srun return 0, so Slurm is always asked."""
-        why = self._why_slurm_stops() or self.attempt.record["stop"]
-        self.attempt.record["stop"] = why or ("signal" if self.attempt.was_signalled else None)
-        state, exit_code, reason = self.attempt.outcome(srun_status if srun_status >= 0 else 128 - srun_status)
-        self.attempt.end(state, exit_code, reason)
-        return 0 if state == "succeeded" else exit_code or 1
+        attempt = self._attempt
+        why = self._job.why_it_stops()
+        if attempt.record["stop"] == "cancelled":
+            why = "cancelled"  # whatever else befell it while it saved
+        attempt.record["stop"] = why or attempt.record["stop"] or ("signal" if attempt.was_signalled else None)
+        state, exit_code, reason = attempt.outcome(srun_status)
+        if state == "failed" and not why:
+            # A restart needs the controller, and it may know a better reason for the failure.
+            while not self._job.refresh() and not select.select([self._signals], [], [], 5)[0]:
+                pass
+            if why := "cancelled" if self._run.is_cancelled(self._job.job_id) else self._job.why_it_stops():
+                attempt.record["stop"] = why
+                state, exit_code, reason = attempt.outcome(srun_status)
+        attempt.conclude(state, exit_code, reason)
+        if state == "failed":
+            self._diagnose()
 
+    def _diagnose(self) -> None:
+        from . import diagnosis, explain, policy
 
-def _secret_pattern(names: list[str]) -> re.Pattern[bytes] | None:
-    lines = {line.strip() for name in names for line in os.fsencode(os.environ.get(name, "")).splitlines()}
-    hidden = sorted((line for line in lines if len(line) >= _SHORTEST_SECRET), key=len, reverse=True)
-    return re.compile(b"|".join(map(re.escape, hidden))) if hidden else None
+        attempt, record = self._attempt, self._attempt.record
+        with attempt.folder.log.open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _DIAGNOSED_BYTES))
+            cause = record["cause"] = diagnosis.diagnose(log, explain.known_of(self._run, record))["cause"]
+        cause["evidence"] = cause["evidence"] or record["reason"]
+        if not record["stop"] and not cause.get("is_victim"):
+            attempt.name_culprit(cause["rank"])
+        record["blamed"] = policy.blame(cause, attempt.failures(), self._run.record["nodes"])
+
+    def _chain(self) -> list[Json]:
+        """The attempts since a person last started the run, each with whether it made progress."""
+        own = self._attempt.record
+        earlier = [
+            each
+            for each in self._run.attempt_records()
+            if each.get("chain") == own["chain"] and each["number"] < own["number"]
+            if not self._job.is_array or each["own_id"] == own["own_id"]
+        ]
+        chain = [*earlier, own]
+        # From the next attempt's first look, as one whose node died recorded no end.
+        marks = [each["checkpoints"]["mark"] for each in chain] + [own["checkpoints_at_end"]["mark"]]
+        return [each | {"progress": marks[at] != marks[at + 1]} for at, each in enumerate(chain)]
+
+    def _what_follows(self) -> tuple[str | None, str]:
+        record = self._attempt.record
+        if record["state"] != "failed":
+            return None, ""
+        from . import policy
+
+        obstacle = ""
+        for action, why, bad_node in policy.decide(self._chain(), self._settings):
+            if action != "successor":
+                return action, obstacle + why
+            if self._job.is_array:
+                continue
+            try:
+                successor = handover.hand_over(self._run, record, self._job.details, bad_node)
+            except HpslurmError as error:
+                what = f"node {bad_node} seems at fault, but there is no substitute" if bad_node else "no new job"
+                obstacle = f"{what} ({str(error).splitlines()[-1]}); "
+                continue
+            if record["stop"] in ("time_limit", "preempted"):
+                record["state"] = "interrupted"
+            return action, f"{why} (job {successor})"
+        return None, obstacle
+
+    def _story(self) -> str:
+        record = self._attempt.record
+        cause = record.get("cause")
+        has_news = cause and cause["kind"] != "unknown" and record["stop"] in (None, "hang")
+        return str(record["reason"]) + (f". {cause['summary']}: {cause['evidence']}" if cause and has_news else "")
+
+    def _end_run(self, why: str) -> int:
+        record = self._attempt.record
+        self._attempt.end(None, why.removesuffix("; "))
+        if record["state"] != reasons.STOPS["requeued"][0]:
+            story = f": {self._story()}" if record["state"] == "failed" else ""
+            self._tell(
+                "ended", f"{record['state']}{story}" + (f" ({record['decision']})" if record["decision"] else "")
+            )
+        return 0 if record["state"] == "succeeded" else record["exit_code"] or 1
 
 
 def supervise(command: list[str]) -> int:

@@ -107,13 +107,14 @@ def _copy_from(earlier: RunDir, missing: dict[int, Json], destination: files.Des
                     del missing[index]
 
 
-def set_aside(request: Request, run: RunDir) -> None:
-    """At one stroke it can no longer become a job. What came over a network is kept for the next try."""
+def set_aside(request: Request, run: RunDir) -> bool:
+    """At one stroke it can no longer become a job. What came over a network is kept for the next try, if True."""
     left = request.root.uploads / (run.id + _LEFT_OVER)
     with contextlib.suppress(FileNotFoundError):
         run.path.rename(left)
         if not request.is_remote:
             shutil.rmtree(left, ignore_errors=True)
+    return left.exists()
 
 
 def _tidy(root: Root) -> None:

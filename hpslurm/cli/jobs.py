@@ -1,9 +1,10 @@
-"""Commands that take a job file: submit, render and validate."""
+"""Commands that take a job file: submit, resume, render and validate."""
 
 import os
 import re
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,11 +16,14 @@ from .progress import TransferBar
 
 if TYPE_CHECKING:
     from ..client.cluster import Cluster
+    from ..client.run import Run
     from ..spec.job import Job
 
 app = typer.Typer()
 
 FileArgument = Annotated[str, typer.Argument(metavar="FILE", help="A job file.")]
+WaitOption = Annotated[bool, typer.Option("--wait", help="Wait, and exit with the job's result.")]
+FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Like --wait, and show the log.")]
 OfflineOption = Annotated[
     bool, typer.Option("--offline", help="Ask no cluster; assume HyperPod and the instance_type.")
 ]
@@ -33,8 +37,9 @@ def submit(
     settings: SetOption = None,
     nodes: Annotated[str | None, typer.Option(metavar="N", help="Short for --set nodes=N.")] = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Short for --set name=NAME.")] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait, and exit with the job's result.")] = False,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Like --wait, and show the log.")] = False,
+    wait: WaitOption = False,
+    follow: FollowOption = False,
+    doctor: Annotated[bool, typer.Option("--doctor", help="Check each node before the program starts.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only ask Slurm whether it would take the job.")] = False,
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
@@ -46,26 +51,59 @@ def submit(
     hpslurm submit train.yaml --set nodes=8 --set env.SEED=3
     hpslurm submit --nodes 2 -- train.py --lr 3e-4
     """
-    job = _job_from(words or [], settings or [], {"nodes": nodes, "name": name})
+    job = _job_from(words or [], settings or [], {"nodes": nodes, "name": name, "doctor": "true" if doctor else None})
     target = open_cluster(cluster)
     if dry_run:
         _dry_run(target, job, as_json)
         return
+    with _shipping() as bar:
+        run = target.submit(job, on_warning=output.warning, on_progress=bar)
+    _see_off(run, "Submitted", 0, wait, follow, as_json)
+
+
+@app.command()
+def resume(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run id, or a prefix or name that fits one run.")],
+    settings: SetOption = None,
+    update_code: Annotated[bool, typer.Option("--update-code", help="Ship the code folder as it is now.")] = False,
+    wait: WaitOption = False,
+    follow: FollowOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Continue an ended run from its checkpoints.
+
+    \b
+    hpslurm resume train --update-code --follow
+    hpslurm resume train --set time=2d --set env.LR=1e-4
+    """
+    found = open_cluster(cluster).run(run, exact=True)
+    earlier = len(found.last_status.attempts)
+    with _shipping() as bar:
+        found.resume(settings or (), update_code=update_code, on_warning=output.warning, on_progress=bar)
+    _see_off(found, "Resumed", earlier, wait, follow, as_json)
+
+
+@contextmanager
+def _shipping() -> Iterator[TransferBar]:
     try:
         with closing(TransferBar("Shipping")) as bar:
-            run = target.submit(job, on_warning=output.warning, on_progress=bar)
+            yield bar
     except KeyboardInterrupt:
         output.note("\nInterrupted. 'hpslurm list' shows whether the job was submitted.")
         raise typer.Exit(INTERRUPTED) from None
+
+
+def _see_off(run: "Run", verb: str, earlier_attempts: int, wait: bool, follow: bool, as_json: bool) -> None:
     with detachable(run.id):
         status = run.last_status
-        summary = f"Submitted {run.id} as job {status.job_id}: {status.request}."
+        summary = f"{verb} {run.id} as job {status.job_id}: {status.request}."
         if as_json:
             output.note(summary)
         else:
             print(summary, flush=True)
         if follow:
-            lines = run.logs(follow=True, on_change=report.Progress())
+            lines = run.logs(follow=True, after_attempt=earlier_attempts, on_change=report.Progress())
             report.print_lines(lines, sys.stderr if as_json else sys.stdout, promptly=True)
         elif wait and run.wait(on_change=report.Progress()).state == "failed":
             report.show_failure(run)
@@ -167,10 +205,4 @@ def validate(
         findings = plans.validate(job, None if offline else open_cluster(cluster))
     except JobError as error:
         findings = error.findings
-    if as_json:
-        output.as_json(findings)
-    else:
-        for finding in findings:
-            print(f"{output.coloured(finding.level)}: {finding}")
-    if any(finding.level == "error" for finding in findings):
-        raise typer.Exit(1)
+    report.findings(findings, as_json)

@@ -13,8 +13,9 @@ from . import common, output
 
 # Each module's commands. typer reads every command that it is given, so it gets only the module that is needed.
 MODULES = {
-    "jobs": ("submit", "render", "validate"),
+    "jobs": ("submit", "resume", "render", "validate"),
     "runs": ("list", "status", "logs", "wait", "exec", "cancel", "pull", "delete"),
+    "insight": ("diagnose", "report", "doctor"),
     "nodes": ("nodes",),
     "clusters": ("connect", "use", "disconnect", "ssh-config", "proxy"),
     "access": ("shell", "forward"),

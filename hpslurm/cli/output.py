@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _COLOURS = {
     "succeeded": "green", "ok": "green", "running": "cyan", "pending": "yellow", "warning": "yellow",
-    "failed": "red", "error": "red", "unknown": "magenta",
+    "failed": "red", "error": "red", "unknown": "magenta", "healthy": "green", "degraded": "yellow",
 }  # fmt: skip
 
 
@@ -47,7 +47,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(coloured(cell.ljust(width)) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
-def fields(rows: Iterable[tuple[str, object]]) -> None:
+def fields(rows: Iterable[tuple[str, object]], stream: TextIO | None = None) -> None:
     for label, value in rows:
         if value is not None:
-            print(f"  {label:<12}{value}")
+            print(f"  {label:<12}{value}", file=stream)

@@ -11,15 +11,18 @@ from . import output
 
 if TYPE_CHECKING:
     from ..client.run import Run
-    from ..client.values import Attempt, LogLine, Status
+    from ..client.values import Attempt, Cause, LogLine, Status
+    from ..spec.findings import Finding
 
 _LINES_SHOWN_ON_FAILURE = 15
 
 
 def span(start: datetime | None, end: datetime | None = None) -> str | None:
-    if start is None:
-        return None
-    seconds = max(0, round(((end or datetime.now(timezone.utc)) - start).total_seconds()))
+    return duration(((end or datetime.now(timezone.utc)) - start).total_seconds()) if start else None
+
+
+def duration(total: float) -> str:
+    seconds = max(0, round(total))
     minutes, hours, days = seconds // 60, seconds // 3600, seconds // 86400
     if days:
         return f"{days}d {hours % 24}h"
@@ -42,7 +45,7 @@ def _ranks(ranks: list[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
 
 
-def _attempt(attempt: "Attempt") -> str:
+def outcome(attempt: "Attempt") -> str:
     reason = f": {attempt.reason}" if attempt.reason not in (None, attempt.state) else ""
     return f"{attempt.state}, job {attempt.job_id}{reason}"
 
@@ -58,27 +61,60 @@ def show_status(status: "Status") -> None:
             ("submitted", f"{span(status.submitted_at)} ago by {status.submitted_by}"),
             ("commit", status.commit),
             *(("" if index else "nodes", node) for index, node in enumerate(nodes)),
-            *((f"attempt {each.number}", _attempt(each)) for each in status.attempts if status.attempts[1:]),
+            *((f"attempt {each.number}", outcome(each)) for each in status.attempts if status.attempts[1:]),
             ("exit code", status.exit_code),
             ("directory", status.run_dir + (" (deleted, but for its checkpoints)" if status.deleted else "")),
+            *(("warning", f"It {text}") for text in status.warnings),
+            *_explanation(status),
         ]
     )
 
 
+def cause_fields(cause: "Cause", run: str | None) -> list[tuple[str, object]]:
+    where = [f"rank {cause.rank}"] * (cause.rank is not None) + [f"node {cause.node}"] * bool(cause.node)
+    repeats = f" ({cause.repeats} times)" if cause.repeats > 1 else ""
+    evidence = cause.evidence + repeats if cause.evidence else None
+    fix = cause.fix.replace(" RUN ", f" {run or 'RUN'} ")
+    fix = fix if cause.rank is None else fix.replace("--rank N", f"--rank {cause.rank}")
+    return [("cause", cause.summary), ("where", ", ".join(where) or None), ("evidence", evidence), ("fix", fix)]
+
+
+def _explanation(status: "Status") -> list[tuple[str, object]]:
+    return [*(cause_fields(status.cause, status.run) if status.cause else ()), ("gave up", status.decision)]
+
+
+def findings(found: "list[Finding]", as_json: bool) -> None:
+    """Exits 1 if one is an error."""
+    if as_json:
+        output.as_json(found)
+    else:
+        for finding in found:
+            print(f"{output.coloured(finding.level)}: {finding}")
+    if any(finding.level == "error" for finding in found):
+        raise typer.Exit(1)
+
+
 class Progress:
-    """Says why a run waits, and when it starts, each once."""
+    """Says why a run waits, when it starts, and what befalls it, each once."""
 
     def __init__(self) -> None:
-        self._said: set[tuple[str, str]] = set()
+        self._state: tuple[str, str] | None = None
+        self._said: set[str] | None = None
 
     def __call__(self, status: "Status") -> None:
-        news = (status.state, (status.reason or "").partition(";")[0])
-        if status.is_alive and news not in self._said:
-            self._said = {news}
-            output.note(
-                f"{status.run} {output.coloured(status.state, sys.stderr)}"
-                + (f": {status.reason}" if status.reason else "")
-            )
+        earlier = status.attempts if status.is_alive else status.attempts[:-1]
+        past = [f"attempt {each.number} {outcome(each)}" for each in earlier if each.ended_at]
+        said = set(past) if self._said is None else self._said
+        lines = past + [f"warning: it {text}" for text in status.warnings]
+        for line in lines:
+            if line not in said:
+                output.note(line)
+        self._said = set(lines)
+        state = (status.state, (status.reason or "").partition(";")[0])
+        if status.is_alive and state != self._state:
+            self._state = state
+            reason = f": {status.reason}" if status.reason else ""
+            output.note(f"{status.run} {output.coloured(status.state, sys.stderr)}{reason}")
 
 
 def print_lines(lines: Iterable["LogLine"], stream: TextIO, *, labelled: bool = True, promptly: bool = False) -> None:
@@ -104,4 +140,5 @@ def finish(status: "Status", as_json: bool, stream: TextIO) -> NoReturn:
     else:
         sys.stdout.flush()
         print(headline(status, stream), file=stream)
+    output.fields(_explanation(status), sys.stderr if as_json else stream)
     raise typer.Exit(0 if status.state == "succeeded" else 1)

@@ -168,6 +168,7 @@ def execute(
 def cancel(
     run: ExactRunArgument,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Return before the job has stopped.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="Give it only Slurm's KillWait, not its grace.")] = False,
     yes: YesOption = False,
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
@@ -184,7 +185,7 @@ def cancel(
         output.note("It has already ended.")
     elif not yes and (has_terminal() or before.submitted_by != target.user):
         confirm(f"Cancel {found.id}, which {before.submitted_by} submitted?")
-    after = found.cancel(wait=not no_wait)
+    after = found.cancel(wait=not no_wait, at_once=now)
     if as_json:
         output.as_json(after)
     else:

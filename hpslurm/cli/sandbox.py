@@ -82,3 +82,28 @@ def down(as_json: JsonOption = False) -> None:
         status(as_json)
     else:
         print("The sandbox is down.")
+
+
+NodeArgument = Annotated[str, typer.Argument(metavar="NODE", help="A node's name, such as 127.0.0.11.")]
+
+
+@app.command("fail-node")
+def fail_node(node: NodeArgument) -> None:
+    """Take a node away as a power cut would, to rehearse a failure.
+
+    \b
+    hpslurm sandbox fail-node 127.0.0.11
+    """
+    _sandbox().fail_node(node)
+    print(f"Node {node} is down, and its processes are dead. 'hpslurm sandbox restore-node {node}' brings it back.")
+
+
+@app.command("restore-node")
+def restore_node(node: NodeArgument) -> None:
+    """Bring a failed node back.
+
+    \b
+    hpslurm sandbox restore-node 127.0.0.11
+    """
+    _sandbox().restore_node(node)
+    print(f"Node {node} is up.")

@@ -59,6 +59,7 @@ def _archive() -> tuple[str, dict[str, str]]:
     folder = Path(agent.__file__).parent
     names = sorted(name for name in os.listdir(folder) if name.endswith((".py", ".sh")))
     files = {f"hpslurm_agent/{name}": (folder / name).read_text(encoding="utf-8") for name in names}
+    files["training.py"] = folder.with_name("training.py").read_text(encoding="utf-8")
     files["__main__.py"] = _ENTRY_POINT
     return hashlib.sha256("\0".join([*files, *files.values()]).encode()).hexdigest()[:16], files
 

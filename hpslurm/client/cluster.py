@@ -11,7 +11,7 @@ from ..transport.base import Prompts
 from . import settings, target
 from .link import Link
 from .run import Run
-from .values import OnProgress, State
+from .values import OnProgress, State, Status
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
@@ -88,6 +88,18 @@ class Cluster:
         if unknown := set(wanted) - set(get_args(State)):
             raise InputError(f"{unknown.pop()!r} is not a state. The states are {', '.join(get_args(State))}.")
         return [Run(self.link, each) for each in self.link.ask("list_runs", limit=limit, states=wanted, mine=mine)]
+
+    def doctor(
+        self,
+        job: "JobLike | None" = None,
+        *,
+        nodes: int | None = None,
+        on_change: "Callable[[Status], None] | None" = None,
+    ) -> "list[Finding]":
+        """Check nodes with a job of their own: all idle ones, or `nodes`. `job` gives placement and environment."""
+        from .doctor import examine
+
+        return examine(self, job, nodes, on_change)
 
     def shell(self, command: Sequence[str] = (), *, allocate: "Job | None" = None) -> int:
         """Give this process's terminal to a shell or a command on the head node, and return its status.

@@ -17,7 +17,17 @@ from . import bootstrap
 
 T = TypeVar("T")
 
-_HARMLESS_TO_REPEAT = ("probe", "status", "list_runs", "list_results", "rehearse", "cancel", "plan_shell")
+_HARMLESS_TO_REPEAT = (
+    "probe",
+    "status",
+    "list_runs",
+    "list_results",
+    "rehearse",
+    "cancel",
+    "plan_shell",
+    "stored_job",
+    "explain",
+)
 # sshd takes no input until the command has started, so these short requests, which hold no secret, go with it.
 _SENT_WITH_THE_COMMAND = ("probe", "status", "list_runs")
 _SMALLEST_PIPE_BYTES = 4096

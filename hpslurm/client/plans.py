@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -13,16 +14,16 @@ from ..script.facts import Facts
 from ..script.plan import Plan, make_plan
 from ..script.render import render_script
 from ..script.slurm_options import salloc_options
-from ..spec import rules, words
+from ..spec import rules, units, words
 from ..spec.findings import Finding, JobError, raise_errors
 from ..spec.job import Job, slug
-from ..spec.load import FilePath, checked, load_job
+from ..spec.load import FilePath, Overrides, as_values, checked, load_job, stored
 from . import code_checks, snapshot, upload
 from .link import Link
 from .refusals import findings_in, unless_refused
 from .run import Run
 from .snapshot import Snapshot
-from .values import OnProgress
+from .values import OnProgress, Status
 
 if TYPE_CHECKING:
     from .cluster import Cluster
@@ -135,17 +136,64 @@ def submit(
         warn(note)
     answer = upload.submit(
         link,
-        result.run_id,
+        upload.Submission("submit", result.run_id, result.run_id, None),
         code,
         on_progress,
         record=_record(result.plan, code),
-        job=msgspec.to_builtins(msgspec.structs.replace(job, places={})),
+        job=as_values(job),
         script=result.script,
-        secrets={name: os.environ[name] for name in job.secrets},
+        secrets={name: os.environ[name] for name in job.secret_names()},
     )
     for finding in unless_refused(findings_in(answer, result.plan)):
         warn(finding)
     return Run(link, answer["status"])
+
+
+def resume(
+    link: Link,
+    status: Status,
+    overrides: Overrides,
+    update_code: bool,
+    on_warning: Callable[[Finding], None] | None,
+    on_progress: OnProgress | None,
+) -> Json:
+    """The new status. With no change, the stored script is submitted as it is."""
+    warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
+    values = link.ask("stored_job", run=status.run)
+    before, job = stored(values, ()), stored(values, overrides)
+    problems = [job.error("secrets", *each) for each in _missing_secrets(job)]
+    for key in ("name", "after", *("code",) * (not update_code and not job.workdir)):
+        if getattr(job, key) != getattr(before, key):
+            fix = "Add --update-code." if key == "code" else "Submit a new run."
+            problems.append(job.error(key, "cannot change when a run is resumed.", fix))
+    if (before.workdir and not job.workdir and not update_code) or (update_code and job.workdir):
+        problems.append(job.error("workdir", "a job ships code only if it has none.", "Use --update-code just then."))
+    raise_errors(problems)
+    code = snapshot.take(job) if update_code else Snapshot(Path(), [], None)
+    plan, change = None, None
+    if overrides or update_code:
+        facts = msgspec.convert(link.ask("probe"), Facts)
+        plan, notes = make_plan(job, facts)
+        notes += [*code_checks.errors(job, code), *code_checks.warnings(job, code)] if update_code else []
+        for note in raise_errors(rules.warnings(job) + notes):
+            warn(note)
+        change = {"record": _record(plan, code), "job": as_values(job), "script": render_script(plan, status.run)}
+    draft = f"{status.run}.{os.urandom(4).hex()}"
+    answer = upload.submit(
+        link,
+        upload.Submission("resume", status.run, draft, status.job_id),
+        code,
+        on_progress,
+        draft=draft,
+        change=change,
+        ships=update_code,
+        secrets={name: os.environ[name] for name in job.secret_names()},
+    )
+    if answer.get("refusal") or answer.get("mistake") or answer.get("warnings"):
+        plan = plan or make_plan(job, msgspec.convert(link.ask("probe"), Facts))[0]
+        for finding in unless_refused(findings_in(answer, plan)):
+            warn(finding)
+    return dict(answer["status"])
 
 
 def allocation(job: Job, facts: Facts) -> tuple[list[str], str]:
@@ -160,7 +208,7 @@ def _get_ready(facts: Facts, job: Job, code: Snapshot, for_real: bool) -> tuple[
         result = _prepare(job, facts, for_real=for_real)
     except JobError as error:
         raise JobError(errors + error.findings) from None
-    for name in job.secrets:
+    for name in job.secret_names():
         if len(value := os.environ.get(name, "")) >= 8 and value in result.script:
             errors.append(job.error("secrets", f"the value of {name} is also written in the job.", "Take it out."))
     raise_errors(errors)
@@ -169,7 +217,9 @@ def _get_ready(facts: Facts, job: Job, code: Snapshot, for_real: bool) -> tuple[
 
 def _missing_secrets(job: Job) -> list[tuple[str, str]]:
     return [
-        (f"{name} is not set here.", "Export it before you submit.") for name in job.secrets if not os.environ.get(name)
+        (f"{name} is not set here.", "Export it before you submit.")
+        for name in job.secret_names()
+        if not os.environ.get(name)
     ]
 
 
@@ -187,6 +237,12 @@ def _record(plan: Plan, code: Snapshot) -> Json:
         "source": str(code.folder),
         "after": job.after,
         "container": job.container is not None,
+        "efa": bool(plan.instance and plan.instance.efa_devices),
+        "resume": {
+            key: units.seconds(value) if key in ("hang_timeout", "warn_after", "grace") else value
+            for key, value in msgspec.to_builtins(job.resume).items()
+        },
+        "notify": msgspec.to_builtins(job.notify),
         **{key: plan.path(path) if path else None for key, path in paths.items()},
     }
 

@@ -5,14 +5,19 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import msgspec
 
 from ..agent.errors import HpslurmError, InputError
 from ..agent.wire import Json, Message
 from .link import Link, relay
-from .values import Deleted, Executed, LogLine, OnProgress, Pulled, Status
+from .values import Deleted, Diagnosis, Executed, LogLine, OnProgress, Pulled, Status
+
+if TYPE_CHECKING:
+    from ..spec.findings import Finding
+    from ..spec.load import Overrides
+    from .timeline import Report
 
 _PATIENCE_SECONDS, _PATIENCE_WHILE_WAITING_SECONDS = 60, 12 * 3600  # with a connection that has dropped
 _LOG_LINE = re.compile(r"\[([^ \]]+)(?: rank (\d+))?\] (.*)", re.DOTALL)
@@ -54,13 +59,21 @@ class Run:
         rank: int | None = None,
         node: str | None = None,
         attempt: int | None = None,
+        after_attempt: int = 0,
         on_change: Callable[[Status], None] | None = None,
     ) -> Iterator[LogLine]:
         """The lines of all attempts, in order. With `follow`, until the run ends."""
         for name, number in (("tail", tail), ("rank", rank), ("attempt", attempt)):
             if number is not None and (not isinstance(number, int) or (name == "tail" and number < 0)):
                 raise InputError(f"{name} is {number!r}. Give a whole number, 0 or more.")
-        logs: Json = {"tail": tail, "rank": rank, "node": node, "attempt": attempt, "offsets": {}}
+        logs: Json = {
+            "tail": tail,
+            "rank": rank,
+            "node": node,
+            "attempt": attempt,
+            "after": after_attempt,
+            "offsets": {},
+        }
         blocks = self._watch(logs, None, on_change) if follow else self._read(logs)
         for header, lines in blocks:
             for line in lines.decode(errors="replace").split("\n")[:-1]:
@@ -163,10 +176,33 @@ class Run:
                 return last.number
         return None
 
-    def cancel(self, *, wait: bool = True) -> Status:
-        """The program gets SIGTERM, and Slurm's KillWait to save. A run that has ended stays as it is."""
-        status = self._seen(self._link.ask("cancel", run=self.id))
+    def cancel(self, *, wait: bool = True, at_once: bool = False) -> Status:
+        """The program gets `resume.grace` to save, or with `at_once` Slurm's KillWait. An ended run stays as it is."""
+        status = self._seen(self._link.ask("cancel", run=self.id, at_once=at_once))
         return self.wait() if wait and status.is_alive else status
+
+    def resume(
+        self,
+        overrides: "Overrides" = (),
+        *,
+        update_code: bool = False,
+        on_warning: "Callable[[Finding], None] | None" = None,
+        on_progress: OnProgress | None = None,
+    ) -> Status:
+        """Start an ended run again, with its checkpoints. `overrides` change its job, as for `load_job`."""
+        from .plans import resume
+
+        return self._seen(resume(self._link, self.status(), overrides, update_code, on_warning, on_progress))
+
+    def diagnose(self, *, attempt: int | None = None, ranks: int | None = None) -> Diagnosis:
+        """Of the newest attempt, or another. The log is read on the cluster."""
+        return msgspec.convert(self._link.ask("explain", run=self.id, attempt=attempt, ranks=ranks), Diagnosis)
+
+    def report(self) -> "Report":
+        """Where the run's time went."""
+        from .timeline import report
+
+        return report(self.status())
 
     def pull(
         self,

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..agent import files
 from ..agent.errors import HpslurmError, UnreachableError
@@ -17,13 +18,22 @@ _HASH_DIGITS = 32  # 128 bits: the list of hashes is most of what a small change
 _PATIENCE_SECONDS = 60
 
 
-def submit(link: Link, run: str, code: Snapshot, on_progress: OnProgress | None, **request: object) -> Json:
+class Submission(NamedTuple):
+    operation: str  # submit or resume
+    run: str
+    draft: str  # the folder that is uploaded into
+    earlier_job: int | None
+
+
+def submit(link: Link, what: Submission, code: Snapshot, on_progress: OnProgress | None, **request: object) -> Json:
     entries = [_hashed(code, entry) for entry in code.entries] if link.transport.is_remote else code.entries
     upload = _Upload(code._replace(entries=entries), on_progress)
     try:
-        return dict(relay(link.stream("submit", upload.outbox, run=run, code=entries, **request), upload.on_message))
+        return dict(
+            relay(link.stream(what.operation, upload.outbox, run=what.run, code=entries, **request), upload.on_message)
+        )
     except ConnectionLostError:
-        if upload.withdraw() or not (status := _settle(link, run)):
+        if upload.withdraw() or not (status := _settle(link, what)):
             raise UnreachableError(
                 "The connection was lost, and no job was submitted. Submit again; what was uploaded is not sent twice."
             ) from None
@@ -42,12 +52,15 @@ def _hashed(code: Snapshot, entry: Json) -> Json:
     return entry | {"hash": digest.hexdigest()[:_HASH_DIGITS]}
 
 
-def _settle(link: Link, run: str) -> Json | None:
+def _settle(link: Link, what: Submission) -> Json | None:
     try:
-        (status,) = link.persist(lambda: iter([link.ask("settle", run=run)]), _PATIENCE_SECONDS)
+        (status,) = link.persist(
+            lambda: iter([link.ask("settle", run=what.run, draft=what.draft, earlier_job=what.earlier_job)]),
+            _PATIENCE_SECONDS,
+        )
     except HpslurmError as error:
         raise UnreachableError(
-            f"{error}\nThe job may have been submitted. Before you submit again, see 'hpslurm status {run}'."
+            f"{error}\nThe job may have been submitted. Before you submit again, see 'hpslurm status {what.run}'."
         ) from None
     return status and dict(status)
 

@@ -15,8 +15,28 @@ class NodeRanks(Struct):
     ranks: list[int]
 
 
+class Cause(Struct, kw_only=True):
+    """`retry` says whether running it again can help: `yes`, `no`, or `elsewhere` for on other nodes."""
+
+    kind: str
+    summary: str
+    fix: str
+    evidence: str
+    rank: int | None = None
+    node: str | None = None
+    repeats: int = 1
+    retry: str = "yes"
+
+
+class Diagnosis(Struct, kw_only=True):
+    verdict: Literal["failed", "degraded", "healthy", "unknown"]
+    cause: Cause | None
+    run: str | None = None
+    attempt: int | None = None
+
+
 class Attempt(Struct, kw_only=True):
-    """One start of the program. `interrupted` means that Slurm or HyperPod started it again."""
+    """One start of the program. `interrupted` means that it lost its nodes or its time, and the run went on."""
 
     number: int
     job_id: int
@@ -26,6 +46,12 @@ class Attempt(Struct, kw_only=True):
     failed_rank: int | None = None
     nodes: list[NodeRanks] = []
     master: str | None = None
+    chain: int | None = None  # the job that a person started, from which this attempt follows
+    cause: Cause | None = None
+    decision: str | None = None  # what hpslurm did next, or why it did nothing
+    queued_at: datetime | None = None  # only for the first in its allocation
+    first_output_at: datetime | None = None
+    saved_at: datetime | None = None  # of the newest checkpoint, if it wrote one and did not succeed
     started_at: datetime | None = None
     ended_at: datetime | None = None
 
@@ -38,11 +64,15 @@ class Status(Struct, kw_only=True):
     state: State
     exit_code: int | None = None
     reason: str | None = None
+    cause: Cause | None = None
+    decision: str | None = None
+    warnings: list[str] = []
     attempts: list[Attempt] = []
     nodes: list[str] = []
     request: str = ""
     submitted_by: str = ""
     submitted_at: datetime | None = None
+    resumed_at: datetime | None = None
     started_at: datetime | None = None
     ended_at: datetime | None = None
     commit: str | None = None

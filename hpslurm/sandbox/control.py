@@ -95,6 +95,31 @@ class Sandbox:
             with self._turn():
                 self._stop()
 
+    def fail_node(self, name: str) -> None:
+        """As if it had lost power: its processes die with no time to save, and Slurm requeues their jobs."""
+        from .processes import on_node, send
+
+        variables = self._with_node(name)
+        victims = on_node(variables["SLURM_CONF"], name)
+        send(victims, signal.SIGSTOP)  # so that none acts on Slurm's SIGTERM, and Slurm sees no job end by itself
+        try:
+            _update_node(variables, name, "state=down", "reason=hpslurm sandbox fail-node")
+        finally:
+            send(victims, signal.SIGKILL)
+
+    def restore_node(self, name: str) -> None:
+        from ..agent.slurm import CommandFailedError
+
+        with suppress(CommandFailedError):  # it was not down
+            _update_node(self._with_node(name), name, "state=resume")
+
+    def _with_node(self, name: str) -> dict[str, str]:
+        from .config import node_names
+
+        if name not in (names := node_names(self.shape()["nodes"])):
+            raise InputError(f"The sandbox has no node {name!r}. Its nodes are {', '.join(names)}.")
+        return self.variables()
+
     def retire_if_unused(self, seconds: float) -> bool:
         """For the keeper. Once this says yes, a command that comes along starts a new sandbox."""
         with suppress(BlockingIOError), self._turn(wait=False):
@@ -181,6 +206,12 @@ def _checked(shape: Json) -> Json:
         "instance_type": shape["instance_type"] or None,
         "slurm_conf": list(filter(None, shape["slurm_conf"])),
     }
+
+
+def _update_node(variables: dict[str, str], name: str, *settings: str) -> None:
+    from ..agent import slurm
+
+    slurm.finish(slurm.start("scontrol", "update", f"nodename={name}", *settings, variables=variables))
 
 
 def _has_jobs(running: Json) -> bool:

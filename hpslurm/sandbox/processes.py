@@ -25,9 +25,15 @@ def _read_all(name: str) -> Iterator[tuple[int, bytes]]:
             yield int(entry), Path("/proc", entry, name).read_bytes()
 
 
-def _kill(pid: int) -> None:
-    with contextlib.suppress(OSError):
-        os.kill(pid, signal.SIGKILL)
+def on_node(slurm_conf: str, name: str) -> list[int]:
+    marks = {os.fsencode(f"SLURM_CONF={slurm_conf}"), os.fsencode(f"SLURMD_NODENAME={name}")}
+    return [pid for pid, environment in _read_all("environ") if marks <= set(environment.split(b"\0"))]
+
+
+def send(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
 
 
 def end_descendants() -> None:
@@ -36,7 +42,7 @@ def end_descendants() -> None:
         while True:
             for pid, stat in _read_all("stat"):
                 if int(stat.rpartition(b")")[2].split()[1]) == os.getpid():
-                    _kill(pid)
+                    send([pid], signal.SIGKILL)
             os.wait()
 
 
@@ -46,8 +52,8 @@ def end_leftovers(folder: Path) -> None:
     for pid, environment in _read_all("environ"):
         variables = environment.split(b"\0")
         if conf in variables and any(each.startswith(b"SLURMD_NODENAME=") for each in variables):
-            _kill(pid)
+            send([pid], signal.SIGKILL)
     for pid, name in _read_all("comm"):
         with contextlib.suppress(OSError):
             if name == b"slurmstepd\n" and Path(os.readlink(f"/proc/{pid}/cwd")).is_relative_to(folder):
-                _kill(pid)
+                send([pid], signal.SIGKILL)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..spec import units
 from .plan import Plan
 
 
@@ -24,6 +25,7 @@ def _hides_gpus(plan: Plan) -> bool:
 
 _SETTINGS = (
     Setting("PYTHONUNBUFFERED", "1", "keeps the last lines before a crash", lambda plan: True),
+    Setting("PYTHONFAULTHANDLER", "1", "prints the stack at a crash or a hang", lambda plan: True),
     Setting(
         "OMP_NUM_THREADS",
         "1",
@@ -47,6 +49,9 @@ _SETTINGS = (
 
 def defaults(plan: Plan) -> list[Setting]:
     settings = [setting for setting in _SETTINGS if setting.applies(plan)]
+    if plan.launcher in ("torchrun", "accelerate"):
+        grace = f"{units.seconds(plan.job.resume.grace or '2m'):.0f}"
+        settings.append(Setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", grace, "time to save after SIGTERM", bool))
     if _hides_gpus(plan):
         visible = ",".join(map(str, range(plan.gpus)))
         settings.append(Setting("CUDA_VISIBLE_DEVICES", visible, "Slurm does not limit the GPUs", _hides_gpus))

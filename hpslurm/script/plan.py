@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
     @property
     def auto_resume(self) -> bool:
-        return self.facts.auto_resume and self.exclusive
+        return self.facts.auto_resume and self.exclusive and self.job.resume.auto_resume is not False
 
     def path(self, text: str) -> str:
         return rules.cluster_path(text, self.facts.user, self.facts.home)
@@ -134,7 +134,12 @@ def _cluster_findings(plan: Plan) -> Iterator[Finding]:
         yield job.error("container", problem, "Have Pyxis installed, or use 'python' instead.")
     if job.memory and plan.memory_mib is None:
         yield job.warning("memory", "this cluster does not schedule memory, so it is not asked for.")
-    if facts.auto_resume and not plan.exclusive:
+    if job.resume.auto_resume and not facts.auto_resume:
+        yield job.warning("resume.auto_resume", "this cluster's srun has no --auto-resume, so it is left out.")
+    limit = units.minutes(job.time) if job.time else plan.placement.default_minutes
+    if job.resume.grace and units.seconds(job.resume.grace) > limit * 30:
+        yield job.warning("resume.grace", "is over half the time limit, and is cut to that at the limit.")
+    if facts.auto_resume and not plan.exclusive and job.resume.auto_resume is not False:
         problem = "HyperPod's auto-resume needs whole nodes, so it is left out."
         yield job.warning("exclusive", problem, "Set 'exclusive: true' to have it.")
     if job.topology and not facts.topology:

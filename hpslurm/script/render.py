@@ -69,12 +69,30 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
         "run_dir": run_dir,
         "directives": slurm_options.directives(plan, run_dir, run_id),
         "srun": quoting.wrapped(slurm_options.srun_lines(plan, run_dir, workdir), "    "),
+        "checks": node_checks(plan),
         "defaults": environment.defaults(plan),
         "exports": _exports(job.env),
         "required": _to_be_checked(arguments, set(job.env)),
         "command": quoting.wrapped(launchers.command_lines(plan), "    "),
         "bash": {key: text and quoting.here_document(text, f"END_OF_{key.upper()}") for key, text in texts.items()},
     }
+
+
+def node_checks(plan: Plan) -> list[str]:
+    """What checks.sh should find on a node."""
+    instance = plan.instance
+    program = words.command_words(plan.job.command or [])
+    values = {
+        "gpus": plan.gpus,
+        "neuron_cores": plan.neuron_cores,
+        "efa": instance.efa_devices if instance else 0,
+        "python": "torch"
+        if plan.launcher in ("torchrun", "accelerate")
+        else "any"
+        if program and words.runs_python(program)
+        else "none",
+    }
+    return [f"{name}={value}" for name, value in values.items()]
 
 
 def _to_be_checked(given: list[Word], exported: set[str]) -> list[str]:

@@ -18,6 +18,7 @@ NODE_VARIABLES = (
     "PROCESSES_PER_NODE", "HPSLURM_HOSTS", "HPSLURM_RUN_DIR", "HPSLURM_OUTPUT_DIR", "HPSLURM_CHECKPOINT_DIR",
     "HPSLURM_ATTEMPT", "HPSLURM_STOP_FILE",
 )  # fmt: skip
+EVENTS = ("ended", "restarted", "stalled", "degraded")
 
 
 class Python(Struct, kw_only=True, omit_defaults=True):
@@ -33,6 +34,26 @@ class Container(Struct, kw_only=True, omit_defaults=True):
     image: str = ""
     mounts: list[str] = []
     pull: Literal["missing", "always"] = "missing"
+
+
+class Resume(Struct, kw_only=True, omit_defaults=True):
+    """How a run recovers; see docs/recovery.md. Times are written as 90s, 10m or 2h."""
+
+    max_restarts: Annotated[int, Meta(ge=0, le=1000)] = 3
+    hang_timeout: str | None = None
+    warn_after: str = "30m"
+    on_time_limit: Literal["stop", "continue"] = "stop"
+    grace: str | None = None
+    auto_resume: bool | None = None
+
+
+class Notify(Struct, kw_only=True, omit_defaults=True):
+    """Whom to tell. A `webhook` written as $NAME is a secret. Without `events`, all are told."""
+
+    webhook: str | None = None
+    sns: str | None = None
+    command: str | None = None
+    events: list[str] = []
 
 
 class Job(Struct, kw_only=True, omit_defaults=True):
@@ -73,6 +94,10 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     workdir: str | None = None
     checkpoint_dir: str | None = None
 
+    resume: Resume = field(default_factory=Resume)
+    notify: Notify | None = None
+    doctor: bool = False
+
     sbatch: Words = []
     srun: Words = []
     launcher_args: Words = []
@@ -81,6 +106,10 @@ class Job(Struct, kw_only=True, omit_defaults=True):
 
     # Not a key: where each key was written, for messages. The entry "" is the file itself.
     places: dict[str, str] = field(default_factory=dict)
+
+    def secret_names(self) -> list[str]:
+        webhook = (self.notify and self.notify.webhook) or ""
+        return list(dict.fromkeys([*self.secrets, *[webhook.strip("${}")] * webhook.startswith("$")]))
 
     def error(self, key: str, problem: str, fix: str) -> Finding:
         return self._finding("error", key, problem, fix)

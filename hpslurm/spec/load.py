@@ -13,7 +13,7 @@ from . import document, rules
 from .convert import Converter, fields_of, key_name
 from .document import Node, Pairs
 from .findings import BadValueError, Finding, JobError, raise_errors, shown
-from .job import Container, Job, Python
+from .job import Container, Job, Notify, Python, Resume
 from .text import read_text
 
 FilePath = str | os.PathLike[str]
@@ -53,10 +53,21 @@ def assemble(path: FilePath | None, *overrides: Node) -> Job:
     return layers.job()
 
 
+def as_values(job: Job) -> dict[str, Any]:
+    """As a run stores it."""
+    values = msgspec.to_builtins(msgspec.structs.replace(job, places={}), enc_hook=str)
+    return {key: value for key, value in values.items() if value != {}}
+
+
+def stored(values: dict[str, Any], overrides: Overrides) -> Job:
+    """The job of an earlier run, with changes."""
+    return assemble(None, document.from_python(values, "the run's job"), *override_layers(overrides))
+
+
 def checked(job: Job) -> Job:
     """A job that a program built or changed gets the same checks as a file."""
     layers = _Layers()
-    values = msgspec.to_builtins(msgspec.structs.replace(job, places={}), enc_hook=str)
+    values = as_values(job)
     layers.add(document.from_python(values, job.places.get("", "")), Path(), [])
     layers.converter.places = job.places
     return layers.job()
@@ -75,7 +86,13 @@ def _setting(text: str) -> Node:
         raise InputError(f"--set {shown(text)} is not KEY=VALUE. Write, for example, --set nodes=4.")
     if key_name(key).startswith("env."):
         return _nested(key, Node(value, place))
-    if value.startswith(("[", "{")) and key_name(key) not in ("script", "setup", "before", "constraint"):
+    if value.startswith(("[", "{")) and key_name(key) not in (
+        "script",
+        "setup",
+        "before",
+        "constraint",
+        "notify.command",
+    ):
         return _nested(key, document.parse(value, place))
     return _nested(key, Node(value or "null", place, bare=True))
 
@@ -102,7 +119,7 @@ class _Layers:
                 self.values.pop(_ALTERNATIVES[key], None)
             if key in ("code", "template") and value:
                 value = os.path.abspath(folder / os.path.expanduser(value))
-            elif key in ("env", "container") and value:
+            elif key in ("env", "container", "resume", "notify") and value:
                 value = (self.values.get(key) or {}) | value
             elif key in _SINGLE_WORDS and value:
                 value = value.strip()
@@ -122,7 +139,7 @@ class _Layers:
 
     def job(self) -> Job:
         values = _given(self.values)
-        for key, struct in (("python", Python), ("container", Container)):
+        for key, struct in (("python", Python), ("container", Container), ("resume", Resume), ("notify", Notify)):
             if key in values:
                 values[key] = struct(**_given(values[key]))
         job = Job(**values, places=self.converter.places)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..agent import hostlist
 from . import instances, options, units, words
 from .findings import BadValueError, Finding, closest, shown
-from .job import NODE_VARIABLES, Job, Launcher
+from .job import EVENTS, NODE_VARIABLES, Job, Launcher
 from .words import Word
 
 _BASH_VARIABLES = re.compile(
@@ -43,7 +43,7 @@ def cluster_path(text: str, user: str, home: str) -> str:
 
 def errors(job: Job, unreadable: set[str]) -> list[Finding]:
     """The keys in `unreadable` have been reported, and that the job lacks them is no second mistake."""
-    found = [*_values(job), *_program(job), *_variables(job), *_missing(job, unreadable)]
+    found = [*_values(job), *_program(job), *_variables(job), *_missing(job, unreadable), *_notices(job, unreadable)]
     if not {"command", "env", "srun", "launcher_args", "launcher_prefix"} & {each.check for each in found}:
         found += [*_launcher(job), *_references(job)]
     return found
@@ -67,6 +67,11 @@ def _one_line(text: str) -> None:
 def _time(text: str) -> None:
     if not (0 < (minutes := units.minutes(text)) <= 10 * 365 * 24 * 60 or minutes == units.UNLIMITED):
         raise BadValueError(f"{shown(text)} is no time, or over ten years.", "Write 12h, or unlimited.")
+
+
+def _some_time(text: str) -> None:
+    if units.seconds(text) < 1:
+        raise BadValueError(f"{shown(text)} is less than a second.", "Write a time such as 10m, or remove the line.")
 
 
 def _node_list(text: str) -> None:
@@ -106,6 +111,8 @@ def _values(job: Job) -> Iterator[Finding]:
     tasks = [(key, check, getattr(job, key)) for key, check in checks.items()]
     tasks += [(f"exclude.{index}", _node_list, text) for index, text in enumerate(job.exclude)]
     tasks += [(f"env.{name}", words.parse, text) for name, text in job.env.items()]
+    tasks += [(f"resume.{key}", _some_time, getattr(job.resume, key)) for key in ("hang_timeout", "warn_after")]
+    tasks += [("resume.grace", units.seconds, job.resume.grace)]
     if job.python:
         tasks += [("python.venv", _absolute_path, job.python.venv)]
         tasks += [("python.conda", lambda text: cluster_path(text, "user", "/home"), job.python.conda)]
@@ -165,7 +172,7 @@ def _variables(job: Job) -> Iterator[Finding]:
 
 
 def _references(job: Job) -> Iterator[Finding]:
-    secret = set(job.secrets)
+    secret = set(job.secret_names())
     for name, text in job.env.items():
         if secret.intersection(words.variables(words.parse(text))):
             secret.add(name)
@@ -195,6 +202,22 @@ def _missing(job: Job, unreadable: set[str]) -> Iterator[Finding]:
         yield job.error("container", "has no 'image'.", "Add one, or remove 'container'.")
 
 
+def _notices(job: Job, unreadable: set[str]) -> Iterator[Finding]:
+    if not (notify := job.notify):
+        return
+    if not (notify.webhook or notify.sns or notify.command or any(key.startswith("notify.") for key in unreadable)):
+        yield job.error("notify", "names nobody to tell.", "Add 'webhook', 'sns' or 'command'.")
+    name = words.NAME.pattern
+    if notify.webhook and not re.fullmatch(rf"https?://[!-~]+|\${name}|\$\{{{name}\}}", notify.webhook):
+        yield job.error("notify.webhook", "is neither a URL nor a variable.", "Write $SLACK_WEBHOOK, and export that.")
+    if notify.sns and not re.fullmatch(r"arn:[\w-]+:sns:[a-z\d-]+:\d{12}:[\w-]+", notify.sns):
+        fix = "Write arn:aws:sns:REGION:ACCOUNT:TOPIC, of a standard topic."
+        yield job.error("notify.sns", f"{shown(notify.sns)} is not a topic's ARN.", fix)
+    for index, event in enumerate(notify.events):
+        if event not in EVENTS:
+            yield job.error(f"notify.events.{index}", f"{shown(event)} is not an event.", f"Use {', '.join(EVENTS)}.")
+
+
 def _likely_slips(job: Job) -> Iterator[Finding]:
     if job.time and re.fullmatch(r"\d+:\d+", job.time):
         meaning = units.time_in_words(units.minutes(job.time))
@@ -222,6 +245,9 @@ def _likely_slips(job: Job) -> Iterator[Finding]:
     for name, text in job.env.items():
         if re.search("(^|:)~/", text):
             yield job.warning(f"env.{name}", "no shell expands its ~.", "Write $HOME.")
+    if job.notify and job.notify.webhook and job.notify.webhook.startswith("https:"):
+        problem = "anyone who has this URL can post to it, and it will be stored with the run."
+        yield job.warning("notify.webhook", problem, "Write $SLACK_WEBHOOK, and export that.")
     if job.instance_type and not instances.find(job.instance_type):
         near = closest(instances.full_name(job.instance_type), instances.table())
         fix = (f"Did you mean {near}? If not, set" if near else "Set") + " gpus_per_node, and EFA variables in 'env'."

@@ -21,6 +21,21 @@ UNLIMITED = math.inf
 
 def minutes(text: str) -> float:
     """Rounded up, as Slurm does."""
+    total = _seconds(text)
+    return total if total == UNLIMITED else math.ceil(round(total) / 60)
+
+
+def seconds(text: str) -> float:
+    """For the short times that hpslurm keeps itself. A bare number means minutes to Slurm, and seconds to most."""
+    if re.fullmatch(r"[\d.]+(:\d+)?", text) and text != "0":
+        number = text.partition(":")[0]
+        raise BadValueError(f"{shown(text)} has no unit.", f"Write {number}s or {number}m.")
+    if (total := _seconds(text)) > 365 * 86400:
+        raise BadValueError(f"{shown(text)} is over a year.", "Write a time such as 10m, or remove the line.")
+    return total
+
+
+def _seconds(text: str) -> float:
     lower = text.lower()
     if lower in ("unlimited", "infinite"):
         return UNLIMITED
@@ -31,7 +46,7 @@ def minutes(text: str) -> float:
         pieces = re.findall(_PIECE, lower)
     else:
         raise BadValueError(f"{shown(text)} is not a duration.", "Write 90m, 12h, 2d, 12:00:00 or 2-12:00:00.")
-    return math.ceil(round(sum(float(number) * _SECONDS[unit[0]] for number, unit in pieces)) / 60)
+    return sum(float(number) * _SECONDS[unit[0]] for number, unit in pieces)
 
 
 def slurm_time(total: float) -> str:

@@ -28,11 +28,13 @@ on_each_node() {
   export NNODES=2 GPUS_PER_NODE=8 PROCESSES_PER_NODE=8 WORLD_SIZE=16
 
   export PYTHONUNBUFFERED=1  # keeps the last lines before a crash
+  export PYTHONFAULTHANDLER=1  # prints the stack at a crash or a hang
   export OMP_NUM_THREADS=1  # torchrun's own default, without its warning
   export NCCL_DEBUG=INFO  # shows which network NCCL uses
   export NCCL_SOCKET_IFNAME=^docker,lo,veth  # these reach no other node
   export FI_PROVIDER=efa
   export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
+  export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120  # time to save after SIGTERM
   cd "$HPSLURM_RUN_DIR/code"
 
   launch_ranks torchrun --nnodes="$NNODES" --nproc-per-node="$PROCESSES_PER_NODE" --max-restarts=0 \
@@ -52,7 +54,7 @@ script=$HPSLURM_RUN_DIR/steps/job-$SLURM_JOB_ID.sbatch
 cp "$0" "$script"
 mkdir -p "$HPSLURM_CHECKPOINT_DIR"
 
-# The supervisor keeps each attempt's log and result.
+# The supervisor keeps each attempt's log and result, and runs srun again after a crash or a hang.
 exec /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" supervise \
   srun --auto-resume=1 --kill-on-bad-exit=1 --wait=0 --label --export=ALL \
     --nodes=2 --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --distribution=block \

@@ -36,6 +36,7 @@ on_each_node() {
   export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE=$PROCESSES_PER_NODE
 
   export PYTHONUNBUFFERED=1  # keeps the last lines before a crash
+  export PYTHONFAULTHANDLER=1  # prints the stack at a crash or a hang
   export NCCL_SOCKET_IFNAME=^docker,lo,veth  # these reach no other node
   export FI_PROVIDER=efa
   export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
@@ -63,7 +64,7 @@ fi
 script=$HPSLURM_RUN_DIR/steps/job-$SLURM_JOB_ID.sbatch
 cp "$0" "$script"
 
-# The supervisor keeps each attempt's log and result.
+# The supervisor keeps each attempt's log and result, and runs srun again after a crash or a hang.
 exec /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" supervise \
   srun --auto-resume=1 --kill-on-bad-exit=1 --wait=0 --label --export=ALL \
     --nodes=4 --ntasks-per-node=4 --cpus-per-task=$((SLURM_CPUS_ON_NODE / 4)) --distribution=block \

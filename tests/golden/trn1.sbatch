@@ -30,11 +30,13 @@ on_each_node() {
   export NNODES=4 GPUS_PER_NODE=0 PROCESSES_PER_NODE=32 WORLD_SIZE=128
 
   export PYTHONUNBUFFERED=1  # keeps the last lines before a crash
+  export PYTHONFAULTHANDLER=1  # prints the stack at a crash or a hang
   export OMP_NUM_THREADS=1  # torchrun's own default, without its warning
   export FI_PROVIDER=efa
   export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
   export FI_EFA_USE_DEVICE_RDMA=1
   export FI_EFA_FORK_SAFE=1
+  export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120  # time to save after SIGTERM
   cd "$HPSLURM_RUN_DIR/code"
 
   launch_ranks neuron_parallel_compile \
@@ -54,7 +56,7 @@ fi
 script=$HPSLURM_RUN_DIR/steps/job-$SLURM_JOB_ID.sbatch
 cp "$0" "$script"
 
-# The supervisor keeps each attempt's log and result.
+# The supervisor keeps each attempt's log and result, and runs srun again after a crash or a hang.
 exec /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" supervise \
   srun --auto-resume=1 --kill-on-bad-exit=1 --wait=0 --label --export=ALL \
     --nodes=4 --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --distribution=block \

@@ -1,0 +1,55 @@
+"""Diagnose a run where its log lies."""
+
+import io
+from typing import IO
+
+from . import diagnosis
+from .diagnosis import Known
+from .errors import InputError
+from .lookup import Candidates
+from .main import Request
+from .state import describe
+from .store import RunDir
+from .wire import Json
+
+
+def known_of(run: RunDir, attempt: Json) -> Known:
+    record = run.record
+    return Known(
+        state=attempt.get("state"),
+        stop=attempt.get("stop"),
+        exit_code=attempt.get("exit_code"),
+        rank=attempt.get("failed_rank"),
+        node=attempt.get("failed_node"),
+        failed_ranks=tuple(attempt.get("failed_ranks", ())),
+        ranks=record["ranks"] if record["launcher"] != "none" else None,
+        nodes=record["nodes"],
+        has_efa=record.get("efa"),
+    )
+
+
+def _log(run: RunDir, number: int | None) -> IO[bytes]:
+    try:
+        return (run.attempt(number).log if number else run.batch_log).open("rb")
+    except FileNotFoundError:
+        return io.BytesIO()
+
+
+def explain(request: Request, run: str | None, attempt: int | None, ranks: int | None) -> Json:
+    """Of the newest attempt, by default: a fault that the run got over is history."""
+    candidates = Candidates(request)
+    found = candidates.for_reading(run)
+    status = describe(found, candidates.queue)
+    attempts = {each["number"]: each for each in status["attempts"]}
+    if attempt is not None and attempt not in attempts:
+        raise InputError(f"Run {found.id} has no attempt {attempt}. It has made {len(attempts)}.")
+    failed = [number for number, each in attempts.items() if each["state"] == status["state"] == "failed"]
+    record = attempts.get(attempt or max(failed or attempts, default=0), {"state": status["state"]})
+    known = known_of(found, record)
+    if record["state"] == "interrupted" and not record.get("exit_code") and record["stop"] in (None, "requeued"):
+        known = known._replace(state="unknown")
+    with _log(found, record.get("number")) as log:
+        result = diagnosis.diagnose(log, known._replace(ranks=ranks or known.ranks))
+    if result["cause"] and not result["cause"]["evidence"]:
+        result["cause"]["evidence"] = record.get("reason") or status["reason"] or ""
+    return result | {"run": found.id, "attempt": record.get("number")}

@@ -1,0 +1,101 @@
+"""Start an ended run again, perhaps with a changed job or new code. What is replaced is kept in earlier/."""
+
+import os
+from pathlib import Path
+
+from . import files, slurm, upload
+from .errors import HpslurmError
+from .lookup import Candidates
+from .main import Request
+from .queueing import sbatch_once
+from .results import written_beside_the_code
+from .state import History
+from .store import RunDir, names_in, read_json, write_json, write_text
+from .submit import MistakeError, check_paths, lay_out, queued
+from .wire import Json
+
+_FOR_LIFE = ("format", "name", "submitted_by", "submitted_at", "after")
+
+
+def _ended(request: Request, run: str) -> RunDir:
+    candidates = Candidates(request)
+    found = candidates.exactly(run, prefer_alive=False)
+    if found.is_deleted:
+        folder = found.record["checkpoint_dir"] or found.checkpoints
+        raise HpslurmError(f"Run {found.id} was deleted. Submit its job again with --set checkpoint_dir={folder}")
+    if History(found, candidates.queue).live_jobs:
+        raise HpslurmError(f"Run {found.id} is still alive. To change it, first: hpslurm cancel {found.id}")
+    return found
+
+
+def stored_job(request: Request, run: str) -> Json:
+    return read_json(_ended(request, run).job_file)
+
+
+def resume(
+    request: Request, run: str, draft: str, secrets: Json, change: Json | None, code: list[Json], ships: bool
+) -> Json:
+    """`change` has the new `record`, `job` and `script`. Without it, the stored script is submitted as it is."""
+    found = _ended(request, run)
+    record = found.record | (change["record"] if change else {}) | {key: found.record[key] for key in _FOR_LIFE}
+    record |= {"secrets": sorted(secrets)} | ({} if ships else {key: found.record[key] for key in ("commit", "source")})
+    new = RunDir(request.root.uploads / draft)
+    try:
+        warnings = check_paths(record)
+        if change:
+            slurm.finish(
+                slurm.start("sbatch", "--test-only", piped=True), change["script"].encode(errors="surrogateescape")
+            )
+        new.path.mkdir()
+        try:
+            lay_out(new, request.root)
+            upload.receive(request, new, record, code)
+            _ended(request, run)  # the upload may have been long
+            found.earlier.mkdir(exist_ok=True)
+            spare = RunDir(new.path.rename(found.earlier / str(len(names_in(found.earlier)) + 1)))
+        except BaseException:
+            upload.set_aside(request, new)
+            raise
+        _take_over(found, spare, record, change, ships)
+        attempts = len(found.attempts())
+        job_id = sbatch_once(found, [], secrets)
+    except MistakeError as mistake:
+        return {"mistake": mistake.args}
+    except slurm.CommandFailedError as refusal:
+        return {"refusal": str(refusal)}
+    found.add_event("submitted", job_id, after_attempt=attempts, by=request.user)
+    return {"status": queued(RunDir(found.path), job_id), "warnings": warnings}
+
+
+def _swap(one: Path, other: Path) -> None:
+    between = other.with_name(f".{other.name}")
+    one.rename(between)
+    other.rename(one)
+    between.rename(other)
+
+
+def _take_over(run: RunDir, spare: RunDir, record: Json, change: Json | None, ships: bool) -> None:
+    """`spare` has the new files, and is left with the old."""
+    written = [entry["name"].removeprefix("code/") for entry in written_beside_the_code(run) if ships]
+    kept = []
+    if change:
+        write_json(spare.job_file, change["job"])
+        write_text(spare.script, change["script"])
+        write_json(spare.record_file, record)
+        kept += [run.job_file, run.script, run.record_file, run.support]
+    if ships:
+        kept += [run.code, run.shipped_list]
+    for path in kept:
+        if path.is_dir():
+            _swap(path, spare.path / path.name)
+        else:  # never absent, as a reader may come at any time
+            old = path.read_bytes()
+            (spare.path / path.name).replace(path)
+            (spare.path / path.name).write_bytes(old)
+    # Many programs keep their checkpoints in their working directory.
+    for name in written:
+        if os.path.lexists(spare.code / name) and not os.path.lexists(run.code / name):
+            (run.code / name).parent.mkdir(parents=True, exist_ok=True)
+            (spare.code / name).rename(run.code / name)
+    for path in set(spare.path.iterdir()) - {spare.path / each.name for each in kept}:
+        files.remove(path)

@@ -1,0 +1,190 @@
+"""Read a log of any size once, noting its failure markers, its tracebacks and how far training had come.
+
+Searching for some 200 markers one by one would be slow. But a log repeats itself: without their digits, a block's
+distinct lines are few, so those are searched, and only a marker that is among them is sought in the block.
+"""
+
+import re
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, NamedTuple
+
+from .log_lines import Line, parse
+from .signatures import SIGNATURES, Signature
+
+BLOCK_BYTES = 1 << 20
+_MOST_PLACES, _MOST_KEPT = 40, 2000  # for a marker in a block; in all
+_LINES_THAT_PROVE_LIFE = 3  # the other ranks may print a line or two after one has died
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
+_DIGITS = string.digits.encode()
+
+_TRACEBACK = b"traceback (most recent call last)"
+_STACK = b"current thread 0x"
+_RESTARTS = (b"retrying step. attempt number", b"[hpslurm] attempt ")
+_NETWORK = (
+    b"using network ", b"via net/", b"selected provider is", b"no eligible providers", b"any optimal provider",
+    b"aws-ofi-nccl initialization failed", b"net/plugin: no plugin found", b"using internal network plugin",
+    b"bootstrap: using", b"bootstrap : using", b" nnodes ",
+)  # fmt: skip
+_WORLD = re.compile(rb"(?:([\w.-]+):\d+:\d+ \[\d+\] )?nccl info [\w ]*comm \S+ rank (\d+) nranks (\d+) .*init complete")
+_PROGRESS_WORDS = (b"step", b"epoch", b"iter", b"loss", b"it/s", b"s/it")
+_PROGRESS = re.compile(r"^(?!  ).*(\b(step|epoch|iter|iteration)|loss)['\"]?[ :=#\[]+-?\d|\d ?(it/s|s/it)", re.I)
+_NOT_PROGRESS = re.compile(r"error|exception|==|^srun|^slurm|\bjobid\b|^attempt \d|loss['\"]?[ :=]+-?(nan|inf)\b", re.I)
+_NAN = re.compile(r"loss['\"]?[ :=]+-?(nan|inf)\b", re.I)
+_HARMLESS = re.compile(r"\w+Warning: |^\s+(File \"|raise |except )|\bif you (see|get|encounter)\b", re.I)
+
+
+class _Marker(NamedTuple):
+    text: bytes
+    pattern: re.Pattern[str]
+    signature: Signature
+
+
+def _markers() -> Iterator[_Marker]:
+    for signature in SIGNATURES:
+        for text, _, pattern in (marker.partition(" ~ ") for marker in signature.markers):
+            yield _Marker(text.encode(), re.compile(pattern, re.I), signature)
+
+
+_MARKERS = list(_markers())
+_SOUGHT = {
+    text: (bare := text.translate(None, _DIGITS), max(bare.split(), key=len))
+    for text in (
+        *(marker.text for marker in _MARKERS),
+        *_NETWORK,
+        *_RESTARTS,
+        *_PROGRESS_WORDS,
+        _TRACEBACK,
+        _STACK,
+        b" nranks ",
+    )
+}
+
+
+def signature_of(text: str) -> Signature | None:
+    lower = text.lower().encode()
+    fitting = (marker.signature for marker in _MARKERS if marker.text in lower and marker.pattern.search(text))
+    return None if _HARMLESS.search(text) else next(fitting, None)
+
+
+@dataclass
+class Hit:
+    signature: Signature
+    line: Line
+    offset: int  # of its latest appearance
+    repeats: int = 1
+
+
+@dataclass
+class Scan:
+    """Offsets count bytes. What lies before `history_ends` was survived, or belongs to an earlier attempt."""
+
+    hits: dict[tuple[object, ...], Hit] = field(default_factory=dict)
+    tracebacks: list[int] = field(default_factory=list)
+    stacks: list[int] = field(default_factory=list)
+    network: dict[tuple[str | None, bytes], Line] = field(default_factory=dict)
+    worlds: set[tuple[bytes, bool, int]] = field(default_factory=set)  # host, whether of rank 0, nranks
+    progress: list[int] = field(default_factory=list)
+    nans: list[tuple[int, Line]] = field(default_factory=list)
+    restarted_at: int = -1
+    size: int = 0
+
+    @property
+    def history_ends(self) -> int:
+        return max(self.restarted_at, self.progress[0] if len(self.progress) == _LINES_THAT_PROVE_LIFE else -1)
+
+
+def scan(file: IO[bytes], most_bytes: float = float("inf")) -> Scan:
+    """From the file's present position."""
+    found = Scan(size=file.tell())
+    end = found.size + most_bytes
+    while found.size < end and (block := file.read(BLOCK_BYTES)):
+        block += file.readline(BLOCK_BYTES)
+        _Block(block, found).note()
+        found.size += len(block)
+    return found
+
+
+class _Block:
+    def __init__(self, data: bytes, found: Scan) -> None:
+        self._data, self._found = data, found
+        self._lower = data.translate(_LOWER)
+        self._distinct = b"\n".join(set(self._lower.translate(None, _DIGITS).split(b"\n")))
+        # Where lines do not repeat, words still do.
+        is_varied = len(self._distinct) > BLOCK_BYTES // 32
+        words = b" ".join(set(self._distinct.split())) if is_varied else self._distinct
+        self._present = {text for text, (bare, word) in _SOUGHT.items() if word in words and bare in self._distinct}
+
+    def _line_at(self, place: int) -> tuple[int, Line]:
+        start, end = self._lower.rfind(b"\n", 0, place) + 1, self._lower.find(b"\n", place)
+        end = len(self._lower) if end < 0 else end
+        raw = self._data[start:end] if place - start < 1000 else self._data[place - 200 : end]
+        return self._found.size + start, parse(raw)
+
+    def _lines(self, text: bytes, first: int = _MOST_PLACES, last: int = 4) -> Iterator[tuple[int, Line]]:
+        """The first and the last few that hold `text`, in order."""
+        if text not in self._present:
+            return
+        places: list[int] = []
+        place, end = -1, len(self._lower)
+        while len(places) < first and (place := self._lower.find(text, place + 1)) >= 0:
+            places.append(place)
+        for _ in range(last if len(places) == first else 0):
+            if (end := self._lower.rfind(text, place + 1, end)) < 0:
+                break
+            places.append(end)
+        yield from dict(map(self._line_at, sorted(places))).items()
+
+    def note(self) -> None:
+        found = self._found
+        self._note_progress()
+        for text in _RESTARTS:
+            for offset, line in self._lines(text):
+                if re.search(r"Retrying step|^attempt \d+, job", line.text):
+                    found.restarted_at = max(offset, found.restarted_at)
+                    found.network.clear()
+                    found.worlds.clear()
+        self._note_hits()
+        self._note_network()
+        found.tracebacks += [offset for offset, _ in self._lines(_TRACEBACK, first=200)]
+        found.stacks += [offset for offset, _ in self._lines(_STACK, first=_MOST_KEPT)]
+        for offsets in (found.tracebacks, found.stacks):
+            if len(offsets) > _MOST_KEPT:
+                live = [offset for offset in offsets if offset > found.history_ends]
+                offsets[:] = (live or offsets[-1:])[:_MOST_KEPT]
+
+    def _note_progress(self) -> None:
+        found = self._found
+        lines = dict(each for word in _PROGRESS_WORDS for each in self._lines(word, first=0, last=12))
+        offsets = [
+            at for at, line in lines.items() if _PROGRESS.search(line.text) and not _NOT_PROGRESS.search(line.text)
+        ]
+        found.progress = sorted(found.progress + offsets)[-_LINES_THAT_PROVE_LIFE:]
+        losses = sorted((at, line) for at, line in lines.items() if _NAN.search(line.text))
+        found.nans = (found.nans + losses)[-12:]
+
+    def _note_hits(self) -> None:
+        found, hits = self._found, self._found.hits
+        lines = dict(each for marker in _MARKERS for each in self._lines(marker.text))
+        if len(hits) > _MOST_KEPT // 2:
+            found.hits = hits = {key: hit for key, hit in hits.items() if hit.offset > found.history_ends}
+        for offset, line in sorted(lines.items()):
+            if signature := signature_of(line.text):
+                key = (signature.kind, line.writer, re.sub(r"\d", "", line.text)[:200])
+                if (known := hits.get(key)) and known.offset > found.history_ends:
+                    known.repeats += 1
+                elif known or len(hits) < _MOST_KEPT or all(each[0] != key[0] for each in hits):
+                    hits[key] = Hit(signature, line, offset)
+
+    def _note_network(self) -> None:
+        found = self._found
+        for text in _NETWORK:
+            for offset, line in self._lines(text):
+                if offset > found.restarted_at and len(found.network) < _MOST_KEPT:
+                    found.network.setdefault((line.node, line.text.encode().translate(_LOWER, _DIGITS)), line)
+        if b" nranks " in self._present and len(found.worlds) < _MOST_KEPT:
+            start = max(0, found.restarted_at - found.size)
+            lines = (line for line in self._lower[start:].split(b"\n") if b" nranks " in line)
+            matches = filter(None, (_WORLD.search(line[-600:]) for line in lines))
+            found.worlds |= {(match[1] or b"", match[2] == b"0", int(match[3])) for match in matches}

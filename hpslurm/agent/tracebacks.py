@@ -1,0 +1,74 @@
+"""Python's tracebacks and stack dumps, picked out of lines that many processes wrote at once."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from .log_lines import Line, parse
+
+_REACH_BYTES = 1 << 17
+_FRAME = re.compile(r'\s+File "(.+)", line (\d+)')
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(Error|Exception|Exit|Interrupt|Iteration)\b|[A-Za-z_][\w.]*[A-Z]\w+(: |$)")
+_LIBRARY = re.compile(r"-packages/|/lib/python\d|^<|/support/")
+_CHAINED = re.compile(rb"During handling of the above|The above exception was the direct cause")
+
+
+class Traceback(NamedTuple):
+    offset: int
+    ends_at: int
+    error: Line
+    place: str  # the innermost frame in the user's own code, where there is one
+    follows_another: bool
+
+
+def _own_lines(file: IO[bytes], offset: int) -> Iterator[tuple[int, Line]]:
+    """The lines after the one at `offset` that the same process wrote."""
+    file.seek(offset)
+    first, *rest = file.read(_REACH_BYTES).split(b"\n")
+    writer = parse(first.rpartition(b"\r")[2] or first).writer or parse(first).writer
+    offset += len(first) + 1
+    for raw in rest:
+        if (line := parse(raw)).writer == writer:
+            yield offset, line
+        offset += len(raw) + 1
+
+
+def _place(frames: list[re.Match[str]]) -> str:
+    """`frames` has the innermost first."""
+    frame = next((each for each in frames if not _LIBRARY.search(each[1])), frames[0] if frames else None)
+    return f"{re.sub('.*/runs/[^/]+/code/', '', frame[1])}:{frame[2]}" if frame else ""
+
+
+def read_traceback(file: IO[bytes], offset: int) -> Traceback | None:
+    file.seek(max(0, offset - 400))
+    is_chained = bool(_CHAINED.search(file.read(min(offset, 400))))
+    frames: list[re.Match[str]] = []
+    for at, line in _own_lines(file, offset):
+        if frame := _FRAME.match(line.text):
+            frames.insert(0, frame)
+        elif _EXCEPTION.match(line.text):
+            return Traceback(offset, at, line, _place(frames), is_chained)
+    return None
+
+
+def odd_rank_out(file: IO[bytes], offsets: list[int]) -> tuple[Line, str] | None:
+    """In a hang, most ranks wait in one collective for a rank that is somewhere else. That one, and where they are."""
+    stacks: dict[int, tuple[Line, str]] = {}
+    for offset in offsets:
+        frames: list[re.Match[str]] = []
+        first = None
+        for _, line in _own_lines(file, offset):
+            if not (frame := _FRAME.match(line.text)):
+                break
+            frames, first = [*frames, frame], first or line
+        if first and first.rank is not None:
+            stacks.setdefault(first.rank, (first, _place(frames)))
+    places = Counter(place for _, place in stacks.values()).most_common()
+    if len(places) < 2:
+        return None
+    # With as many in either place, the one that is not inside torch.distributed or a backward pass is the stray.
+    waits = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
+    line, place = min(stacks.values(), key=lambda each: (dict(places)[each[1]], bool(waits.search(each[0].text))))
+    usual = next(each for each, _ in places if each != place)
+    return line, f"rank {line.rank} was at {place}, and {dict(places)[usual]} of the others at {usual}"

@@ -1,0 +1,127 @@
+"""Commands that explain: why a run failed, where its time went, and what ails the nodes."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..agent.errors import InputError
+from . import output, report
+from .common import ClusterOption, JsonOption, RunArgument, SetOption, open_cluster
+
+if TYPE_CHECKING:
+    from ..client.timeline import Report
+
+app = typer.Typer()
+
+_BAR_WIDTH = 60
+_SIGNS = {"working": "#", "queued": ".", "starting": "-", "lost": "x"}
+_NO_CAUSE = {
+    "healthy": "Nothing in the log points to a fault.",
+    "unknown": "The log shows neither a fault nor training at work.",
+}
+
+
+@app.command()
+def diagnose(
+    what: Annotated[
+        str | None, typer.Argument(metavar="[RUN | FILE]", help="A run, or any log file; - reads standard input.")
+    ] = None,
+    attempt: Annotated[int | None, typer.Option(metavar="N", help="This attempt, not the newest.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many ranks NCCL should have joined.")
+    ] = None,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say why a job failed, or that it runs degraded.
+
+    Exits 1 for a job that failed or is degraded.
+
+    \b
+    hpslurm diagnose train
+    hpslurm diagnose slurm-4711.out --json
+    """
+    # A pulled run leaves a folder of its own name.
+    if what and (
+        what == "-"
+        or "/" in what
+        or (os.path.exists(what) and not os.path.isdir(what))
+        or what.endswith((".log", ".out"))
+    ):
+        from ..client import log_files
+
+        if attempt is not None:
+            raise InputError("--attempt is for a run. Of a file, the last attempt is diagnosed.")
+        result = log_files.diagnose("/dev/stdin" if what == "-" else what, ranks=ranks)
+    else:
+        result = open_cluster(cluster).run(what).diagnose(attempt=attempt, ranks=ranks)
+    if as_json:
+        output.as_json(result)
+    else:
+        name = f"{result.run}, attempt {result.attempt}" if result.attempt else result.run or what
+        print(f"{name}: {output.coloured(result.verdict)}")
+        output.fields(
+            report.cause_fields(result.cause, result.run) if result.cause else [("cause", _NO_CAUSE[result.verdict])]
+        )
+    raise typer.Exit(int(result.verdict in ("failed", "degraded")))
+
+
+@app.command("report")
+def show_report(run: RunArgument = None, cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
+    """Show a run's attempts on a timeline, and the time that was lost.
+
+    \b
+    hpslurm report train
+    """
+    found = open_cluster(cluster).run(run).report()
+    if as_json:
+        output.as_json(found)
+        return
+    print(f"{found.run} {output.coloured(found.state)}, {report.duration(found.wall_seconds)} of wall time")
+    for attempt in found.attempts:
+        print(
+            f"\n{attempt.number:>3} |{_bar(found, attempt.number)}| {report.span(attempt.started_at, attempt.ended_at)}"
+        )
+        cause = attempt.cause and f"{attempt.cause.summary}: {attempt.cause.evidence}"
+        is_news = attempt.cause and attempt.cause.kind != "unknown" and attempt.cause.evidence != attempt.reason
+        for line in filter(None, (report.outcome(attempt), is_news and cause, attempt.decision)):
+            print(f"     {line}")
+    print("\n" + "   ".join(f"{sign} {kind}" for kind, sign in _SIGNS.items()))
+    print(f"Lost to queueing: {found.queued_share:.1%} ({report.duration(found.queued_seconds)})")
+    print(f"Lost to restarts: {found.restart_share:.1%} ({report.duration(found.restart_seconds)})")
+
+
+def _bar(found: "Report", number: int) -> str:
+    cells, at = [" "] * _BAR_WIDTH, 0.0
+    for span in (span for span in found.timeline if span.kind != "paused"):
+        start, at = at, at + span.seconds / found.wall_seconds * _BAR_WIDTH
+        if span.attempt == number:
+            first = min(round(start), _BAR_WIDTH - 1)
+            for cell in range(first, min(_BAR_WIDTH, max(round(at), first + (cells[first] == " ")))):
+                cells[cell] = _SIGNS[span.kind]
+    return "".join(cells)
+
+
+@app.command()
+def doctor(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="A job file, whose nodes and environment are checked.")
+    ] = None,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many nodes. Default: all idle ones.")
+    ] = None,
+    settings: SetOption = None,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check each node, and the network between them, with a short job.
+
+    \b
+    hpslurm doctor train.yaml
+    hpslurm doctor --nodes 4 --set partition=gpu
+    """
+    from ..spec.load import load_job
+
+    job = load_job(file, [*["command=true"] * (file is None), *(settings or ())])
+    report.findings(open_cluster(cluster).doctor(job, nodes=nodes, on_change=report.Progress()), as_json)

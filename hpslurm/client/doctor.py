@@ -1,0 +1,153 @@
+"""Check a cluster's nodes with a job, and turn what it printed into findings."""
+
+import json
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ..agent.wire import Json
+from ..script.plan import make_plan
+from ..script.render import node_checks
+from ..spec import units
+from ..spec.findings import Finding
+from ..spec.job import Job, Resume
+from ..spec.load import load_job
+from ..spec.units import counted
+from .values import LogLine, Status
+
+if TYPE_CHECKING:
+    from .cluster import Cluster
+    from .plans import JobLike
+
+_SLOW_SHARE = 0.6  # of the usual bandwidth
+_UNUSABLE = re.compile(r"down|drain|fail|not_responding|maint|inval")
+_REPLACE = "Have the node rebooted or replaced, and keep jobs off it with 'exclude'."
+_FIXES = {
+    "storage": "Check the mount on that node, and the free space.",
+    "gpus": _REPLACE,
+    "neuron": _REPLACE,
+    "efa": "In a container, install libfabric in the image. Else have the node replaced.",
+    "memlock": "For EFA, set LimitMEMLOCK=infinity for slurmd, and PropagateResourceLimitsExcept=MEMLOCK.",
+    "shm": "Clear /dev/shm on that node, or enlarge it.",
+    "python": "Name an environment with PyTorch under 'python' in the job file, and give doctor that file.",
+}
+_KEPT = (
+    "instance_type", "partition", "account", "qos", "reservation", "constraint", "exclude", "gpus_per_node", "env",
+    "secrets", "python", "container", "setup", "sbatch", "srun", "places",
+)  # fmt: skip
+_SCRIPT = """\
+source "$HPSLURM_RUN_DIR/support/checks.sh"
+check_node {checks} || :
+python3 "$HPSLURM_RUN_DIR/support/pairs.py" || :
+"""
+
+
+def examine(
+    cluster: "Cluster", given: "JobLike | None", count: int | None, on_change: Callable[[Status], None] | None
+) -> list[Finding]:
+    job = Job(command="true") if given is None else given if isinstance(given, Job) else load_job(given)
+    facts = cluster.facts()
+    plan, _ = make_plan(
+        msgspec.structs.replace(job, command=job.command or "true", script=None, nodes=count or 1), facts
+    )
+    broken = [node for node in plan.placement.nodes if _UNUSABLE.search(node.state)]
+    usable = [node for node in plan.placement.nodes if node not in broken]
+    idle = [node for node in usable if not node.cpus_in_use]
+    findings = [Finding("nodes", "error", f"{node.name} is {node.state}: {node.reason}.", _REPLACE) for node in broken]
+    if len(usable) < (count or 1):
+        return [
+            *findings,
+            Finding("nodes", "error", f"Only {counted(len(usable), 'node')} can take a job.", "See 'hpslurm nodes'."),
+        ]
+    if count is None and 0 < len(idle) < len(usable):
+        problem = f"{counted(len(usable) - len(idle), 'busy node')} went unchecked."
+        findings.append(Finding("nodes", "warning", problem, f"With --nodes {len(usable)}, doctor waits for them."))
+    check = Job(
+        name="doctor",
+        script=_SCRIPT.format(checks=" ".join(node_checks(plan))),
+        nodes=count or len(idle) or len(usable),
+        exclusive=True,
+        time=units.slurm_time(min(15, plan.placement.default_minutes)),
+        resume=Resume(max_restarts=0, auto_resume=False),
+        code=job.code if job.setup else None,  # only 'setup' can need it
+        workdir=None if job.setup and job.code else job.workdir or "/tmp",
+        **{key: getattr(job, key) for key in _KEPT},
+    )
+    run = cluster.submit(check, on_warning=lambda _: None)
+    try:
+        status = run.wait(on_change=on_change)
+    except KeyboardInterrupt:
+        run.cancel(wait=False, at_once=True)
+        raise
+    lines = list(run.logs(after_attempt=max(0, len(status.attempts) - 1)))
+    findings += [*_of_nodes(lines), *of_pairs(_pairs(lines))]
+    if status.state != "succeeded":
+        words = f" {status.cause.evidence}" if status.cause else ""
+        findings.append(
+            Finding(
+                "job", "error", f"The check {status.state}: {status.reason}.{words}", f"See 'hpslurm logs {run.id}'."
+            )
+        )
+    elif cause := run.diagnose().cause:
+        findings.append(Finding("network", "error", f"{cause.summary}: {cause.evidence}", cause.fix))
+    return findings
+
+
+def _names(nodes: list[str]) -> str:
+    return ", ".join(sorted(nodes)[:8]) + (f" and {len(nodes) - 8} more" if nodes[8:] else "")
+
+
+def _of_nodes(lines: list[LogLine]) -> Iterator[Finding]:
+    """Nodes that say the same share one finding."""
+    nodes = defaultdict(list)
+    for line in lines:
+        if found := re.fullmatch(r"hpslurm check: (ok|warning|error) (\w+): (.*)", line.text):
+            nodes[found.groups()].append(line.source)
+    for (level, check, text), names in nodes.items():
+        where = counted(len(names), "node") if level == "ok" else _names(names)
+        yield Finding(check, level, f"{where}: {text}.", "" if level == "ok" else _FIXES.get(check, ""))  # type: ignore[arg-type]
+
+
+def _pairs(lines: list[LogLine]) -> list[Json]:
+    marked = (line for line in lines if line.text.startswith("hpslurm pair: "))
+    return [json.loads(line.text.partition(": ")[2]) | {"by": line.source} for line in marked]
+
+
+def of_pairs(results: list[Json]) -> Iterator[Finding]:
+    """Each pair is reported by both of its nodes."""
+    speeds: dict[tuple[str, ...], float] = {}
+    for result in results:
+        pair = tuple(result["nodes"])
+        speeds[pair] = min(speeds.get(pair, float("inf")), result.get("bandwidth", 0))
+    if not speeds:
+        return
+    errors = [result for result in results if "error" in result]
+    if not any(speeds.values()) and any("No module named 'torch'" in each["error"] for each in errors):
+        yield Finding("all_reduce", "warning", "The network was not tried, as that needs PyTorch.", _FIXES["python"])
+        return
+    usual = statistics.median_high([speed for speed in speeds.values() if speed] or [0])
+    poor = {pair for pair, speed in speeds.items() if speed < _SLOW_SHARE * usual or not speed}
+    nodes = {name for pair in speeds for name in pair}
+    culprits = {name for name in nodes if all(pair in poor for pair in speeds if name in pair)}
+    if culprits == nodes:  # nothing to compare with, but a node may have seen its own error first
+        culprits = {each["by"] for each in errors if each.get("is_own")}
+    groups = [[name] for name in sorted(culprits)] + sorted(list(pair) for pair in poor if not culprits & set(pair))
+    for group in groups:
+        own = [pair for pair in poor if set(group) <= set(pair)]
+        who = f"Node {group[0]}" if len(group) == 1 else f"The link between {group[0]} and {group[1]}"
+        if said := [each for each in errors if tuple(each["nodes"]) in own]:
+            error = min(said, key=lambda each: not each.get("is_own"))["error"]
+            fix = "Check its EFA and its security group's rules to itself; else have it replaced."
+            yield Finding("all_reduce", "error", f"{who} cannot all-reduce: {error}", fix)
+        else:
+            speed = max(speeds[pair] for pair in own)
+            message = f"{who} is slow: {speed:.2f} GB/s, where {usual:.2f} is usual."
+            yield Finding("all_reduce", "warning", message, f"Run doctor again. If it stays slow: {_REPLACE}")
+    if good := [speed for pair, speed in speeds.items() if pair not in poor]:
+        yield Finding(
+            "all_reduce", "ok", f"{counted(len(good), 'pair')} of nodes: {min(good):.2f} to {max(good):.2f} GB/s."
+        )

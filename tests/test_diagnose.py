@@ -1,0 +1,247 @@
+"""Logs as they are found: labelled, interleaved, full of echoes and of warnings that mean nothing."""
+
+import gzip
+import json
+import random
+
+import pytest
+
+from hpslurm import diagnose
+from hpslurm.agent import scan
+from hpslurm.agent.signatures import SIGNATURES
+
+TRAINING = "".join(f"step {step} loss {1 / step:.3f}\n" for step in range(1, 9))
+HARMLESS = """\
+W1225 10:00:00.1 torch/distributed/run.py:792] Setting OMP_NUM_THREADS environment variable for each process to be 1
+[W1225 10:00:01 socket.cpp:200] [c10d] The hostname of the client socket cannot be retrieved. err=-3
+a:1:2 [0] NCCL INFO NET/Plugin: Failed to find ncclCollNetPlugin symbol (>= v5).
+a:1:2 [0] NCCL INFO TUNER/Plugin: Plugin load returned 2 : libnccl-tuner.so: cannot open shared object file
+a:1:2 [0] NCCL INFO NET/IB : No device found.
+a:1:2 [0] NCCL INFO Failed to open libibverbs.so[.1]
+[W reducer.cpp:1400] Warning: find_unused_parameters=True was specified but did not find any unused parameters
+x.py:3: UserWarning: flash_attn is off: ImportError: undefined symbol. If you see CUDA out of memory, lower it
+ iteration 5/ 100 | lm loss: 1.1E+01 | number of nan iterations: 0 |
+[Auto Resume] Info: JobID: 7 StepID: 0 Initializing communication with cluster agent
+[Auto Resume] Failed to initialize the logger
+"""
+ECHOES = """\
+0: [rank0]: Traceback (most recent call last):
+0: [rank0]:   File "/fsx/train.py", line 9, in <module>
+0: [rank0]:     dist.all_reduce(x)
+0: [rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4321
+0: W1225 10:00:09 api.py:897] Sending process 77 closing signal SIGTERM
+0: E1225 10:00:09 api.py:869] failed (exitcode: -6) local_rank: 0 (pid: 76) of binary: /usr/bin/python
+0: Traceback (most recent call last):
+0:   File "/usr/bin/torchrun", line 8, in <module>
+0: torch.distributed.elastic.multiprocessing.errors.ChildFailedError:
+0: Root Cause (first observed failure):
+0:   rank      : 0 (local_rank: 0)
+srun: error: ip-10-1-0-1: task 0: Exited with exit code 1
+slurmstepd: error: *** STEP 7.0 ON ip-10-1-0-1 CANCELLED AT 2026-12-25T10:00:10 ***
+"""
+TIMEOUT = "0: [rank1]:[E ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)\n"
+
+LINES = {
+    "gpu_memory": ["torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"],
+    "host_memory": ["slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.", "srun: error: gpu-2: task 1: Out Of Memory"],
+    "killed": ["RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed."],
+    "crash": ["Fatal Python error: Segmentation fault"],
+    "collective_timeout": [TIMEOUT.strip()],
+    "watchdog_stuck": ["ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress"],
+    "network_plugin": ["ncclInvalidUsage: Error: network AWS Libfabric not found."],
+    "efa_rdma": ["FI_EFA_USE_DEVICE_RDMA=1 was set by user, but EFA device has no rdma-read capability."],
+    "efa_registration": ["NET/OFI Unable to register memory (type = 2) for device 0. RC: -22"],
+    "fork": ["OSError: [Errno 12] Cannot allocate memory"],
+    "efa_peer": ["NET/OFI Request 0x7f completed with error. RC: 5. Error: Unresponsive receiver."],
+    "interface": ["ncclInternalError: Bootstrap : no socket interface found"],
+    "gpu_memory_fault": ["RuntimeError: CUDA error: uncorrectable ECC error encountered", "NVRM: Xid (PCI:0000:10:1c): 48, pid=7"],
+    "gpu_fault": ["NVRM: Xid (PCI:0000:10:1c): 79, pid=7, GPU has fallen off the bus.", "NVRM: Xid (PCI:0000:a0:1d): 119, Timeout"],
+    "gpu_exception": ["NVRM: Xid (PCI:0000:10:1c): 31, pid=7, MMU Fault"],
+    "nvlink": ["RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"],
+    "node_not_ready": ["RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized"],
+    "node_check": ["hpslurm check: error gpus: 7 of 8 GPUs"],
+    "cuda_build": ["RuntimeError: CUDA error: no kernel image is available for execution on the device"],
+    "kernel_bug": ["torch.AcceleratorError: CUDA error: device-side assert triggered"],
+    "gpu_mapping": ["Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 10000"],
+    "rendezvous": ["torch.distributed.DistNetworkError: The client socket has timed out after 60000ms"],
+    "port_taken": ["DistNetworkError: The server socket has failed to listen on any local network address. EADDRINUSE"],
+    "missing_module": ["ModuleNotFoundError: No module named 'peft'", "/usr/bin/python3: No module named pkg"],
+    "missing_command": ["slurmstepd: error: execve(): torchrun: No such file or directory", "job.sh: line 9: conda: command not found"],
+    "bad_program": ["train.py: error: unrecognized arguments: --lrr 1"],
+    "disk_full": ["OSError: [Errno 28] No space left on device: '/fsx/a'", "OSError: [Errno 122] Disk quota exceeded"],
+    "shared_memory": ["RuntimeError: unable to write to file </torch_12_34>: No space left on device (28)"],
+    "shared_memory_removed": ["RuntimeError: could not unlink the shared memory file /torch_1"],
+    "nan_loss": ["RuntimeError: Rank 3, node a, iteration 9: found NaN in local grad norm for bucket #0"],
+    "unused_parameters": ["RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one."],
+    "launch_mismatch": ["RuntimeError: DDP expects same model across all ranks, but Rank 1 has 4 params"],
+    "bad_checkpoint": ["RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory"],
+    "time_limit": ["[2026-12-25T10:00:00.001] error: *** JOB 7 ON a CANCELLED AT 2026-12-25T10:00:00 DUE TO TIME LIMIT ***"],
+    "preempted": ["slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2026-12-25T10:00:00 DUE TO PREEMPTION ***"],
+    "node_failure": ["srun: error: Node failure on gpu-3"],
+    "cancelled": ["slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2026-12-25T10:00:00 ***"],
+    "step_launch": ["srun: error: Unable to satisfy cpu bind request"],
+    "sbatch_refusal": ["sbatch: error: Batch job submission failed: Invalid qos specification"],
+    "container": ["slurmstepd: error: pyxis: failed to import docker image: a/b:c"],
+    "neuron_compile": ["RuntimeError: neuronx-cc failed with 70"],
+    "neuron_init": ["ERROR  NRT:nrt_allocate_neuron_cores  NeuronCore(s) not available - Requested:2 Available:0"],
+    "neuron_memory": ["[NCC_EOOM001] Maximum peak HBM usage of 19GB exceeds HBM limit"],
+    "neuron_fault": ["ERROR TDRV: status=1201 NRT_EXEC_HW_ERR_HBM_UE"],
+    "neuron_collective": ["ERROR status=NRT_EXEC_HW_ERR_COLLECTIVES"],
+    "storage": ["BrokenPipeError: [Errno 108] Cannot send after transport endpoint shutdown"],
+    "lustre_mount": ["mount.lustre: mount fs-1@tcp:/a at /fsx failed: No such device"],
+    "cache_race": ["OSError: [Errno 116] Stale file handle: '/fsx/.triton/cache/a'"],
+}  # fmt: skip
+
+
+@pytest.fixture
+def of(tmp_path):
+    def diagnosed(text, **options):
+        (tmp_path / "log").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return diagnose(tmp_path / "log", **options)
+
+    return diagnosed
+
+
+def traceback(label, error, line=41):
+    lines = ["Traceback (most recent call last):", f'  File "/fsx/train.py", line {line}, in main', "    step = 1"]
+    lines += ['  File "/v/site-packages/torch/x.py", line 5, in f', "    raise error", error]
+    return [f"{label}{text}\n" for text in lines]
+
+
+def nccl(host, rank, ranks, network="Libfabric", provider="efa"):
+    start = f"{host}:1:2 [0] NCCL INFO"
+    chosen = f"{start} NET/OFI Selected provider is {provider}, fabric is efa (found 32 nics)\n" * bool(provider)
+    return f"{chosen}{start} Using network {network}\n{start} ncclCommInitRank comm 0x5 rank {rank} nranks {ranks} cudaDev 0 - Init COMPLETE\n"
+
+
+def test_every_signature_has_a_case():
+    assert set(LINES) == {each.kind for each in SIGNATURES if each.markers and each.summary}
+
+
+@pytest.mark.parametrize(("kind", "line"), [(kind, line) for kind, lines in LINES.items() for line in lines])
+def test_a_cause_ranks_above_the_echoes_around_it(of, kind, line):
+    found = of(f"{HARMLESS}{TRAINING}{ECHOES}1: \x1b[31m{line}\x1b[0m\n{ECHOES}")
+    assert (found.verdict, found.cause.kind) == ("failed", kind)
+    assert found.cause.evidence in line
+
+
+def test_one_ranks_own_exception_beats_timeouts_that_came_first(of):
+    own, other = (
+        traceback("1: [rank11]: ", "KeyError: 'labels'"),
+        traceback("1: [rank12]: ", "RuntimeError: Broken pipe", 7),
+    )
+    mixed = "".join(line for pair in zip(other, own, strict=True) for line in pair)
+    cause = of(TRAINING + TIMEOUT * 30 + mixed + ECHOES).cause
+    assert (cause.kind, cause.rank, cause.evidence) == ("exception", 11, "KeyError: 'labels' (at /fsx/train.py:41)")
+
+
+def test_rank_node_and_repeats(of):
+    lines = "".join(
+        f"[gpu-7 rank {rank}] torch.OutOfMemoryError: CUDA out of memory. GPU {rank}\n" for rank in (9, 10, 11)
+    )
+    cause = of(TRAINING + lines).cause
+    assert (cause.rank, cause.node, cause.repeats) == (9, "gpu-7", 3)
+    assert of("slurmstepd: error: *** JOB 7 ON gpu-1 CANCELLED AT 10:00 DUE TO NODE FAILURE ***\n").cause.node is None
+
+
+def test_echoes_alone_give_unknown_with_the_first_traceback(of):
+    found = of(TRAINING + "RuntimeError: CUDA out of memory. Tried to allocate more than 1EB memory.\n" + ECHOES)
+    assert (found.verdict, found.cause.kind) == ("unknown", "unknown")
+    assert found.cause.evidence.endswith("Connection closed by peer [10.0.0.2]:4321 (at /fsx/train.py:9)")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HARMLESS + nccl("a", 0, 16) + nccl("b", 8, 16) + nccl("b", 0, 2) + TRAINING,
+        "".join(traceback("", "ModuleNotFoundError: No module named 'apex'")) + TRAINING,
+        "CUDA out of memory; trying a smaller batch\n" + "\r 10%|#  | 1/10 [00:01<00:09, 1.0it/s]" * 5,
+        TRAINING
+        + ECHOES
+        + "[Auto Resume] Info: JobID: 7 StepID: 0 Retrying step. Attempt number: 1\nstep 9 loss 0.1\n",
+        TRAINING + "step 9 loss nan\n" * 2 + TRAINING,
+        nccl("a", 0, 8, "Socket", None) + TRAINING,
+        "a:1:2 [0] NCCL INFO NET/Plugin: No plugin found\n"
+        + nccl("a", 0, 16, "IB", None)
+        + nccl("b", 8, 16, "IB", None),
+    ],
+)
+def test_healthy_despite_what_looks_bad(of, text):
+    found = of(text)
+    assert (found.verdict, found.cause) == ("healthy", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        (nccl("a", 0, 16) + nccl("b", 8, 16, "Socket", None), "tcp_fallback"),
+        (nccl("a", 0, 16) + nccl("b", 8, 16, "Libfabric", "tcp"), "no_efa_device"),
+        (
+            "b:1:2 [0] NCCL WARN NET/OFI No eligible providers were found\n" + nccl("b", 8, 16, "Socket", None),
+            "no_efa_device",
+        ),
+        (nccl("a", 0, 8) + nccl("b", 0, 8), "wrong_world"),
+    ],
+)
+def test_degraded(of, text, kind):
+    found = of(text + TRAINING)
+    assert (found.verdict, found.cause.kind) == ("degraded", kind)
+    assert kind == "wrong_world" or found.cause.node == "b"
+
+
+def test_fewer_ranks_than_expected_and_a_loss_that_stays_nan(of):
+    assert of(nccl("a", 0, 8) + TRAINING, ranks=16).cause.kind == "wrong_world"
+    assert of(TRAINING + "{'loss': nan, 'epoch': 0.2}\n" * 3).cause.kind == "nan_loss"
+
+
+@pytest.mark.parametrize("text", ["", "hello\n", random.Random(6).randbytes(300_000), "x" * 3_000_000])
+def test_nothing_to_go_by(of, text):
+    assert (of(text).verdict, of(text).cause) == ("unknown", None)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: gzip.compress(text.encode()),
+    ],
+)
+def test_a_log_reads_the_same_however_it_was_saved(of, save):
+    cause = of(save("".join(traceback("[rank2]: ", "ValueError: café")) + ECHOES)).cause
+    assert (cause.rank, cause.evidence) == (2, "ValueError: café (at /fsx/train.py:41)")
+
+
+def test_the_answer_does_not_depend_on_where_blocks_end(of, monkeypatch):
+    text = "CUDA out of memory\n" + TRAINING + TIMEOUT + "".join(traceback("[rank2]: ", "KeyError: 1")) + ECHOES
+    expected = of(text)
+    assert expected.cause.kind == "exception"
+    for size in range(300, 900, 37):
+        monkeypatch.setattr(scan, "BLOCK_BYTES", size)
+        assert of(text) == expected
+
+
+def test_the_command_takes_a_file_or_a_pipe_and_needs_no_cluster(private):
+    text = private.write("slurm-7.out", TRAINING + TIMEOUT).read_text()
+    assert "drop_last=True" in private.hpslurm("diagnose", "slurm-7.out", status=1).stdout
+    with private.start("diagnose", "-", "--json", stdin=-1) as process:
+        assert json.loads(process.communicate(text)[0])["cause"]["rank"] == 1
+    assert "No such file" in private.hpslurm("diagnose", "slurm-8.out", status=2).stderr
+    assert not (private.sandbox_home / "sandbox").exists()
+
+
+def test_a_failed_run_is_diagnosed_unasked(lab):
+    lab.write("train.py", 'import os, time\nos.environ["RANK"] == "1" or time.sleep(600)\nimport no_such_module')
+    job = lab.job(command="train.py", nodes=2)
+    for command in (["submit", job, "--follow"], ["wait"], ["status"], ["diagnose"]):
+        said = lab.hpslurm(*command, status=int(command != ["status"])).stdout
+        assert "A Python module is missing" in said
+        assert "rank 1, node 127.0.0.12" in said
+        assert "No module named 'no_such_module' (at train.py:3)" in said
+
+
+def test_a_fault_that_a_run_got_over_is_history(lab):
+    lab.finish(script="((HPSLURM_ATTEMPT > 1)) || python3 -c 'raise OSError(5, \"Input/output error\")'")
+    assert lab.json("diagnose")["verdict"] == "healthy"
+    assert lab.json("diagnose", "--attempt", 1, status=1)["cause"]["kind"] == "storage"

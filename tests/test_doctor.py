@@ -1,0 +1,93 @@
+"""Nodes are checked by a real job. Only the programs that list devices are stand-ins."""
+
+import pytest
+from lab import NODES
+
+from hpslurm.agent.pairs import pairs_of
+from hpslurm.client.doctor import of_pairs
+
+NO_TORCH = {"PYTHONPATH": "${HPSLURM_RUN_DIR}/code/hidden"}
+
+
+def with_devices(lab, count, bad=""):
+    for name in ("nvidia-smi", "neuron-ls", "fi_info"):
+        lab.stand_in(name, "devices")
+    lab.env |= {"STAND_IN_DEVICES": str(count), "STAND_IN_BAD_NODE": bad}
+    lab.write("hidden/torch.py", "raise ModuleNotFoundError(\"No module named 'torch'\")")
+
+
+def messages(findings, level):
+    return {each["check"]: each["message"] for each in findings if each["level"] == level}
+
+
+def test_healthy_nodes_all_reduce(lab):
+    findings = lab.json("doctor", "--nodes", 2)
+    assert {"storage", "python", "all_reduce"} <= messages(findings, "ok").keys()
+    assert messages(findings, "ok")["all_reduce"].startswith("1 pair of nodes")
+    assert not messages(findings, "error")
+
+
+def test_a_node_that_cannot_reach_the_others_is_named_and_so_is_one_that_is_down(private):
+    private.hpslurm("sandbox", "fail-node", NODES[3])
+    job = private.job(
+        command="train.py", setup=f"[[ $SLURMD_NODENAME != {NODES[1]} ]] || export GLOO_SOCKET_IFNAME=none0"
+    )
+    private.write("train.py", "")
+    findings = private.json("doctor", job, status=1)
+    errors = messages(findings, "error")
+    assert errors["nodes"].startswith(f"{NODES[3]} is down")
+    assert errors["all_reduce"].startswith(f"Node {NODES[1]} cannot all-reduce")
+    assert "none0" in errors["all_reduce"]
+    assert [each["level"] for each in findings if each["check"] == "all_reduce"] == ["error", "ok"]
+
+
+def test_gpus_and_efa_are_counted_against_the_table(hyperpod):
+    with_devices(hyperpod, 4, bad=NODES[2])
+    findings = hyperpod.json("doctor", hyperpod.job(command="true", setup=":", env=NO_TORCH), status=1)
+    assert messages(findings, "error") == {"gpus": f"{NODES[2]}: 3 of 4 GPUs."}
+    assert messages(findings, "ok")["gpus"] == "3 nodes: 4 GPUs."
+    assert "needs PyTorch" in messages(findings, "warning")["all_reduce"]
+
+
+def test_neuron_cores_and_efa_too(lab):
+    with_devices(lab, 8, bad=NODES[0])
+    job = lab.job(command="true", setup=":", env=NO_TORCH, instance_type="ml.trn1.32xlarge")
+    errors = messages(lab.json("doctor", job, "--nodes", 1, status=1), "error")
+    assert errors == {"neuron": f"{NODES[0]}: 14 of 32 NeuronCores.", "efa": f"{NODES[0]}: 7 of 8 EFA devices."}
+
+
+def test_submit_with_doctor_trades_an_unfit_node_for_another(hyperpod):
+    with_devices(hyperpod, 4, bad=NODES[1])
+    run = hyperpod.json("submit", hyperpod.job(script='echo "trained"', nodes=2, env=NO_TORCH), "--doctor", "--wait")
+    assert run["attempts"][0]["cause"]["evidence"] == "hpslurm check: error gpus: 3 of 4 GPUs"
+    assert (len(run["nodes"]), NODES[1] in run["nodes"]) == (2, False)
+
+
+def test_submit_with_doctor_stops_at_an_environment_without_torch(lab):
+    with_devices(lab, 0)
+    lab.write("train.py", "")
+    run = lab.json("submit", lab.job(command="train.py", env=NO_TORCH), "--doctor", "--wait", status=1)
+    assert (len(run["attempts"]), "No module named 'torch'" in run["cause"]["evidence"]) == (1, True)
+
+
+@pytest.mark.parametrize("nodes", range(1, 9))
+def test_every_node_meets_its_neighbours_and_none_waits_for_ever(nodes):
+    plans = [pairs_of(node, nodes) for node in range(nodes)]
+    assert {len(plan) for plan in plans} == {min(nodes - 1, 2)}
+    for _ in range(3):
+        for pair in {plan[0] for plan in plans if plan}:
+            if all(plans[node][:1] == [pair] for node in pair):
+                plans[pair[0]].pop(0), plans[pair[1]].pop(0)
+    assert not any(plans)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "start"),
+    [([400, 90, 95, 410], "Node c is slow: 95.00"), ([400, 90, 405, 410], "The link between b and c")],
+)
+def test_a_slow_node_is_told_from_a_slow_link(speeds, start):
+    results = [
+        {"nodes": list(pair), "bandwidth": speed} for pair, speed in zip(["ab", "bc", "cd", "da"], speeds, strict=True)
+    ]
+    slow, rest = of_pairs(results)
+    assert (slow.level, slow.message[: len(start)], rest.level) == ("warning", start, "ok")

@@ -1,0 +1,106 @@
+"""`resume` and `report`."""
+
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+import pytest
+from lab import wait_for
+
+from hpslurm import Attempt, Status
+from hpslurm.client import timeline
+
+COUNTS = 'echo x >> "$HPSLURM_CHECKPOINT_DIR/count"; echo beside >> own.txt; wc -l < "$HPSLURM_CHECKPOINT_DIR/count"'
+
+
+def test_a_bug_is_mended_and_the_run_goes_on_from_its_checkpoints(lab):
+    lab.write("go.sh", f"{COUNTS}; python3 -c 'import typo'")
+    lab.write("gone.txt", "")
+    first = lab.finish(status=1, command="bash go.sh")
+    lab.write("go.sh", f'{COUNTS}; wc -l < own.txt; ls gone.txt 2>/dev/null || echo "$NEW $NNODES"')
+    (lab.project / "gone.txt").unlink()
+    assert lab.json("resume", first["run"], "--wait", status=1)["cause"]["kind"] == "missing_module"
+
+    result = lab.hpslurm("resume", first["run"], "--update-code", "--set", "env.NEW=yes", "--follow")
+
+    run = lab.json("status")
+    assert (run["run"], run["state"], len(run["attempts"])) == (first["run"], "succeeded", 3)
+    assert lab.log(run, "--attempt", 3, "--rank", 0).split() == ["3", "3", "yes", "1"]
+    assert "typo" not in result.stdout
+    assert "typo" in Path(run["run_dir"], "earlier/2/code/go.sh").read_text()
+    assert [span["attempt"] for span in lab.json("report")["timeline"] if span["kind"] == "paused"] == [2, 3]
+
+
+def test_a_resumed_run_has_new_restarts_and_needs_its_secrets_again(lab):
+    lab.env["TOKEN"] = "first"
+    run = lab.finish(status=1, script='echo "$TOKEN" | rev; ((HPSLURM_ATTEMPT > 3))', secrets=["TOKEN"])
+    del lab.env["TOKEN"]
+    assert "TOKEN is not set here" in lab.hpslurm("resume", run["run"], status=2).stderr
+    lab.env["TOKEN"] = "second"
+    run = lab.json("resume", run["run"], "--set", "nodes=2", "--wait")
+    assert (len(run["attempts"]), lab.said(run)[1]) == (4, ["dnoces"] * 2)
+
+
+def test_what_cannot_be_resumed_is_left_as_it_was(lab):
+    run = lab.start_waiting()
+    assert "still alive" in lab.hpslurm("resume", run["run"], status=1).stderr
+    lab.hpslurm("cancel", run["run"])
+    script = Path(run["run_dir"], "job.sbatch").read_text()
+    for setting, status, message in (
+        ("nodes=9", 2, "9 asked for"),
+        ("sbatch=--no-such", 1, "Slurm refuses"),
+        ("name=b", 2, "cannot change"),
+    ):
+        assert message in lab.hpslurm("resume", run["run"], "--set", setting, status=status).stderr
+    assert (Path(run["run_dir"], "job.sbatch").read_text(), lab.json("status")["state"]) == (script, "cancelled")
+
+
+def test_a_resumed_run_that_is_cancelled_in_the_queue_is_cancelled(lab):
+    run = lab.finish(command="true")
+    assert lab.json("resume", run["run"], "--set", "sbatch=--hold")["state"] == "pending"
+    assert lab.json("cancel", run["run"])["state"] == "cancelled"
+
+
+@pytest.mark.parametrize("client", ["openssh"])
+def test_resume_from_a_laptop_survives_a_drop(ssh):
+    run = ssh.finish(command="true")
+    hold = f"touch {ssh.folder}/began; until [[ -e {ssh.folder}/go ]]; do sleep 0.05; done"
+    gate = f"[[ $1 == --test-only ]] || {{ {hold}; }}"
+    (ssh.head.folder / "bin/sbatch").write_text(f'#!/bin/bash\n{gate}\nexec /usr/bin/sbatch "$@"\n')
+    (ssh.head.folder / "bin/sbatch").chmod(0o755)
+    (ssh.head.home / ".profile").write_text(f"PATH={ssh.head.folder}/bin:$PATH\n")
+    with ssh.start("resume", run["run"], "--update-code", "--wait") as resumer:
+        wait_for((ssh.folder / "began").exists, "sbatch")
+        ssh.head.cut()
+        wait_for(lambda: ssh.head.connections == 2, "the client to come back")
+        (ssh.folder / "go").touch()
+        assert "but the job was submitted" in resumer.communicate(timeout=120)[1]
+    assert len(ssh.json("status")["attempts"]) == 2
+
+
+def test_the_shares_of_a_known_history():
+    def at(minutes):
+        return None if minutes is None else datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(minutes=minutes)
+
+    def attempt(number, state, chain, *times):
+        names = ("queued_at", "started_at", "first_output_at", "saved_at", "ended_at")
+        return Attempt(
+            number=number, job_id=chain, chain=chain, state=state, **dict(zip(names, map(at, times), strict=True))
+        )
+
+    attempts = [
+        attempt(1, "failed", 1, 0, 10, 11, 40, 45),  # 10 queued, 5 lost
+        attempt(2, "failed", 1, None, 46, 48, None, 50),  # 3 starting, 2 lost
+        attempt(3, "succeeded", 2, 500, 505, 507, None, 550),  # a pause, 5 queued, 2 starting
+    ]
+    report = timeline.report(
+        Status(run="r", name="r", run_dir="", state="succeeded", submitted_at=at(0), attempts=attempts)
+    )
+    assert (report.wall_seconds, report.queued_share, report.restart_share) == (6000, 0.15, 0.12)
+
+
+def test_the_report_names_each_attempts_cause(lab):
+    lab.finish(script="((HPSLURM_ATTEMPT > 1)) || python3 -c '1/0'")
+    text = lab.hpslurm("report").stdout
+    assert "ZeroDivisionError" in text
+    assert "Lost to restarts: " in text
+    assert [len(line.split("|")[1]) for line in text.splitlines() if "|" in line] == [60, 60]
