@@ -133,3 +133,17 @@ def test_forward_reaches_a_port_that_listens_on_the_nodes_localhost(way):
         way.release(run)
         assert "succeeded" in forward.communicate(timeout=120)[1]
         assert forward.returncode == 0
+
+
+def test_a_reader_that_stalls_holds_up_no_other_connection(lab):
+    run = lab.submit(script="head -c 30000000 /dev/urandom > big; python3 -m http.server --bind 127.0.0.1 0")
+    lab.await_log(run, " port ")
+    with lab.start("forward", re.search(r" port (\d+)", lab.log(run))[1]) as forward:
+        address = ("127.0.0.1", int(re.search(r":(\d+) ", forward.stdout.readline())[1]))
+        with socket.create_connection(address, 120) as stalled, socket.create_connection(address, 120) as other:
+            for connection in (stalled, other):
+                connection.sendall(b"GET /big HTTP/1.0\r\n\r\n")
+            for connection in (other, stalled):
+                answer = b"".join(iter(lambda each=connection: each.recv(1 << 16), b""))
+                assert answer.endswith(Path(run["run_dir"], "code/big").read_bytes())
+        forward.terminate()

@@ -106,3 +106,11 @@ def test_what_is_no_address_is_refused(private, address):
     message = private.hpslurm("connect", address, status=2).stderr
     assert "ssh://[USER@]HOST[:PORT]" in message
     assert "hunter2" not in message
+
+
+@only_openssh
+def test_a_saved_name_does_not_take_over_one_of_the_users_hosts(laptop):
+    laptop.configure_ssh("Host mine\n  HostName 127.0.0.99\n")
+    laptop.hpslurm("connect", "ssh://head", "--name", "mine")
+    assert "goes on meaning your own host" in laptop.hpslurm("ssh-config", "--write").stderr
+    assert b"hostname 127.0.0.99" in subprocess.check_output(["ssh", "-F", laptop.ssh_folder / "config", "-G", "mine"])

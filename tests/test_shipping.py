@@ -3,6 +3,7 @@
 import os
 import random
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -86,3 +87,10 @@ def test_a_slow_upload_shows_a_bar(ssh):
         assert terminal.finish() == 0
         assert "Shipping" in terminal.screen
         assert "3.0/3.0 MiB" in terminal.screen
+
+
+def test_two_pulls_into_one_folder_spoil_nothing(ssh):
+    run = ssh.finish(script='head -c 30000000 /dev/urandom > "$HPSLURM_OUTPUT_DIR/big"')
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: ssh.hpslurm("pull", "--to", "here"), range(3)))
+    assert tree(ssh.project / "here/outputs") == tree(Path(run["output_dir"]))

@@ -264,3 +264,23 @@ def test_ctrl_c_ends_neither_the_run_nor_the_kept_connection(ssh):
         os.killpg(terminal.process.pid, signal.SIGINT)
         assert terminal.finish() == 130
     assert ssh.json("status")["state"] == "running"
+
+
+def test_a_profile_that_becomes_another_shell(ssh):
+    (ssh.head.home / ".profile").write_text("export FROM_PROFILE=yes; exec /bin/sh\n")
+    assert ssh.said(ssh.finish(command="printenv FROM_PROFILE")) == {0: ["yes"]}
+
+
+@only_paramiko
+def test_more_threads_than_sshd_allows_sessions(ssh):
+    program = "import hpslurm, concurrent.futures as f; c = hpslurm.Cluster(); c.runs(); "
+    program += "print(sum(f.ThreadPoolExecutor(16).map(lambda _: len(c.nodes()), range(16))))"
+    assert subprocess.check_output([sys.executable, "-c", program], env=ssh.env, text=True) == "64\n"
+    assert ssh.head.connections == 1
+
+
+def test_leaving_a_shell_without_a_terminal_frees_its_nodes(ssh):
+    with ssh.start("shell", "--new", "--", "sh", "-c", "echo ready; sleep 600", start_new_session=True) as shell:
+        assert shell.stdout.readline() == "ready\n"
+        os.killpg(shell.pid, signal.SIGINT)
+        wait_for(lambda: not ssh.slurm("squeue", "--noheader"), "the allocation to end")

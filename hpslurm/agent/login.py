@@ -7,6 +7,7 @@ import subprocess
 from . import slurm
 
 _PATIENCE_SECONDS = 30
+_REPORT = "/bin/sh -c 'env -0 >\"$HPSLURM_ENVIRONMENT_FILE\"'"
 _OF_THE_SHELL_ITSELF = (b"_", b"PWD", b"OLDPWD", b"SHLVL", b"HPSLURM_ENVIRONMENT_FILE")
 
 
@@ -30,10 +31,10 @@ def adopt_environment() -> None:
     with tempfile.NamedTemporaryFile() as file:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(
-                [*start, "-c", "/bin/sh -c 'env -0 >\"$HPSLURM_ENVIRONMENT_FILE\"'"],
+                [*start, "-c", _REPORT],
                 executable=shell(),
                 env=os.environ | {"HPSLURM_ENVIRONMENT_FILE": file.name},
-                stdin=subprocess.DEVNULL,
+                input=f"{_REPORT}\n".encode(),  # for the other shell that a profile may exec
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 timeout=_PATIENCE_SECONDS,

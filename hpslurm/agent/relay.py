@@ -5,6 +5,7 @@ The node's end runs there as a further step, so it reaches programs that listen 
 
 import contextlib
 import os
+import queue
 import socket
 import sys
 import threading
@@ -13,48 +14,75 @@ from collections.abc import Callable
 from . import wire
 from .wire import Json
 
+_WINDOW_BYTES = 1 << 20
+
+
+class _Line:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.arrived: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # an empty piece is the end
+        self.credit: queue.SimpleQueue[int] = queue.SimpleQueue()
+
 
 class Switchboard:
-    """Either end. A message names its `line`, and carries bytes, or says `open`, `end` (one way) or `reset`."""
+    """Either end. A message names its `line`, and carries bytes, or says `open`, `end` (one way) or `reset`.
+
+    `taken` lets the other end send that much more, so a reader that stalls holds up no other line.
+    """
 
     def __init__(self, send: Callable[[Json, bytes], None]) -> None:
         self._send = send
-        self._lines: dict[int, tuple[socket.socket, threading.Event]] = {}
+        self._lines: dict[int, _Line] = {}
 
-    def add(self, line: int, connection: socket.socket, announce: bool = False) -> None:
+    def add(self, number: int, connection: socket.socket, announce: bool = False) -> None:
         connection.settimeout(None)
-        entry = self._lines[line] = connection, threading.Event()
+        line = self._lines[number] = _Line(connection)
         if announce:
-            self._send({"line": line, "open": True}, b"")
-        threading.Thread(target=self._carry, args=(line, *entry), daemon=True).start()
+            self._send({"line": number, "open": True}, b"")
+        threading.Thread(target=self._serve, args=(number, line), daemon=True).start()
 
-    def _carry(self, line: int, connection: socket.socket, far_end_is_done: threading.Event) -> None:
-        with connection:
+    def _serve(self, number: int, line: _Line) -> None:
+        writer = threading.Thread(target=self._write, args=(number, line), daemon=True)
+        writer.start()
+        with line.connection:
+            window = _WINDOW_BYTES
             with contextlib.suppress(OSError):
-                while chunk := connection.recv(1 << 16):
-                    self._send({"line": line}, chunk)
+                while chunk := line.connection.recv(1 << 16):
+                    self._send({"line": number}, chunk)
+                    window -= len(chunk)
+                    while window <= 0:
+                        window += line.credit.get()
             with contextlib.suppress(OSError):
-                self._send({"line": line, "end": True}, b"")
-            far_end_is_done.wait()
-            del self._lines[line]
+                self._send({"line": number, "end": True}, b"")
+            writer.join()
+            del self._lines[number]
+
+    def _write(self, number: int, line: _Line) -> None:
+        try:
+            while piece := line.arrived.get():
+                line.connection.sendall(piece)
+                self._send({"line": number, "taken": len(piece)}, b"")
+            line.connection.shutdown(socket.SHUT_WR)
+        except OSError:
+            self.deliver({"line": number, "reset": True}, b"")
+            with contextlib.suppress(OSError):
+                self._send({"line": number, "reset": True}, b"")
 
     def deliver(self, header: Json, payload: bytes) -> None:
-        if not (found := self._lines.get(header["line"])):
+        if not (line := self._lines.get(header["line"])):
             return
-        connection, far_end_is_done = found
-        if "end" in header or "reset" in header:
+        if "taken" in header:
+            line.credit.put(header["taken"])
+            return
+        line.arrived.put(payload)
+        if "reset" in header:
+            line.credit.put(sys.maxsize)
             with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_WR if "end" in header else socket.SHUT_RDWR)
-            far_end_is_done.set()
-            return
-        try:
-            connection.sendall(payload)
-        except OSError:
-            self._send({"line": header["line"], "reset": True}, b"")
+                line.connection.shutdown(socket.SHUT_RD)
 
     def hang_up(self) -> None:
-        for line in list(self._lines):
-            self.deliver({"line": line, "reset": True}, b"")
+        for number in list(self._lines):
+            self.deliver({"line": number, "reset": True}, b"")
 
 
 def _dial(port: int) -> socket.socket | None:

@@ -83,7 +83,7 @@ class Account:
 
     def _expired(self) -> UnreachableError:
         return UnreachableError(
-            f"The AWS credentials {self._whose} have expired. Renew them, for example with 'aws sso login'."
+            f"The AWS credentials {self._whose} have expired. Renew them ('aws sso login', for SSO)."
         )
 
     def _refusal(self, service: str, error: exceptions.ClientError) -> HpslurmError:

@@ -60,7 +60,7 @@ def connect(
         yes=yes,
         prompts=prompts(),
     )
-    ssh_hosts.refresh()
+    _say_if_taken(ssh_hosts.refresh())
     for finding in found.warnings:
         output.warning(finding)
     _say_if_overridden(found.name)
@@ -76,6 +76,13 @@ def connect(
             ("runs", f"{found.root} ({found.file_system})"),
         ]
     )
+
+
+def _say_if_taken(names: list[str]) -> None:
+    for name in names:
+        output.note(
+            f"'ssh {name}' goes on meaning your own host of that name. Connect with another --name to have both."
+        )
 
 
 def _say_if_overridden(name: str) -> None:
@@ -153,8 +160,10 @@ def ssh_config(
 
     blocks = ssh_hosts.host_blocks(name)
     if write:
-        file = ssh_hosts.install()
-        print(f"{file} includes {ssh_hosts.own_file()}. Try: ssh {name or next(iter(settings.saved_clusters()))}")
+        _say_if_taken(ssh_hosts.install())
+        print(
+            f"~/.ssh/config includes {ssh_hosts.own_file()}. Try: ssh {name or next(iter(settings.saved_clusters()))}"
+        )
     else:
         print(blocks, end="")
 

@@ -60,8 +60,7 @@ class Forwarder:
                     if "refused" in header and not is_refused:
                         self._link.note(f"Nothing listens on port {self._port} of the node yet.")
                     is_refused = "refused" in header or (is_refused and not payload)
-                    with contextlib.suppress(OSError):
-                        switchboard.deliver(header, payload)
+                    switchboard.deliver(header, payload)
         finally:
             self._far_end = None
             switchboard.hang_up()

@@ -1,9 +1,10 @@
 """Copy a run's files to this machine, skipping those that are here and continuing one that was cut short."""
 
+import fcntl
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ..agent import files
@@ -27,27 +28,38 @@ def pull(
     folder = Path(to).expanduser()
     try:
         if not folder.is_dir():
-            folder.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
             (folder / ".hpslurmignore").write_text("*\n")  # results must not travel back with the next submit
-        destination = files.Destination(folder)
-        wanted = _lacking(listing["entries"], destination)
-        replaced = [*wanted, *(entry for entry in listing["entries"] if "link" in entry)]
-        kept = [name for entry in replaced if (name := _keep_if_edited(destination.place(entry["name"])))]
-        size, arrived = sum(entry["size"] - entry["start"] for entry in wanted), 0
-        for count in link.persist(
-            lambda: _fetch(link, run, _lacking(wanted, destination), destination), _PATIENCE_SECONDS
-        ):
-            arrived += count
-            if on_progress:
-                on_progress(arrived, size)
-        for entry in listing["entries"]:
-            if "size" not in entry:
-                destination.add_without_content(entry)
+        with _own_turn(folder):
+            destination = files.Destination(folder)
+            wanted = _lacking(listing["entries"], destination)
+            replaced = [*wanted, *(entry for entry in listing["entries"] if "link" in entry)]
+            kept = [name for entry in replaced if (name := _keep_if_edited(destination.place(entry["name"])))]
+            size, arrived = sum(entry["size"] - entry["start"] for entry in wanted), 0
+            for count in link.persist(lambda: _fetch(link, run, wanted, destination), _PATIENCE_SECONDS):
+                arrived += count
+                if on_progress:
+                    on_progress(arrived, size)
+            for entry in listing["entries"]:
+                if "size" not in entry:
+                    destination.add_without_content(entry)
     except OSError as error:
         raise HpslurmError(
             f"{error.filename or folder}: {error.strerror}. Pull into another folder with --to."
         ) from None
     return Pulled(run, str(folder), len(wanted), size, listing["checkpoints_left"], kept)
+
+
+@contextmanager
+def _own_turn(folder: Path) -> Iterator[None]:
+    """Two pulls would append to the same drafts."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _lacking(entries: list[Json], destination: files.Destination) -> list[Json]:
@@ -78,11 +90,15 @@ def _draft(path: Path, entry: Json) -> Path:
 
 
 def _fetch(link: Link, run: str, wanted: list[Json], destination: files.Destination) -> Iterator[int]:
+    wanted = _lacking(wanted, destination)  # less what came before a connection dropped
     with closing(link.stream("fetch", run=run, wanted=wanted)) as messages:
         for entry in wanted:
             path = destination.place(entry["name"])
             with _draft(path, entry).open("ab") as file:
                 yield from map(file.write, files.take_chunks(messages, entry["size"] - entry["start"]))
             next(messages)  # the agent's word that the file did not change meanwhile
+            if _draft(path, entry).stat().st_size != entry["size"]:
+                _draft(path, entry).unlink()
+                raise HpslurmError(f"Something else wrote to {path} during the pull. Pull again.")
             files.stamp(_draft(path, entry), entry)
             _draft(path, entry).replace(path)

@@ -28,12 +28,13 @@ def _block(name: str, remote: Remote) -> str:
     if remote.kind == "hyperpod":
         # By its saved name, so that the block stays right when the cluster's settings change.
         options = list((dict(options) | {"ProxyCommand": routes.proxy_command(name)}).items())
-        options.append(("ServerAliveInterval", "30"))  # SSM ends an idle session
+        options.append(("ServerAliveInterval", "10"))  # SSM ends an idle session
     elif name != remote.host:
         # ssh does not look a HostName up again, so what an alias stands for is spelled out.
         found = ssh_config.look_up(remote.host, dict(options))
         options = [(key, value) for key in _COPIED if (value := ssh_config.first(found, key.lower()))]
-        options += [("IdentityFile", '"' + path.strip('"') + '"') for path in found.get("identityfile", ())]
+        keys = [path.strip('"') for path in found.get("identityfile", ())]
+        options += [("IdentityFile", f'"{key}"') for key in keys if "%" in key or Path(key).expanduser().exists()]
         files = ssh_config.paths_in(ssh_config.first(found, "userknownhostsfile"))
         options.append(("UserKnownHostsFile", " ".join(map(as_path_option, files)) or "none"))
     return f"Host {name}\n" + "".join(f"  {key} {value}\n" for key, value in options)
@@ -43,19 +44,24 @@ def own_file() -> Path:
     return own_folder() / "ssh_config"
 
 
-def refresh() -> None:
-    """Keep the blocks in step with the saved clusters, once they have been installed."""
-    if own_file().exists():
-        blocks = host_blocks() if settings.saved_clusters() else ""
-        write_text(own_file(), f"# Written by 'hpslurm ssh-config --write'. Changes here are lost.\n{blocks}")
-        own_file().chmod(0o600)  # ssh refuses a file that others may write
+def refresh() -> list[str]:
+    """Keep the blocks in step with the saved clusters, once they have been installed.
 
-
-def install() -> Path:
-    """The blocks go into a file of hpslurm's own. The user's configuration only gets one line that includes it."""
-    host_blocks()
+    A name that is one of the user's own hosts keeps its meaning. Returns those of them that it does not lead to.
+    """
+    if not own_file().exists():
+        return []
     own_file().write_text("")  # or the earlier blocks would be read back as the user's
-    refresh()
+    saved, aliases = settings.saved_clusters(), ssh_config.own_aliases(but=own_file())
+    blocks = "\n".join(_block(name, remote) for name, remote in saved.items() if name not in aliases)
+    write_text(own_file(), f"# Written by 'hpslurm ssh-config --write'. Changes here are lost.\n{blocks}")
+    own_file().chmod(0o600)  # ssh refuses a file that others may write
+    return [name for name in aliases & saved.keys() if (saved[name].kind, saved[name].host) != ("ssh", name)]
+
+
+def install() -> list[str]:
+    """The blocks go into a file of hpslurm's own. The user's configuration only gets one line that includes it."""
+    own_file().touch()
     file = Path(os.path.realpath(ssh_config.user_file()))
     line = b'Include "%s"\n' % os.fsencode(own_file())
     before = file.read_bytes() if file.exists() else b""
@@ -68,4 +74,4 @@ def install() -> Path:
         if before:
             shutil.copymode(file, draft)
         draft.replace(file)
-    return ssh_config.user_file()
+    return refresh()

@@ -35,7 +35,7 @@ def submit(link: Link, what: Submission, code: Snapshot, on_progress: OnProgress
     except ConnectionLostError:
         if upload.withdraw() or not (status := _settle(link, what)):
             raise UnreachableError(
-                "The connection was lost, and no job was submitted. Submit again; what was uploaded is not sent twice."
+                "The connection was lost, and no job was submitted. Try again; no file that arrived is sent twice."
             ) from None
         link.note("The connection was lost, but the job was submitted.")
         return {"status": status}

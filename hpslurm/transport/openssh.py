@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..agent.errors import HpslurmError
 from . import ssh_config
-from .base import Prompts
+from .base import ConnectionLostError, Prompts
 from .host import AGENT_CACHE, CONNECT_SECONDS, PROXY_SAYS, Host
 from .process import ProcessChannel, call
 
@@ -53,6 +53,8 @@ class OpenSshTransport:
         }
         if ssh_config.first(self._settings, "stricthostkeychecking") in ("false", "no", "off"):
             unset["StrictHostKeyChecking"] = "accept-new"  # 'no' would also let a changed key pass
+        if ssh_config.first(self._settings, "stdinnull") == "yes":  # older releases refuse the option
+            unset["StdinNull"] = "no"
         shared = {"ControlPath": ssh_config.as_path_option(self._socket), "ControlMaster": "no", "LogLevel": "INFO"}
         return [
             *ssh_config.ssh_command(self._host.options | unset | shared | _PLAIN | options),
@@ -67,7 +69,10 @@ class OpenSshTransport:
 
     def attach(self, command: list[str], has_terminal: bool) -> int:
         self._ensure_connected()
-        return call([*self._ssh("-t" if has_terminal else "-T", LogLevel="ERROR"), shlex.join(command)])
+        status = call([*self._ssh("-t" if has_terminal else "-T", LogLevel="ERROR"), shlex.join(command)])
+        if status == 255 and not self._is_connected():
+            raise ConnectionLostError(f"The connection to {self._host.name} was lost.")
+        return status
 
     def close(self) -> None:
         pass

@@ -8,10 +8,11 @@ import re
 import shlex
 import socket
 import threading
+import time
 
 import paramiko
 
-from ..agent.errors import InputError
+from ..agent.errors import HpslurmError, InputError
 from . import ssh_config, terminal
 from .base import ConnectionLostError, Ending, Prompts
 from .host import AGENT_CACHE, CONNECT_SECONDS, Host
@@ -99,13 +100,27 @@ class ParamikoTransport:
     def _session(self, command: list[str], has_terminal: bool) -> paramiko.Channel:
         connection = self._connection()
         try:
-            session = connection.open_session(window_size=8 << 20, timeout=CONNECT_SECONDS)
+            session = self._open(connection)
             if has_terminal:
                 terminal.request(session)
             session.exec_command(shlex.join(command))
         except _FAILURES as error:
             raise ConnectionLostError(f"The connection to {self._host.name} was lost: {error}") from None
         return session
+
+    def _open(self, connection: paramiko.Transport) -> paramiko.Channel:
+        """sshd allows ten sessions at once, so more threads than that take turns."""
+        deadline = time.monotonic() + CONNECT_SECONDS
+        while True:
+            try:
+                with self._lock:
+                    return connection.open_session(window_size=8 << 20, timeout=CONNECT_SECONDS)
+            except paramiko.ChannelException:
+                if time.monotonic() > deadline:
+                    raise HpslurmError(
+                        f"{self._host.name} allows no further session (MaxSessions). End some."
+                    ) from None
+                time.sleep(0.1)
 
     def _connection(self) -> paramiko.Transport:
         with self._lock:

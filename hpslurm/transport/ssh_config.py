@@ -57,6 +57,7 @@ def first(settings: Settings, name: str, default: str = "") -> str:
 def expand(text: str, host: str, settings: Settings) -> str:
     """Fill in ssh's %h and its like."""
     values = {"%": "%", "n": host, "d": str(Path.home()), "u": getpass.getuser(), "i": str(os.getuid())}
+    values |= {"l": os.uname().nodename, "L": os.uname().nodename.partition(".")[0]}
     values |= {token: first(settings, name) for token, name in (("h", "hostname"), ("p", "port"), ("r", "user"))}
     return re.sub("%(.)", lambda match: values.get(match[1], match[0]), text)
 
@@ -82,17 +83,25 @@ def _read(host: str, options: dict[str, str]) -> Settings:
     return settings
 
 
-def _with_includes(path: Path, depth: int) -> str:
+def own_aliases(but: Path) -> set[str]:
+    """The names on the user's Host lines, in all files but one."""
+    lines = re.findall(r"^\s*host[ \t=]+(.*)", _with_includes(user_file(), 0, but), re.IGNORECASE | re.MULTILINE)
+    return {name for line in lines for name in line.split()}
+
+
+def _with_includes(path: Path, depth: int, but: Path | None = None) -> str:
     """paramiko passes over Include."""
     if depth > _DEEPEST_INCLUDE:
         raise ValueError(f"{path} includes itself")
     lines, section = [], "Host *"
-    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else ():
+    for line in (
+        path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() and path != but else ()
+    ):
         keyword, *rest = re.split(r"\s*=\s*|\s+", line.strip(), maxsplit=1)
         if keyword.lower() == "include":
             for pattern in shlex.split("".join(rest)):
                 for name in sorted(glob.glob(str(user_file().parent / os.path.expanduser(pattern)))):
-                    lines += [_with_includes(Path(name), depth + 1), section]
+                    lines += [_with_includes(Path(name), depth + 1, but), section]
             continue
         section = line if keyword.lower() in ("host", "match") else section
         lines.append(line)
