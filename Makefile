@@ -9,7 +9,7 @@ demo: setup  ## Train the example on two nodes of the sandbox
 	$(BIN)/hpslurm submit examples/ddp/train.yaml --cluster sandbox --follow
 
 test: lint ssm-plugin  ## Run every check. The tests run shellcheck on rendered scripts.
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check

@@ -44,7 +44,7 @@ TIMEOUT = "0: [rank1]:[E ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught coll
 LINES = {
     "gpu_memory": ["torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"],
     "host_memory": ["slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.", "srun: error: gpu-2: task 1: Out Of Memory"],
-    "killed": ["RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed."],
+    "killed": ["RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed.", "[ERROR] [launch.py:321:sigkill_handler] ['python'] exits with return code = -9"],
     "crash": ["Fatal Python error: Segmentation fault"],
     "collective_timeout": [TIMEOUT.strip()],
     "watchdog_stuck": ["ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress"],
@@ -67,6 +67,7 @@ LINES = {
     "port_taken": ["DistNetworkError: The server socket has failed to listen on any local network address. EADDRINUSE"],
     "missing_module": ["ModuleNotFoundError: No module named 'peft'", "/usr/bin/python3: No module named pkg"],
     "missing_command": ["slurmstepd: error: execve(): torchrun: No such file or directory", "job.sh: line 9: conda: command not found"],
+    "exception": ['TypeError("GPT.__init__() got an unexpected keyword argument")'],
     "bad_program": ["train.py: error: unrecognized arguments: --lrr 1"],
     "disk_full": ["OSError: [Errno 28] No space left on device: '/fsx/a'", "OSError: [Errno 122] Disk quota exceeded"],
     "shared_memory": ["RuntimeError: unable to write to file </torch_12_34>: No space left on device (28)"],
@@ -155,7 +156,11 @@ def test_echoes_alone_give_unknown_with_the_first_traceback(of):
     [
         HARMLESS + nccl("a", 0, 16) + nccl("b", 8, 16) + nccl("b", 0, 2) + TRAINING,
         "".join(traceback("", "ModuleNotFoundError: No module named 'apex'")) + TRAINING,
-        "CUDA out of memory; trying a smaller batch\n" + "\r 10%|#  | 1/10 [00:01<00:09, 1.0it/s]" * 5,
+        "CUDA out of memory; trying a smaller batch\n"
+        + "".join(f"\r {done}0%|#  | {done}/10 [00:01<00:09, 1.0it/s]" for done in range(5)),
+        TRAINING
+        + "Exception ignored in: <function Loader.__del__ at 0x7f>\n"
+        + "".join(traceback("", "OSError: [Errno 5] Input/output error")),
         TRAINING
         + ECHOES
         + "[Auto Resume] Info: JobID: 7 StepID: 0 Retrying step. Attempt number: 1\nstep 9 loss 0.1\n",
@@ -245,3 +250,25 @@ def test_a_fault_that_a_run_got_over_is_history(lab):
     lab.finish(script="((HPSLURM_ATTEMPT > 1)) || python3 -c 'raise OSError(5, \"Input/output error\")'")
     assert lab.json("diagnose")["verdict"] == "healthy"
     assert lab.json("diagnose", "--attempt", 1, status=1)["cause"]["kind"] == "storage"
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "step 9 loss 0.1\n" * 40,
+        "\rEpoch 0: 9/90 [00:01<00:09, 1.0it/s]" * 5 + "\n",
+        "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 10:00 DUE TO TIME LIMIT ***\n",
+    ],
+)
+def test_only_further_steps_show_that_an_error_was_survived(of, after):
+    assert of(TRAINING + "".join(traceback("[rank5]: ", "IndexError: 9")) + after + TIMEOUT).cause.rank == 5
+
+
+def test_steps_after_the_time_limit_and_bars_beside_a_nan_hide_neither(of):
+    assert of(LINES["time_limit"][0] + "\n" + TRAINING).cause.kind == "time_limit"
+    bars = "".join(f" {done}/90 [00:01<00:09, 1.0it/s]\n{{'loss': 0.0, 'grad_norm': nan}}\n" for done in range(9))
+    assert of(TRAINING + bars).cause.kind == "nan_loss"
+
+
+def test_a_gzipped_log_that_was_cut_short(of):
+    assert of(gzip.compress((TIMEOUT + random.Random(7).randbytes(50_000).hex()).encode())[:-9000]).verdict == "failed"

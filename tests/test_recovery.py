@@ -72,6 +72,7 @@ def test_a_run_never_reads_failed_between_its_attempts(api, lab):
         ({"script": f"{SAVE}; exit 3"}, 8, "again and again"),
         ({"script": 'date +%N > "$HPSLURM_CHECKPOINT_DIR/a.tmp"; exit 3'}, 2, "twice in the same way"),
         ({"script": "python3 -c '1/0'", "nodes": 2}, 2, "twice in the same way"),
+        ({"script": "((NODE_RANK)) || sleep 600; python3 -c '{}[1]'", "nodes": 2}, 2, "twice in the same way"),
         ({"script": "exit 3", "nodes": 2}, 2, "twice in the same way"),
     ],
 )
@@ -81,10 +82,17 @@ def test_recovery_does_not_burn_money(lab, keys, attempts, decision):
     assert decision in run["decision"]
 
 
-def test_an_error_that_was_survived_does_not_prevent_a_restart(lab):
-    noise = 'python3 -c "import optional" || :; echo "CUDA out of memory; halving the batch"'
-    steps = 'for step in 1 2 3 4; do echo "step $step"; done'
-    assert states(lab.finish(script=f"{noise}; {steps}; ((HPSLURM_ATTEMPT > 1)) || exit 9")) == ["failed", "succeeded"]
+@pytest.mark.parametrize(
+    "noise",
+    [
+        'python3 -c "import optional" || :; for step in 1 2 3 4; do echo "step $step"; done',
+        'echo "CUDA out of memory; halving the batch"; seq -f "it %g nll=2.3" 12',
+        'echo "WARNING: CUDA out of memory; halving the batch"',
+    ],
+)
+def test_an_error_that_was_survived_does_not_prevent_a_restart(lab, noise):
+    crash = "python3 -c 'raise ConnectionResetError(104, \"Connection reset by peer\")'"
+    assert states(lab.finish(script=f"{noise}; ((HPSLURM_ATTEMPT > 1)) || {crash}")) == ["failed", "succeeded"]
 
 
 @pytest.mark.parametrize("lost", [0, 1], ids=["batch host", "other node"])
@@ -238,7 +246,7 @@ def test_cancel_gives_the_whole_grace_where_scancel_would_not(lab):
 def test_a_program_that_outstays_its_grace_is_killed(lab):
     run = lab.submit(command=["bash", "-c", "trap '' TERM; echo ready; sleep 600"], resume={"grace": "1s"})
     lab.await_log(run, "ready")
-    assert states(lab.json("cancel", run["run"])) == ["cancelled"]
+    assert lab.json("cancel", run["run"])["reason"] == "cancelled, and killed when its resume.grace ran out"
 
 
 def test_a_program_that_crashes_as_it_is_cancelled_is_not_restarted(lab):

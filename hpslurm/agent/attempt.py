@@ -194,7 +194,7 @@ class Attempt:
         """State, exit code and reason. Success needs a reported 0 from every task and every rank."""
         if self.record["stop"]:
             state, reason = reasons.STOPS[self.record["stop"]]
-            return state, None, reason
+            return state, None, reason + ", and killed when its resume.grace ran out" * ("grace_ran_out" in self.record)
         if failures := [end for end in self._exits() if end.code]:
             cause = min(failures, key=lambda end: (end.was_signalled, end.rank is None, end.code in _ECHO_CODES))
             ranks = [rank for _, rank, _ in self.failures() if rank is not None]

@@ -4,7 +4,7 @@ import io
 from typing import IO
 
 from . import diagnosis
-from .diagnosis import Known
+from .causes import Known
 from .errors import InputError
 from .lookup import Candidates
 from .main import Request
@@ -48,6 +48,8 @@ def explain(request: Request, run: str | None, attempt: int | None, ranks: int |
     known = known_of(found, record)
     if record["state"] == "interrupted" and not record.get("exit_code") and record["stop"] in (None, "requeued"):
         known = known._replace(state="unknown")
+    if attempt is None and status["state"] == "cancelled":
+        known = known._replace(state="cancelled")
     with _log(found, record.get("number")) as log:
         result = diagnosis.diagnose(log, known._replace(ranks=ranks or known.ranks))
     if result["cause"] and not result["cause"]["evidence"]:

@@ -3,15 +3,19 @@
 Everything is read from the attempts' records, so it holds across requeues and successor jobs.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from .diagnosis import likeness
+from .causes import likeness
 from .wire import Json
 
 DEFAULT_RESTARTS = 3
 LOOP_CRASHES, LOOP_SECONDS = 8, 600
+_OF_THE_PROGRAM = re.compile(
+    "(Key|Index|Value|Type|Attribute|Name|UnboundLocal|Assertion|ZeroDivision|NotImplemented)Error"
+)
 
 
 class Decision(NamedTuple):
@@ -100,6 +104,8 @@ def blame(cause: Json, failures: list[tuple[str, int | None, int]], nodes: int) 
         return None
     if cause["kind"] in ("exception", "hang") and cause["rank"] == 0:
         return None  # rank 0 alone saves, logs and evaluates
+    if cause["kind"] == "exception" and _OF_THE_PROGRAM.match(cause["evidence"]):
+        return None
     own = {status for place, _, status in failures if place == node}
     elsewhere = {status for place, _, status in failures if place != node}
     is_everywhere = cause["kind"] not in ("exception", "hang") and not cause.get("nodes_alike") and own & elsewhere

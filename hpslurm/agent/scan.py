@@ -8,14 +8,16 @@ import re
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import IO, NamedTuple
 
 from .log_lines import Line, parse
 from .signatures import SIGNATURES, Signature
 
 BLOCK_BYTES = 1 << 20
+_MOST_MISSES = 12
 _MOST_PLACES, _MOST_KEPT = 40, 2000  # for a marker in a block; in all
-_LINES_THAT_PROVE_LIFE = 3  # the other ranks may print a line or two after one has died
+_STEPS_THAT_PROVE_LIFE = 3  # the other ranks may finish a step or two after one has died
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
 _DIGITS = string.digits.encode()
 
@@ -29,10 +31,21 @@ _NETWORK = (
 )  # fmt: skip
 _WORLD = re.compile(rb"(?:([\w.-]+):\d+:\d+ \[\d+\] )?nccl info [\w ]*comm \S+ rank (\d+) nranks (\d+) .*init complete")
 _PROGRESS_WORDS = (b"step", b"epoch", b"iter", b"loss", b"it/s", b"s/it")
-_PROGRESS = re.compile(r"^(?!  ).*(\b(step|epoch|iter|iteration)|loss)['\"]?[ :=#\[]+-?\d|\d ?(it/s|s/it)", re.I)
-_NOT_PROGRESS = re.compile(r"error|exception|==|^srun|^slurm|\bjobid\b|^attempt \d|loss['\"]?[ :=]+-?(nan|inf)\b", re.I)
-_NAN = re.compile(r"loss['\"]?[ :=]+-?(nan|inf)\b", re.I)
-_HARMLESS = re.compile(r"\w+Warning: |^\s+(File \"|raise |except )|\bif you (see|get|encounter)\b", re.I)
+# The first that fits gives the value which must change from line to line.
+_PROGRESS = [
+    re.compile(pattern, re.I)
+    for pattern in (
+        r"^(?=.*\d ?(?:it/s|s/it)).*?(\d+)(?:/\d+ ?|it )",
+        r"^(?!  ).*?\b(?:step|iter|iteration)['\"]?[ :=#\[]+(\d+)",
+        r"^(?!  ).*?\bepoch['\"]?[ :=#\[]+(\d.*)",
+        r"^(?!  ).*?loss['\"]?[ :=#\[]+(-?\d.*)",
+    )
+]
+_NOT_PROGRESS = re.compile(r"error|exception|==|^srun|^slurm|\bjobid\b|^attempt \d", re.I)
+_NAN = re.compile(r"(loss|grad[ _]norm)['\"]?[ :=]+-?(nan|inf)\b", re.I)
+_HARMLESS = re.compile(
+    r"\w+Warning: |^\s+(File \"|raise |except )|\bif you (see|get|encounter)\b|\bhow (do|can|to) ", re.I
+)
 
 
 class _Marker(NamedTuple):
@@ -85,14 +98,17 @@ class Scan:
     stacks: list[int] = field(default_factory=list)
     network: dict[tuple[str | None, bytes], Line] = field(default_factory=dict)
     worlds: set[tuple[bytes, bool, int]] = field(default_factory=set)  # host, whether of rank 0, nranks
-    progress: list[int] = field(default_factory=list)
+    progress: dict[str, int] = field(default_factory=dict)  # the last few steps, and where each was last told
+    last_good_loss: int = -1
     nans: list[tuple[int, Line]] = field(default_factory=list)
     restarted_at: int = -1
     size: int = 0
 
     @property
     def history_ends(self) -> int:
-        return max(self.restarted_at, self.progress[0] if len(self.progress) == _LINES_THAT_PROVE_LIFE else -1)
+        return max(
+            self.restarted_at, min(self.progress.values()) if len(self.progress) == _STEPS_THAT_PROVE_LIFE else -1
+        )
 
 
 def scan(file: IO[bytes], most_bytes: float = float("inf")) -> Scan:
@@ -154,15 +170,31 @@ class _Block:
                 live = [offset for offset in offsets if offset > found.history_ends]
                 offsets[:] = (live or offsets[-1:])[:_MOST_KEPT]
 
+    def _backwards(self, text: bytes) -> Iterator[tuple[int, Line]]:
+        end = len(self._lower) if text in self._present else 0
+        while (place := self._lower.rfind(text, 0, end)) >= 0:
+            offset, line = self._line_at(place)
+            end = offset - self._found.size
+            yield offset, line
+
     def _note_progress(self) -> None:
-        found = self._found
-        lines = dict(each for word in _PROGRESS_WORDS for each in self._lines(word, first=0, last=12))
-        offsets = [
-            at for at, line in lines.items() if _PROGRESS.search(line.text) and not _NOT_PROGRESS.search(line.text)
-        ]
-        found.progress = sorted(found.progress + offsets)[-_LINES_THAT_PROVE_LIFE:]
-        losses = sorted((at, line) for at, line in lines.items() if _NAN.search(line.text))
-        found.nans = (found.nans + losses)[-12:]
+        found, steps, nans = self._found, dict(self._found.progress), {}
+        for word in _PROGRESS_WORDS:
+            seen, misses = set(), 0
+            for offset, line in islice(self._backwards(word), _MOST_KEPT):  # many ranks may tell each step
+                step = next((match[1] for pattern in _PROGRESS if (match := pattern.search(line.text))), None)
+                if _NAN.search(line.text):
+                    nans[offset], step = line, None
+                if step and not _NOT_PROGRESS.search(line.text):
+                    seen.add(step)
+                    steps[step] = max(offset, steps.get(step, -1))
+                    found.last_good_loss = max(found.last_good_loss, offset if word == b"loss" else -1)
+                else:
+                    misses += 1
+                if len(seen) == _STEPS_THAT_PROVE_LIFE or misses == _MOST_MISSES:
+                    break
+        found.progress = dict(sorted(steps.items(), key=lambda each: each[1])[-_STEPS_THAT_PROVE_LIFE:])
+        found.nans = (found.nans + sorted(nans.items()))[-_MOST_MISSES:]
 
     def _note_hits(self) -> None:
         found, hits = self._found, self._found.hits

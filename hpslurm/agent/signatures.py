@@ -32,7 +32,7 @@ SIGNATURES = (
     ),
     Signature(
         "time_limit", OUTSIDE, "yes", "The job reached its time limit",
-        "Raise 'time', or set resume.on_time_limit to continue and have the program load its checkpoint.",
+        "Raise 'time'. Or save into $HPSLURM_CHECKPOINT_DIR and load from there, with resume.on_time_limit: continue.",
         ("due to time limit", "state=timeout"),
     ),
     Signature(
@@ -170,7 +170,8 @@ SIGNATURES = (
     Signature(
         "unused_parameters", CAUSE, "no", "Part of the model got no gradient",
         "Freeze those parameters, or pass find_unused_parameters=True to DistributedDataParallel.",
-        ("expected to have finished reduction", "did not receive grad for rank"),
+        ("expected to have finished reduction", "did not receive grad for rank",
+         "parameters that were not used in producing the loss"),
     ),
     Signature(
         "launch_mismatch", CAUSE, "no", "The ranks disagree about their number, their model or their calls",
@@ -240,13 +241,16 @@ SIGNATURES = (
     Signature(
         "killed", SYMPTOM, "yes", "A process was killed by SIGKILL, most often for using too much memory",
         "Look in 'dmesg' on that node. If it was memory, use fewer data loader workers, or raise 'memory'.",
-        ("exitcode: -9", "signal 9 (sigkill) received", "killed by signal: killed", "exited with exit code 137"),
+        ("exitcode: -9", "signal 9 (sigkill) received", "killed by signal: killed", "exited with exit code 137",
+         "exits with return code = -9", "died with <signals.sigkill", "terminated with signal sigkill",
+         "terminated with code -9", ": killed ~ ^srun: error.*: killed$"),
     ),
     Signature(
         "crash", SYMPTOM, "yes", "A process crashed in compiled code",
         "Its Python stack is in the log. Check that extensions were built for this PyTorch and this CPU.",
         ("fatal python error: segmentation fault", "fatal python error: illegal instruction", "exitcode: -11",
-         "signal 11 (sigsegv) received", "segmentation fault ~ core dumped|^srun"),
+         "signal 11 (sigsegv) received", "segmentation fault ~ core dumped|^srun", "exits with return code = -11",
+         "died with <signals.sigsegv", "terminated with signal sigsegv"),
     ),
     Signature(
         "collective_timeout", SYMPTOM, "yes", "A collective timed out: some rank never came to it",
@@ -291,13 +295,16 @@ SIGNATURES = (
          "remote process exited", "connection closed by", "connection reset by peer", "broken pipe",
          "connection was likely closed", "taking the entire process down", "communicator was aborted",
          "exited with exit code", "job step aborted", "cancelled at", "failed to invoke spank plugin stack",
-         "task failed on node", "keyboardinterrupt", "returned non-zero exit status ~ rank.py|torchrun"),
+         "exits with return code", "task failed on node", "keyboardinterrupt",
+         "returned non-zero exit status ~ rank.py|torchrun"),
     ),
-    # These are found by other means than a marker.
+    # Hydra prints an exception with no traceback.
     Signature(
         "exception", CAUSE, "yes", "The program raised an exception",
         "Mend it, then go on with 'hpslurm resume RUN --update-code'.",
+        (r"""error(" ~ ^\w+error\(".*"\)$""", r"error(' ~ ^\w+error\('.*'\)$"),
     ),
+    # These are found by other means than a marker.
     Signature(
         "hang", CAUSE, "yes", "The job hung",
         f"Each rank's stack is at the end of the log. {_IN_STEP} If it was only slow, raise resume.hang_timeout.",

@@ -100,19 +100,24 @@ class Step:
         self._agenda.append((time.monotonic() + seconds, action))
         self._agenda.sort(key=lambda entry: entry[0])
 
-    def _signal(self, attempt: Attempt, name: str) -> None:
+    def _signal(self, name: str) -> None:
         """Where there is no step, as while HyperPod replaces a node, there is only srun to stop."""
-        if attempt is self._attempt and not (attempt.step_id and self._job.signal_step(attempt.step_id, name)):
+        if not ((step := self._attempt.step_id) and self._job.signal_step(step, name)):
             self._srun.terminate()
 
     def _stop(self, why: str, lead: float, grace: float) -> None:
         attempt = self._attempt
         attempt.ask_to_stop(why)
         attempt.say(f"asking the program to save and stop ({why.replace('_', ' ')}); it has {lead + grace:.0f} s")
-        self._later(lead, lambda: self._signal(self._attempt, "TERM"))
-        self._later(lead + grace, lambda: self._signal(self._attempt, "KILL"))
+        self._later(lead, lambda: self._signal("TERM"))
+        self._later(lead + grace, lambda: self._end_grace(grace))
         self._later(lead + grace + 10, self._srun.terminate)
         self._later(lead + grace + 45, self._abandon)
+
+    def _end_grace(self, grace: float) -> None:
+        self._attempt.say(f"the program's {grace:.0f} s to save are over, so it is killed; resume.grace sets them")
+        self._attempt.note(grace_ran_out=True)
+        self._signal("KILL")
 
     def _abandon(self) -> None:
         self._srun.kill()

@@ -20,9 +20,10 @@ class Traceback(NamedTuple):
     error: Line
     place: str  # the innermost frame in the user's own code, where there is one
     follows_another: bool
+    is_ignored: bool  # by Python itself, as in a destructor
 
 
-def _own_lines(file: IO[bytes], offset: int) -> Iterator[tuple[int, Line]]:
+def own_lines(file: IO[bytes], offset: int) -> Iterator[tuple[int, Line]]:
     """The lines after the one at `offset` that the same process wrote."""
     file.seek(offset)
     first, *rest = file.read(_REACH_BYTES).split(b"\n")
@@ -42,13 +43,15 @@ def _place(frames: list[re.Match[str]]) -> str:
 
 def read_traceback(file: IO[bytes], offset: int) -> Traceback | None:
     file.seek(max(0, offset - 400))
-    is_chained = bool(_CHAINED.search(file.read(min(offset, 400))))
+    before = file.read(min(offset, 400))
+    is_ignored = b"Exception ignored " in before.rstrip(b"\r\n").rpartition(b"\n")[2]
     frames: list[re.Match[str]] = []
-    for at, line in _own_lines(file, offset):
+    for at, line in own_lines(file, offset):
         if frame := _FRAME.match(line.text):
             frames.insert(0, frame)
         elif _EXCEPTION.match(line.text):
-            return Traceback(offset, at, line, _place(frames), is_chained)
+            is_ignored = is_ignored or any(each.string.endswith("in _run_finalizers") for each in frames[-1:])
+            return Traceback(offset, at, line, _place(frames), bool(_CHAINED.search(before)), is_ignored)
     return None
 
 
@@ -58,7 +61,7 @@ def odd_rank_out(file: IO[bytes], offsets: list[int]) -> tuple[Line, str] | None
     for offset in offsets:
         frames: list[re.Match[str]] = []
         first = None
-        for _, line in _own_lines(file, offset):
+        for _, line in own_lines(file, offset):
             if not (frame := _FRAME.match(line.text)):
                 break
             frames, first = [*frames, frame], first or line

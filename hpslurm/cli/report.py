@@ -37,8 +37,8 @@ def headline(status: "Status", stream: TextIO) -> str:
     took = runtime(status)
     text = f"{status.run} {output.coloured(status.state, stream)}"
     text += f" {'for' if status.is_alive else 'after'} {took}" if took else ""
-    reason = (status.reason or "").removeprefix(status.state)
-    return text + (f",{reason}" if reason.startswith(" by") else reason and f": {reason}")
+    reason = (status.reason or "").removeprefix(status.state).lstrip(", ")
+    return text + (f", {reason}" if reason.startswith(("by ", "and ")) else reason and f": {reason}")
 
 
 def _ranks(ranks: list[int]) -> str:
@@ -54,6 +54,7 @@ def show_status(status: "Status") -> None:
     print(headline(status, sys.stdout))
     placed = status.attempts[-1].nodes if status.attempts and status.state != "pending" else []
     nodes = [f"{node.name} ({_ranks(node.ranks)})" for node in placed] or status.nodes
+    has_history = status.attempts[1:] or any(each.state != status.state for each in status.attempts)
     output.fields(
         [
             ("job", status.job_id),
@@ -61,7 +62,7 @@ def show_status(status: "Status") -> None:
             ("submitted", f"{span(status.submitted_at)} ago by {status.submitted_by}"),
             ("commit", status.commit),
             *(("" if index else "nodes", node) for index, node in enumerate(nodes)),
-            *((f"attempt {each.number}", outcome(each)) for each in status.attempts if status.attempts[1:]),
+            *((f"attempt {each.number}", outcome(each)) for each in status.attempts if has_history),
             ("exit code", status.exit_code),
             ("directory", status.run_dir + (" (deleted, but for its checkpoints)" if status.deleted else "")),
             *(("warning", f"It {text}") for text in status.warnings),

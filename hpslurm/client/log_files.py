@@ -5,7 +5,6 @@ import contextlib
 import gzip
 import io
 import os
-import shutil
 import tempfile
 import zlib
 from typing import IO
@@ -13,6 +12,7 @@ from typing import IO
 import msgspec
 
 from ..agent import diagnosis
+from ..agent.causes import Known
 from ..agent.errors import InputError
 from .values import Diagnosis
 
@@ -30,8 +30,8 @@ def diagnose(path: str | os.PathLike[str], *, ranks: int | None = None) -> Diagn
     try:
         with contextlib.ExitStack() as stack:
             file = _as_plain_bytes(stack.enter_context(open(path, "rb")), stack, path)
-            return msgspec.convert(diagnosis.diagnose(file, diagnosis.Known(ranks=ranks)), Diagnosis)
-    except (OSError, EOFError, zlib.error) as error:
+            return msgspec.convert(diagnosis.diagnose(file, Known(ranks=ranks)), Diagnosis)
+    except (OSError, zlib.error) as error:
         raise InputError(
             f"{path} cannot be read: {getattr(error, 'strerror', None) or error}. Give a log file."
         ) from None
@@ -51,6 +51,8 @@ def _as_plain_bytes(file: io.BufferedReader, stack: contextlib.ExitStack, path: 
         for text in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-16", "replace"):
             copy.write(text.encode())
     else:
-        shutil.copyfileobj(gzip.GzipFile(fileobj=file) if is_packed else file, copy)
+        source = gzip.GzipFile(fileobj=file) if is_packed else file
+        with contextlib.suppress(EOFError):  # a download that was cut short still has something to say
+            copy.writelines(iter(lambda: source.read1(1 << 16), b""))
     copy.seek(0)
     return copy

@@ -15,7 +15,7 @@ Kind = Literal["queued", "starting", "working", "lost", "paused"]
 class Span(Struct):
     """`starting` is from an attempt's end to the next one's first output, less the queue.
 
-    `lost` is work after an attempt's last checkpoint, which the next one repeated. `paused` is before a `resume`.
+    `lost` is work after an attempt's last checkpoint, which the next one must repeat. `paused` is before a `resume`.
     """
 
     kind: Kind
@@ -55,11 +55,13 @@ def _marks(status: Status, now: datetime) -> Iterator[tuple[Kind, int, datetime 
         yield "queued" if attempt.queued_at or number == 1 else "starting", number, attempt.started_at
         if number > 1 and attempt.first_output_at:
             yield "starting", number, attempt.first_output_at
-        is_repeated = attempt.state not in ("succeeded", "running") and (following or status.is_alive)
-        if is_repeated:
+        is_cut_short = attempt.state == "failed" or (
+            attempt.state not in ("succeeded", "running") and (following or status.is_alive)
+        )
+        if is_cut_short:
             yield "working", number, attempt.saved_at and attempt.ended_at and min(attempt.saved_at, attempt.ended_at)
         yield (
-            "lost" if is_repeated else "working",
+            "lost" if is_cut_short else "working",
             number,
             attempt.ended_at or (now if attempt.state == "running" else None),
         )
