@@ -15,7 +15,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/shellcheck hpslurm/agent/*.sh scripts/* .ci/run
+	$(BIN)/shellcheck hpslurm/agent/*.sh lifecycle_scripts/*.sh scripts/* .ci/run
 
 benchmark: ssm-plugin  ## Time the commands, recovery and diagnosis
 	$(BIN)/python benchmarks/commands.py

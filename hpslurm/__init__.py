@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from .agent.errors import HpslurmError, InputError, UnreachableError
+    from .aws.failures import ClusterFailedError
+    from .client.admin.cluster import ClusterAdmin, list_clusters, quotas
     from .client.cluster import Cluster
     from .client.connect import Connected, connect
     from .client.log_files import diagnose
@@ -26,14 +28,16 @@ if TYPE_CHECKING:
     from .transport.base import Prompts
 
 __all__ = [
-    "Attempt", "Cause", "Cluster", "Connected", "Container", "Deleted", "Diagnosis", "DryRun", "Executed", "Finding",
-    "HpslurmError", "InputError", "Job", "JobError", "LogLine", "Node", "Notify", "Prompts", "Pulled", "Python",
-    "Report", "Resume", "Run", "Sandbox", "Status", "UnreachableError", "connect", "diagnose", "load_job", "render",
-    "use", "validate",
+    "Attempt", "Cause", "Cluster", "ClusterAdmin", "ClusterFailedError", "Connected", "Container", "Deleted",
+    "Diagnosis", "DryRun", "Executed", "Finding", "HpslurmError", "InputError", "Job", "JobError", "LogLine", "Node",
+    "Notify", "Prompts", "Pulled", "Python", "Report", "Resume", "Run", "Sandbox", "Status", "UnreachableError",
+    "connect", "diagnose", "list_clusters", "load_job", "quotas", "render", "use", "validate",
 ]  # fmt: skip
 
 _MODULES = {
     "agent.errors": ("HpslurmError", "InputError", "UnreachableError"),
+    "aws.failures": ("ClusterFailedError",),
+    "client.admin.cluster": ("ClusterAdmin", "list_clusters", "quotas"),
     "client.cluster": ("Cluster",),
     "client.connect": ("Connected", "connect"),
     "client.log_files": ("diagnose",),

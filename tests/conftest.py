@@ -103,3 +103,18 @@ def api(lab, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(lab.project)
     return Cluster()
+
+
+@pytest.fixture
+def empty(tmp_path):
+    """An AWS account with nothing in it."""
+    from account import AwsLab
+
+    with contextlib.closing(AwsLab(tmp_path / "aws")) as lab:
+        yield lab
+
+
+@pytest.fixture
+def aws(empty):
+    """One with all that a cluster needs, and a cluster.yaml that names it."""
+    return empty.furnish()

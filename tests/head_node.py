@@ -82,6 +82,11 @@ class HeadNode:
         with self.authorized_keys.open("a") as file:
             file.write(public_key)
 
+    def execute(self, words, target):
+        """As SSM's agent would, with a HOME that is not the user's."""
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.run(words, env=self.environment | {"HOME": "/nonexistent"}, **streams).stdout
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:

@@ -3,10 +3,14 @@ import subprocess
 import sys
 
 import typer.main
+from head_node import make_key
 from lab import REPOSITORY
 
 from hpslurm import Job, load_job
+from hpslurm.aws.checks import RULES
 from hpslurm.cli.main import MODULES, make_app
+from hpslurm.spec import cluster
+from hpslurm.spec.cluster_file import load_cluster
 from hpslurm.spec.convert import fields_of
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -17,11 +21,24 @@ def blocks(page, language):
 
 
 def test_every_job_file_in_the_manual_is_valid(tmp_path):
-    texts = [text for page in PAGES for text in blocks(page, "yaml")]
+    texts = [text for page in PAGES for text in blocks(page, "yaml") if "\ngroups:" not in text]
     assert len(texts) >= 5
     for text in texts:
         (tmp_path / "job.yaml").write_text(text)
         assert load_job(tmp_path / "job.yaml").command
+
+
+def test_the_page_on_clusters_has_a_valid_file_and_every_key_and_check(tmp_path):
+    page = REPOSITORY / "docs/clusters.md"
+    make_key(tmp_path / "ana")
+    (tmp_path / "cluster.yaml").write_text(blocks(page, "yaml")[0])
+    assert load_cluster(tmp_path / "cluster.yaml").users[0].ssh_key
+    structs = [
+        each for each in vars(cluster).values() if isinstance(each, type) and each.__module__ == cluster.__name__
+    ]
+    commands = typer.main.get_command(make_app("cluster")).commands["cluster"].commands
+    names = {*RULES, *commands, *(key for struct in structs for key in fields_of(struct))}
+    assert names <= set(re.findall(r"`([\w-]+)[ `]", page.read_text()))
 
 
 def test_every_key_is_documented():

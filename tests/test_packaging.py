@@ -34,10 +34,14 @@ def test_a_new_environment_runs_a_job(private, source):
     lab.env["PATH"] = "/usr/bin:/bin"
     job = lab.job(script='echo "hello from $NODE_RANK"', nodes=2)
     assert "rank 1] hello from 1" in run(venv / "bin/hpslurm", "submit", job, "--follow", cwd=lab.project, env=lab.env)
+    run(venv / "bin/hpslurm", "cluster", "init", cwd=lab.project, env=lab.env)
+    listing = "from hpslurm.aws.bundle import own_scripts; print(*own_scripts())"
+    assert "provision/users.py" in run(venv / "bin/python", "-c", listing, cwd=lab.project, env=lab.env)
 
 
-def test_the_agent_imports_only_itself_and_the_standard_library():
-    for path in (REPOSITORY / "hpslurm/agent").glob("*.py"):
+@pytest.mark.parametrize("folder", ["hpslurm/agent", "lifecycle_scripts/provision"])
+def test_what_runs_on_the_cluster_imports_only_itself_and_the_standard_library(folder):
+    for path in (REPOSITORY / folder).glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 10))):
             if isinstance(node, ast.ImportFrom) and node.level:
                 assert node.level == 1, path

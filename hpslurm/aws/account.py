@@ -4,7 +4,8 @@ import os
 import random
 import time
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import boto3
 from botocore import exceptions
@@ -17,7 +18,14 @@ _THROTTLED = ("ThrottlingException", "Throttling", "TooManyRequestsException", "
 _PATIENCE_WITH_THROTTLING_SECONDS = 30  # a whole account may start three SSM sessions a second
 _EXPIRED = ("ExpiredToken", "ExpiredTokenException", "RequestExpired", "TokenRefreshRequired")
 _INVALID = ("UnrecognizedClientException", "InvalidClientTokenId", "InvalidSignatureException", "AuthFailure")
-_DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation")
+_DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
+# Each service's name for the token of the next page, in its answer and in the request.
+_TOKENS = {
+    "NextToken": "NextToken",
+    "nextToken": "nextToken",
+    "Marker": "Marker",
+    "NextContinuationToken": "ContinuationToken",
+}
 
 
 class AwsError(UnreachableError):
@@ -30,6 +38,11 @@ class AwsError(UnreachableError):
 
 class DeniedError(AwsError):
     """The caller's IAM policies do not allow the call."""
+
+
+class Identity(NamedTuple):
+    partition: str
+    number: str
 
 
 class Account:
@@ -72,28 +85,51 @@ class Account:
         while True:
             page = self.call(service, operation, **request)
             yield from page.get(key, ())
-            if not page.get("NextToken"):
+            if not (token := {asked: page[given] for given, asked in _TOKENS.items() if page.get(given)}):
                 return
-            request["NextToken"] = page["NextToken"]
+            request |= token
+
+    def find(self, service: str, operation: str, absent: str, **request: object) -> Json | None:
+        """None where AWS answers with the error code `absent`."""
+        try:
+            return self.call(service, operation, **request)
+        except AwsError as error:
+            if error.code != absent:
+                raise
+            return None
+
+    def enum(self, service: str, shape: str) -> list[str]:
+        return list(self._client(service).meta.service_model.shape_for(shape).enum)
+
+    @cached_property
+    def identity(self) -> Identity:
+        _, partition, _, _, number, _ = self.call("sts", "get_caller_identity")["Arn"].split(":", 5)
+        return Identity(partition, number)
+
+    def command(self, words: str, program: str = "aws") -> str:
+        """A command for the user to run, with the same profile and region."""
+        return f"{program} {words} --region {self.region}" + (
+            f" --profile {self.given_profile}" if self.given_profile else ""
+        )
 
     @property
-    def _whose(self) -> str:
+    def whose(self) -> str:
         from_variables = os.environ.get("AWS_ACCESS_KEY_ID") and not self.given_profile
         return "in AWS_ACCESS_KEY_ID" if from_variables else f"of profile {self._session.profile_name}"
 
     def _expired(self) -> UnreachableError:
         return UnreachableError(
-            f"The AWS credentials {self._whose} have expired. Renew them ('aws sso login', for SSO)."
+            f"The AWS credentials {self.whose} have expired. Renew them ('aws sso login', for SSO)."
         )
 
     def _refusal(self, service: str, error: exceptions.ClientError) -> HpslurmError:
         code, said = error.response["Error"]["Code"], error.response["Error"].get("Message", "").rstrip(".")
-        action = f"{service}:{error.operation_name}"
+        action = f"{service.replace('-', '')}:{error.operation_name}"
         if code in _EXPIRED:
             return self._expired()
         if code in _INVALID:
             return UnreachableError(
-                f"AWS does not accept the credentials {self._whose} in {self.region}: {said}. "
+                f"AWS does not accept the credentials {self.whose} in {self.region}: {said}. "
                 "Check them and this machine's clock, and that the region is enabled for the account."
             )
         if code in _DENIED:
@@ -109,8 +145,10 @@ class Account:
             return self._expired()
         if isinstance(error, exceptions.NoCredentialsError):
             return UnreachableError("No AWS credentials were found. Add --profile, or set AWS_PROFILE.")
+        if isinstance(error, exceptions.ParamValidationError):
+            return InputError(f"This cannot be asked of AWS. {' '.join(str(error).split())}")
         if isinstance(error, exceptions.InvalidRegionError):
             return InputError(f"{self.region!r} is not a region. Write one such as us-west-2.")
         if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
             return UnreachableError(f"AWS does not answer: {error}. Check the network, and the region {self.region}.")
-        return UnreachableError(f"The AWS credentials {self._whose} cannot be used: {error}")
+        return UnreachableError(f"The AWS credentials {self.whose} cannot be used: {error}")

@@ -19,6 +19,7 @@ MODULES = {
     "nodes": ("nodes",),
     "clusters": ("connect", "use", "disconnect", "ssh-config", "proxy"),
     "access": ("shell", "forward"),
+    "admin": ("cluster",),
     "sandbox": ("sandbox",),
 }
 

@@ -1,8 +1,6 @@
 """The user's SSH keys on this machine."""
 
-import base64
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from ..agent.errors import InputError
+from ..spec.keys import public_key
 from ..transport.ssh_config import DEFAULT_KEYS
 
 OWN_KEY = "~/.ssh/hpslurm_ed25519"  # under a name of its own, so that ssh offers it to no other host
@@ -35,9 +34,8 @@ def private_path(given: str) -> Path:
 def read(path: Path) -> Key:
     public = path if path.suffix == ".pub" else Path(f"{path}.pub")
     text = public.read_text(encoding="utf-8-sig", errors="replace") if public.is_file() else _public_half(path)
-    match = re.match(r"\s*((?:sk-)?(?:ssh|ecdsa)-[\w@.-]+) +(AAAA[a-zA-Z\d+/]+=*)(\s|$)", text, re.ASCII)
-    if match and len(match[2]) % 4 == 0 and match[1].encode() in base64.b64decode(match[2]):
-        return Key(path, match[1], match[2])
+    if found := public_key(text):
+        return Key(path, *found)
     raise InputError(f"{public} holds no OpenSSH public key. Write it with: ssh-keygen -y -f KEY > KEY.pub")
 
 

@@ -10,7 +10,7 @@ from ..agent.errors import InputError
 from ..spec import words
 from ..spec.findings import Finding, JobError
 from ..spec.job import NODE_VARIABLES
-from ..spec.text import read_text
+from ..spec.text import read_text, shipped_folder
 from ..spec.words import Variable, Word
 from . import environment, launchers, quoting, slurm_options
 from .plan import Plan
@@ -20,19 +20,12 @@ DEFAULT_TEMPLATE = "job.sbatch.j2"
 _UNUSABLE_IN_ROOT = re.compile(r"[\x00-\x1f\x7f\\]|\$\$|\$\{?local_rank")
 
 
-def template_folder() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
-    package = Path(__file__).parent.parent
-    inside = package / "sbatch_templates"
-    return inside if inside.is_dir() else package.parent / "sbatch_templates"
-
-
 def render_script(plan: Plan, run_id: str) -> str:
     if odd := _UNUSABLE_IN_ROOT.search(plan.facts.root):
         raise InputError(f"Runs cannot be kept in {plan.facts.root!r}: Slurm or torchrun would misread {odd[0]!r}. "
                          "Set HPSLURM_ROOT to another folder.")  # fmt: skip
     jinja = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(template_folder()),
+        loader=jinja2.FileSystemLoader(shipped_folder("sbatch_templates")),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -18,7 +18,8 @@ _OTHER_NAMES = {
     "cpus_per_task": "cpus_per_node", "mem": "memory", "image": "container.image", "venv": "python.venv",
     "conda": "python.conda", "job_name": "name", "queue": "partition", "time_limit": "time", "walltime": "time",
     "nproc_per_node": "processes_per_node", "tasks_per_node": "processes_per_node", "node_count": "nodes",
-    "ntasks_per_node": "processes_per_node", "dependency": "after",
+    "ntasks_per_node": "processes_per_node", "dependency": "after", "instance_groups": "groups",
+    "instance_count": "count", "type": "instance_type", "execution_role": "role", "cluster_name": "name",
 }  # fmt: skip
 
 
@@ -47,8 +48,8 @@ class Converter:
         self.findings.append(Finding(path.partition(".")[0], "error", f"{label}: {problem}", fix, place))
         self.unreadable.add(path)
 
-    def mapping(self, node: Node, fields: dict[str, Any] | None, prefix: str = "") -> dict[str, Any]:
-        """With no `fields`, any key is allowed, as typed, and its value is text."""
+    def mapping(self, node: Node, fields: dict[str, Any] | None, prefix: str = "", each: Any = str) -> dict[str, Any]:
+        """With no `fields`, any key is allowed, as typed, and its value is of the kind `each`."""
         if not isinstance(node.value, Pairs):
             example = f"{next(iter(fields))}: ..." if fields else "NAME: value"
             raise BadValueError(f"expected keys and values, but found {_describe(node)}.", f"Write {{{example}}}.")
@@ -64,7 +65,7 @@ class Converter:
             seen[name] = self.places[path] = key.place
             try:
                 if fields is None:
-                    values[name] = _text(_whole(value), empty_fix='Write "" for an empty one.')
+                    values[name] = self._item(value, each, path, 'Write "" for an empty one.')
                 elif name in fields:
                     values[name] = self._value(value, fields[name], path)
                 else:
@@ -91,9 +92,9 @@ class Converter:
         kind = kinds[-1] if isinstance(node.value, list) else kinds[0]
         origin = get_origin(kind)
         if origin is list:
-            return self._list(node, path)
+            return self._list(node, get_args(kind)[0], path)
         if origin is dict:
-            return self.mapping(node, None, f"{path}.")
+            return self.mapping(node, None, f"{path}.", get_args(kind)[1])
         if origin is None and issubclass(kind, Struct):
             return self.mapping(node, fields_of(kind), f"{path}.")
         text = _text(_whole(node) if kind is str else node)
@@ -109,15 +110,20 @@ class Converter:
             return choices[text.strip().lower()]
         return text
 
-    def _list(self, node: Node, path: str) -> list[str]:
-        texts = []
+    def _item(self, node: Node, kind: Any, path: str, empty_fix: str) -> Any:
+        return _text(_whole(node), empty_fix) if kind is str else self._value(node, kind, path)
+
+    def _list(self, node: Node, kind: Any, path: str) -> list[Any]:
+        items = []
         for index, item in enumerate(node.value if isinstance(node.value, list) else [node]):
             self.places[f"{path}.{index}"] = item.place
             try:
-                texts.append(_text(_whole(item), empty_fix='Remove the item, or write "" for an empty one.'))
+                items.append(
+                    self._item(item, kind, f"{path}.{index}", 'Remove the item, or write "" for an empty one.')
+                )
             except BadValueError as bad:
                 self._note(f"{path}.{index}", item.place, bad.problem, bad.fix)
-        return texts
+        return items
 
 
 def _describe(node: Node) -> str:

@@ -50,7 +50,7 @@ def parse(text: str, source: str) -> Node:
         raise _refusal(place, problem, "Remove it.") from None
     filled = [document for document in documents if document.value != ""]
     if len(filled) > 1:
-        raise _refusal(filled[1].place, "a second document begins here.", "Keep one job in a file.")
+        raise _refusal(filled[1].place, "a second document begins here.", "Keep each in a file of its own.")
     return filled[0] if filled else Node(Pairs([]), source)
 
 

@@ -21,7 +21,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class JobError(InputError):
-    """The job has mistakes, all of which are in `findings`."""
+    """The job, or the cluster file, has mistakes, all of which are in `findings`."""
 
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = list(findings)
@@ -43,6 +43,14 @@ def raise_errors(findings: Iterable[Finding]) -> list[Finding]:
     if any(each.level == "error" for each in findings):
         raise JobError(findings)
     return findings
+
+
+def in_reading_order(findings: Iterable[Finding]) -> list[Finding]:
+    def position(finding: Finding) -> tuple[str, int]:
+        file, _, line = finding.place.rpartition(":")
+        return (file, int(line)) if line.isdecimal() else (finding.place, 0)
+
+    return sorted(findings, key=position)
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:

@@ -12,7 +12,7 @@ from ..agent.errors import InputError
 from . import document, rules
 from .convert import Converter, fields_of, key_name
 from .document import Node, Pairs
-from .findings import BadValueError, Finding, JobError, raise_errors, shown
+from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
 from .job import Container, Job, Notify, Python, Resume
 from .text import read_text
 
@@ -144,14 +144,9 @@ class _Layers:
                 values[key] = struct(**_given(values[key]))
         job = Job(**values, places=self.converter.places)
         further = rules.errors(job, self.converter.unreadable)
-        raise_errors(sorted(self.converter.findings + further, key=_reading_order))
+        raise_errors(in_reading_order(self.converter.findings + further))
         return job
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
-
-
-def _reading_order(finding: Finding) -> tuple[str, int]:
-    file, _, line = finding.place.rpartition(":")
-    return (file, int(line)) if line.isdecimal() else (finding.place, 0)

@@ -41,3 +41,9 @@ def read_text(path: Path) -> str:
             "Save the file as UTF-8."
         ) from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def shipped_folder(name: str) -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name

@@ -1,68 +1,29 @@
-"""HyperPod's and Systems Manager's API on loopback, for one Slurm cluster called `research` in us-west-2.
-
-Requests are held to botocore's model, with the enums, patterns and limits that botocore leaves to the server.
-"""
+"""HyperPod's and Systems Manager's API on loopback, for one Slurm cluster called `research` in us-west-2."""
 
 import json
-import os
 import re
 import threading
-from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import botocore.loaders
-import botocore.model
-
-from .ssm_gateway import Gateway
+from .model import Refusal, check, paged, service
+from .ssm_api import SsmApi
 
 CLUSTER_ID = "k3v9x0q2m7ab"
 PAGE = 2
-DOCUMENTS = {"AWS-StartSSHSession": {"portNumber"}, "AWS-StartNonInteractiveCommand": {"command"}}
-
-
-class Refusal(Exception):
-    pass
-
-
-@cache
-def service(name):
-    return botocore.model.ServiceModel(botocore.loaders.Loader().load_service_model(name, "service-2"))
-
-
-def check(shape, value):
-    limits = shape.metadata
-    size = len(value) if isinstance(value, str | list | dict) else value
-    is_valid = (
-        (shape.type_name == "structure" or limits.get("min", size) <= size <= limits.get("max", size))
-        and value in limits.get("enum", [value])
-        and ("pattern" not in limits or re.fullmatch(limits["pattern"], value))
-    )
-    if not is_valid:
-        raise Refusal("ValidationException", f"{value!r} is not a valid {shape.name}")
-    if shape.type_name == "structure":
-        for name, member in value.items():
-            check(shape.members[name], member)
-    elif shape.type_name in ("list", "map"):
-        for member in value if shape.type_name == "list" else value.values():
-            check(shape.member if shape.type_name == "list" else shape.value, member)
 
 
 def node(group, number, status="Running"):
     return {"InstanceGroupName": group, "InstanceId": f"i-{number:017x}", "InstanceStatus": {"Status": status}}
 
 
-class AwsApi:
+class AwsApi(SsmApi):
     def __init__(self, head):
-        self.gateway = Gateway(head)
+        super().__init__(head)
         self.groups = {"boss": "Controller", "door": "Login", "door-gpus": "Compute"}
         self.nodes = [node("boss", 1), *(node("door-gpus", number) for number in range(2, 7)), node("door", 7)]
         self.orchestrator = "Slurm"
-        self.disconnected = set()  # instance ids
         self.denied = set()  # operations and documents
-        self.throttle = 0  # how many StartSession calls to come
         self.calls = []  # (operation, access key, region)
-        self.started = []  # (document, target)
-        self.open_sessions, self.tokens = set(), []
         api = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -129,33 +90,9 @@ class AwsApi:
         nodes = [
             each for each in self.nodes if request.get("InstanceGroupNameContains", "") in each["InstanceGroupName"]
         ]
-        start = int(request.get("NextToken", 0))
-        more = {"NextToken": str(start + PAGE)} if nodes[start + PAGE :] else {}
-        return {"ClusterNodeSummaries": nodes[start : start + PAGE]} | more
+        return paged(nodes, "ClusterNodeSummaries", request, PAGE)
 
-    def StartSession(self, request):
-        if self.throttle:
-            self.throttle -= 1
-            raise Refusal("ThrottlingException", "Rate exceeded")
-        targets = [
-            f"sagemaker-cluster:{CLUSTER_ID}_{each['InstanceGroupName']}-{each['InstanceId']}"
-            for each in self.nodes
-            if each["InstanceId"] not in self.disconnected
+    def targets(self):
+        return [
+            f"sagemaker-cluster:{CLUSTER_ID}_{each['InstanceGroupName']}-{each['InstanceId']}" for each in self.nodes
         ]
-        if request["Target"] not in targets or request["region"] != "us-west-2":
-            raise Refusal("TargetNotConnected", f"{request['Target']} is not connected.")
-        if DOCUMENTS.get(request["DocumentName"]) != set(request["Parameters"]):
-            raise Refusal("InvalidDocument", f"{request['DocumentName']} does not take these parameters")
-        session, token = f"tester-{os.urandom(8).hex()}", f"token{os.urandom(24).hex()}"
-        self.started.append((request["DocumentName"], request["Target"]))
-        self.open_sessions.add(session)
-        self.tokens.append(token)
-        return {
-            "SessionId": session,
-            "TokenValue": token,
-            "StreamUrl": self.gateway.expect(token, request["Parameters"]),
-        }
-
-    def TerminateSession(self, request):
-        self.open_sessions.discard(request["SessionId"])
-        return {"SessionId": request["SessionId"]}

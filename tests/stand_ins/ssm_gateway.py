@@ -7,7 +7,6 @@ import logging
 import shlex
 import socket
 import struct
-import subprocess
 import threading
 import time
 import uuid
@@ -133,10 +132,8 @@ class Channel:
             with contextlib.suppress(OSError):
                 yield from iter(lambda: self.sshd.recv(1024), b"")
             return
-        # Split into words and run with no shell, no input and one stream, and with a HOME that is not the user's.
-        words = shlex.split(self.parameters["command"][0])
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        yield subprocess.run(words, env=self.gateway.head.environment | {"HOME": "/nonexistent"}, **streams).stdout
+        # Split into words and run with no shell, no input and one stream.
+        yield self.gateway.head.execute(shlex.split(self.parameters["command"][0]), self.parameters["target"])
 
     def speak(self):
         with contextlib.suppress(ConnectionClosed):

@@ -1,0 +1,144 @@
+"""The files that a node downloads and runs: hpslurm's lifecycle scripts with their settings, or the user's own set."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from ..agent.errors import InputError
+from ..agent.store import FORMAT
+from ..agent.wire import Json
+from ..spec import units
+from ..spec.cluster import ClusterFile, User
+from ..spec.text import read_text, shipped_folder
+from .live import LEGACY_FILE, SETTINGS_FILE
+
+Files = dict[str, bytes]
+
+ENTRY = "provision.sh"
+MOST_FILES, MOST_BYTES = 1000, 100 << 20
+_LEFT_OUT = (".git", "__pycache__", ".DS_Store")
+_LEGACY_KEYS = ("login_group", "fsx_dns_name", "fsx_mountname", "fsx_openzfs_dns_name")
+
+
+class Mount(NamedTuple):
+    kind: str  # as the cluster file has it
+    path: str
+    dns_name: str
+    mount_name: str  # Lustre's
+
+
+def _read_folder(folder: Path) -> Files:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename}: {error.strerror}. Check the path.")
+
+    files: Files = {}
+    size = 0
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if name not in _LEFT_OUT]
+        for path in (Path(parent, name) for name in names if name not in _LEFT_OUT):
+            if not path.is_file():
+                raise InputError(f"{path} is not a plain file. Remove it.")
+            if len(files) >= MOST_FILES or (size := size + path.stat().st_size) > MOST_BYTES:
+                raise InputError(f"{folder} has over {MOST_FILES:,} files or 100 MiB. Is it the right folder?")
+            data = path.read_bytes()
+            # A script that was saved on Windows would fail on the node.
+            is_script = path.suffix == ".sh" or data.removeprefix(b"\xef\xbb\xbf").startswith(b"#!")
+            needs_mending = is_script and (b"\r" in data[:4096] or data[:1] > b"\x7f")
+            files[path.relative_to(folder).as_posix()] = read_text(path).encode() if needs_mending else data
+    return files
+
+
+def own_scripts() -> Files:
+    return _read_folder(shipped_folder("lifecycle_scripts"))
+
+
+def local_files(cluster: ClusterFile) -> Files:
+    """All that comes from this machine."""
+    scripts = cluster.lifecycle
+    if not scripts.directory:
+        hooks = {
+            f"hooks/{number:03}-{re.sub(r'[^A-Za-z0-9_.-]', '_', Path(hook).name)}": read_text(Path(hook)).encode()
+            for number, hook in enumerate(scripts.hooks, 1)
+        }
+        return own_scripts() | hooks
+    files = _read_folder(Path(scripts.directory))
+    if scripts.entry not in files:
+        found = ", ".join(sorted(name for name in files if name.endswith(".sh") and "/" not in name)[:10]) or "none"
+        raise InputError(
+            f"{scripts.directory} has no {scripts.entry}. Set lifecycle.entry to one of its scripts: {found}."
+        )
+    return files
+
+
+def as_json(value: Json) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def stored_users(users: list[User]) -> list[Json]:
+    return [msgspec.to_builtins(user) for user in sorted(users, key=lambda user: user.uid)]
+
+
+def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[User]) -> Files:
+    if cluster.lifecycle.directory:
+        return local | _legacy_files(cluster, local, mounts)
+    settings = {
+        "format": FORMAT,
+        "mode": cluster.lifecycle.mode or "extend",
+        "step_seconds": round(units.seconds(cluster.lifecycle.step_timeout)),
+        # Only these, so that a new compute group leaves the scripts of the others as they are.
+        "roles": {name: group.role for name, group in cluster.groups.items() if group.role != "compute"},
+        "mounts": [
+            {"type": "lustre", "source": f"{each.dns_name}@tcp:/{each.mount_name}", "path": each.path}
+            if each.kind == "fsx_lustre"
+            else {"type": "nfs", "source": f"{each.dns_name}:/fsx", "path": each.path}
+            for each in mounts
+        ],
+        "users": stored_users(users),
+        "hooks": [name for name in local if name.startswith("hooks/")],
+    }
+    return local | {SETTINGS_FILE: as_json(settings)}
+
+
+def _legacy_files(cluster: ClusterFile, local: Files, mounts: list[Mount]) -> Files:
+    """HyperPod writes slurm.conf from the first, so its groups must be the request's. Other keys are the set's own."""
+    try:
+        theirs = dict(json.loads(local.get(LEGACY_FILE, "{}")))
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{cluster.lifecycle.directory}/{LEGACY_FILE} is not a JSON object ({error}). Remove it."
+        ) from None
+    parameters = {key: value for key, value in theirs.items() if key not in _LEGACY_KEYS}
+    parameters |= {"version": "1.0.0", "workload_manager": "slurm"}
+    parameters |= {f"{group.role}_group": name for name, group in cluster.groups.items() if group.role != "compute"}
+    parameters["worker_groups"] = [
+        {"instance_group_name": name, "partition_name": cluster.partition_of(name)}
+        for name in cluster.groups_of("compute")
+    ]
+    for each in mounts:
+        is_lustre = each.kind == "fsx_lustre"
+        parameters |= (
+            {"fsx_dns_name": each.dns_name, "fsx_mountname": each.mount_name}
+            if is_lustre
+            else {"fsx_openzfs_dns_name": each.dns_name}
+        )
+    files = {LEGACY_FILE: as_json(parameters)}
+    if cluster.users:  # as AWS's samples read them
+        names = [user.name for user in cluster.users]
+        lines = [
+            line for line in local.get("shared_users.txt", b"").decode("utf-8-sig", "replace").splitlines() if line
+        ]
+        lines = [line for line in lines if line.partition(",")[0] not in names]
+        lines += [f"{user.name},{user.uid},/fsx/{user.name}" for user in cluster.users]
+        files["shared_users.txt"] = "\n".join([*lines, ""]).encode()
+    return files
+
+
+def folder_for(bucket: str, cluster: str, files: Files) -> str:
+    """Named by its content: a node never meets a stale file, or a set that is half replaced."""
+    listing = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    return f"s3://{bucket}/hpslurm/{cluster}/{hashlib.sha256(as_json(listing)).hexdigest()[:16]}/"

@@ -1,0 +1,141 @@
+"""Rules on whether the account may have the instances, and the zone has them."""
+
+from collections import Counter
+
+from ...spec import instances
+from ..quotas import FOR_CLUSTERS, instances_in_use
+from ..survey import MissingError, Survey
+from .rule import Problems, rule
+
+
+def instances_wanted(survey: Survey) -> Counter[str]:
+    wanted: Counter[str] = Counter()
+    for group in survey.cluster.groups.values():
+        if not group.training_plan and group.instance_type in survey.instance_types:
+            wanted[group.instance_type] += group.count
+    return wanted
+
+
+@rule("The quota of each type leaves room.")
+def quota(survey: Survey) -> Problems:
+    held = instances_in_use(filter(None, [survey.live]))
+    for kind, count in instances_wanted(survey).items():
+        if count <= held[kind]:
+            continue
+        key = next(f"groups.{name}" for name, group in survey.cluster.groups.items() if group.instance_type == kind)
+        if not (limit := survey.quotas.find(kind + FOR_CLUSTERS)):
+            message = f"There is no quota for {kind} in {survey.account.region}."
+            yield "warning", key, message, "Check that HyperPod has the type in this region."
+        elif count + (used := instances_in_use(survey.other_clusters)[kind]) > limit.value:
+            message = f"{count} x {kind} are asked for, but the quota is {limit.value}"
+            message += f", and other clusters use {used}." if used else "."
+            command = survey.account.command(f"cluster quota --request {kind}={count + used}", "hpslurm")
+            yield "error", key, message, f"Run: {command}"
+
+
+def _within(survey: Survey, name: str, needed: int, key: str, service: str = "sagemaker") -> Problems:
+    if not (limit := survey.quotas.find(name, service)):
+        yield "warning", key, f"AWS lists no quota '{name}'.", "Look for it in the Service Quotas console."
+    elif needed > limit.value:
+        words = f"request-service-quota-increase --service-code {service} --quota-code {limit.code}"
+        command = survey.account.command(f"service-quotas {words} --desired-value {needed}")
+        yield "error", key, f"'{name}' is {limit.value}, and {needed} is needed.", f"Run: {command}"
+
+
+def _size(survey: Survey) -> int:
+    """0 if no node is added."""
+    groups = survey.cluster.groups
+    return sum(group.count for group in groups.values()) * any(map(survey.added_count, groups))
+
+
+@rule("A cluster may have this many nodes.")
+def cluster_size_quota(survey: Survey) -> Problems:
+    if size := _size(survey):
+        yield from _within(survey, "Maximum number instances allowed per SageMaker HyperPod cluster", size, "groups")
+
+
+@rule("The account's clusters may have this many nodes.")
+def total_quota(survey: Survey) -> Problems:
+    if size := _size(survey):
+        size += sum(group.get("TargetCount", 0) for live in survey.other_clusters for group in live.groups.values())
+        yield from _within(
+            survey, "Total number of instances allowed across SageMaker HyperPod clusters", size, "groups"
+        )
+
+
+@rule("No EBS volume is over the quota.")
+def ebs_quota(survey: Survey) -> Problems:
+    limit = "Maximum size of EBS volume in GB for a SageMaker HyperPod cluster instance"
+    for name, group in survey.cluster.groups.items():
+        if group.ebs_gib:
+            yield from _within(survey, limit, group.ebs_gib, f"groups.{name}.ebs_gib")
+
+
+def added_interfaces(survey: Survey, group: str) -> int:
+    return survey.added_count(group) * instances.network_cards(survey.cluster.groups[group].instance_type)
+
+
+@rule("The quota of network interfaces leaves room.")
+def interface_quota(survey: Survey) -> Problems:
+    if added := sum(added_interfaces(survey, name) for name in survey.cluster.groups):
+        present = len(survey.ec2("describe_network_interfaces", "NetworkInterfaces"))
+        yield from _within(survey, "Network interfaces per Region", present + added, "groups", "vpc")
+
+
+@rule("Each group's zone offers its type.")
+def offering(survey: Survey) -> Problems:
+    cluster, region = survey.cluster, survey.account.region
+    groups = {name: group for name, group in cluster.groups.items() if group.instance_type in survey.instance_types}
+    zones = {name: survey.zones_offering(group.instance_type) for name, group in groups.items()}
+    is_free = not cluster.network.subnet and not survey.settled_zone
+    for name, group in groups.items():
+        key, kind = f"groups.{name}.instance_type", group.instance_type
+        if not zones[name]:
+            yield "error", key, f"No zone of {region} offers {kind}.", "Choose another region or type."
+        elif not is_free and (zone := survey.zone_of(name)) not in zones[name]:
+            fix = f"Use a subnet in {' or '.join(sorted(zones[name]))}."
+            yield "error", key, f"Zone {zone} does not offer {kind}.", fix
+    if is_free and zones and all(zones.values()) and not set.intersection(*zones.values()):
+        where = "; ".join(f"{groups[name].instance_type} in {', '.join(sorted(each))}" for name, each in zones.items())
+        yield "error", "groups", f"No zone offers every type: {where}.", "Change a type, or give each group a subnet."
+
+
+@rule("No group asks more of a training plan than it has.")
+def training_plan(survey: Survey) -> Problems:
+    groups = survey.cluster.groups
+    for name, group in groups.items():
+        if not (arn := group.training_plan):
+            continue
+        key, title = f"groups.{name}.training_plan", f"Plan {arn.rpartition('/')[2]}"
+        try:
+            plan = survey.training_plan(arn)
+        except MissingError as error:
+            yield "error", key, str(error), f"See: {survey.account.command('sagemaker list-training-plans')}"
+            continue
+        kinds = {each["InstanceType"] for each in plan.get("ReservedCapacitySummaries", ())}
+        wanted = sum(each.count for each in groups.values() if each.training_plan == arn)
+        if plan["Status"] in ("Expired", "Failed"):
+            yield (
+                "error" if survey.added_count(name) else "warning",
+                key,
+                f"{title} is {plan['Status']}.",
+                "Use another.",
+            )
+        elif kinds and group.instance_type not in kinds:
+            yield "error", key, f"{title} is for {', '.join(sorted(kinds))}.", "Use that type."
+        elif wanted > plan.get("TotalInstanceCount", wanted):
+            yield "error", key, f"{title} has {plan['TotalInstanceCount']} instances, not {wanted}.", "Lower the count."
+        elif zones := survey.plan_zones(arn):
+            yield from _plan_zone(survey, name, key, f"{title} is in {' and '.join(sorted(zones))}", zones)
+
+
+def _plan_zone(survey: Survey, group: str, key: str, where: str, zones: set[str]) -> Problems:
+    try:
+        zone = survey.zone_of(group)
+    except MissingError:
+        if survey.cluster.network.subnet:
+            raise
+        yield "error", key, f"{where}, where the other groups cannot be.", "Give each group a subnet."
+        return
+    if zone not in zones:
+        yield "error", key, f"{where}, but group {group} is in {zone}.", "Give the group a subnet there."

@@ -1,0 +1,151 @@
+"""Rules on the request itself, and on the cluster and stack of the same name."""
+
+import difflib
+import re
+
+from ...spec import instances
+from .. import request
+from ..stack import NEVER_MADE, USABLE
+from ..survey import FILE_SYSTEMS, MissingError, Survey
+from .rule import Problems, rule
+
+_MOST_GROUPS = 20
+
+
+def nearest_type(wanted: str, known: list[str]) -> str:
+    """The closest size of the same family, else the closest spelling."""
+
+    def size(name: str) -> float:
+        found = re.search(r"\.(\d{0,3})xlarge$", name)
+        return int(found[1] or 1) if found else 0.5
+
+    family = [name for name in known if name.rpartition(".")[0] == wanted.rpartition(".")[0]]
+    if family and re.search(r"\.(\d{0,3}xlarge|large|medium)$", wanted):
+        return min(family, key=lambda name: (abs(size(name) - size(wanted)), -size(name)))
+    return difflib.get_close_matches(wanted[:60], known, n=1, cutoff=0)[0]
+
+
+@rule("HyperPod has every instance type.")
+def instance_type(survey: Survey) -> Problems:
+    for name, group in survey.cluster.groups.items():
+        if group.instance_type not in survey.instance_types:
+            nearest = nearest_type(group.instance_type, survey.instance_types)
+            fix = f"The nearest is {nearest}. If yours is newer than this boto3, run: pip install --upgrade boto3"
+            yield "error", f"groups.{name}.instance_type", f"HyperPod has no {group.instance_type}.", fix
+
+
+@rule("Every type has the threads that are asked for.")
+def threads_per_core(survey: Survey) -> Problems:
+    for name, group in survey.cluster.groups.items():
+        if (group.threads_per_core or 1) > instances.most_threads_per_core(group.instance_type):
+            message = f"{group.instance_type} has one thread per core."
+            yield "error", f"groups.{name}.threads_per_core", message, "Remove threads_per_core."
+
+
+@rule("The groups are as HyperPod wants them.")
+def groups(survey: Survey) -> Problems:
+    cluster = survey.cluster
+    controllers, logins = cluster.groups_of("controller"), cluster.groups_of("login")
+    if len(controllers) != 1:
+        yield "error", "groups", f"{len(controllers)} groups are controllers.", "Give exactly one 'role: controller'."
+    for name in controllers:
+        count = cluster.groups[name].count
+        if count == 0 or (count > 1 and not cluster.lifecycle.directory):
+            fix = "Set its count to 1. Several controllers need your own scripts, in lifecycle.directory."
+            yield "error", f"groups.{name}.count", f"Group {name} has {count} controllers.", fix
+    if len(logins) > 1:
+        yield "error", f"groups.{logins[1]}", f"{len(logins)} groups are for logging in.", "Keep one, with a count."
+    if len(cluster.groups) > _MOST_GROUPS:
+        yield "error", "groups", f"There are {len(cluster.groups)} groups.", f"Keep up to {_MOST_GROUPS}."
+    if not cluster.groups_of("compute"):
+        yield "warning", "groups", "No group can run jobs.", "Add one without a role."
+
+
+@rule("The lifecycle scripts are there.")
+def scripts(survey: Survey) -> Problems:
+    cluster = survey.cluster
+    try:
+        _ = survey.local_files
+    except MissingError as error:
+        yield "error", "lifecycle", str(error), ""
+    if cluster.lifecycle.directory and any(user.ssh_key for user in cluster.users):
+        message = "Your own scripts get the users in shared_users.txt, which has no place for keys."
+        yield "warning", "users", message, f"Have each run: hpslurm connect {cluster.name} --user NAME"
+    for kind, given in cluster.file_systems.items():
+        if cluster.lifecycle.directory and given.mount:
+            yield "error", f"storage.{kind}.mount", "Your own scripts choose the mount point.", "Remove mount."
+
+
+@rule("No other cluster has the name.")
+def name(survey: Survey) -> Problems:
+    if survey.updating or not (live := survey.live):
+        return
+    taken = f"{live.name} exists in {survey.account.region}"
+    if live.runs_eks:
+        yield "error", "name", f"{taken}, and runs EKS.", "Choose another name."
+    elif live.status == "Deleting":
+        yield "error", "name", f"{taken}, and is being deleted.", f"Wait with: hpslurm cluster delete {live.name}"
+    elif differing := request.changes(live, request.to_create(survey)):
+        keys = ", ".join(change.key for change in differing[:4])
+        fix = f"Choose another name, or run: hpslurm cluster update {survey.cluster.place('')}"
+        yield "error", "name", f"{taken}, and differs from this file in {keys}.", fix
+
+
+@rule("Nothing would change that cannot.")
+def immutable(survey: Survey) -> Problems:
+    if not survey.updating or not (live := survey.live):
+        return
+    if live.has_slurm_config == bool(survey.cluster.lifecycle.directory):
+        has, fix = ("SlurmConfig", "Remove") if live.has_slurm_config else ("provisioning_parameters.json", "Give")
+        message = f"{live.name} takes its roles from {has}, and hpslurm does not convert a cluster."
+        yield "error", "lifecycle", message, f"{fix} lifecycle.directory."
+        return
+    for group, role in live.roles.items():
+        wanted = survey.cluster.groups.get(group)
+        # With SlurmConfig, a changed role is among the changes below.
+        if (wanted.role != role and not live.has_slurm_config) if wanted else role == "controller":
+            yield "error", f"groups.{group}", f"Group {group} is the {role}, for good.", "Put it back as it was."
+    for change in request.changes(live, request.to_create(survey)):
+        if change.what in request.FIXED:
+            way = "add a group with another name" if change.group else "create another cluster"
+            key = "role" if change.what == "execution role" else change.key
+            yield "error", key, f"{change}, which cannot change.", f"Put it back, or {way}."
+        elif change.what == "group" and change.new and not survey.cluster.groups[change.group].count:
+            yield "error", f"{change.key}.count", f"New group {change.group} is empty.", "Give it a node at first."
+
+
+@rule("The users agree with those that the cluster has.")
+def users(survey: Survey) -> Problems:
+    named = {user.name for user in survey.cluster.users}
+    for present in survey.present_users:
+        for index, user in enumerate(survey.cluster.users):
+            if (user.name == present.name) != (user.uid == present.uid):
+                message = f"The cluster has {present.name} with uid {present.uid}."
+                yield "error", f"users.{index}", message, "Keep that pair, and give a new user a new uid."
+        if present.name not in named:
+            message = f"{present.name} is on the cluster but not in this file, and stays."
+            yield "warning", "users", message, f"Add {{name: {present.name}, uid: {present.uid}}} to users."
+
+
+@rule("The stack can be made or changed.")
+def stack(survey: Survey) -> Problems:
+    if not (found := survey.stack):
+        return
+    cluster = survey.cluster
+    if not found.is_own:
+        yield "error", "name", f"Stack {found.name} is not hpslurm's.", "Choose another name for the cluster."
+    elif found.status not in USABLE + NEVER_MADE and not found.is_busy:
+        mend = "continue-update-rollback" if "UPDATE" in found.status else "delete-stack"
+        fix = f"Run: {survey.account.command(f'cloudformation {mend} --stack-name {found.name}')}"
+        yield "error", "name", f"Stack {found.name} is {found.status}.", fix
+    if cluster.network.zone not in (None, survey.settled_zone):
+        fix = f"Remove network.zone, or give up the stack's data: hpslurm cluster delete {cluster.name} --with-data"
+        yield "error", "network.zone", f"The stack's subnet is in {survey.settled_zone}.", fix
+    for kind, resource in FILE_SYSTEMS.items():
+        made, wanted = survey.stack_resources.get(resource), cluster.file_systems.get(kind)
+        if made and wanted and wanted.size_gib:
+            if wanted.size_gib < (size := made["Properties"]["StorageCapacity"]):
+                yield "error", f"storage.{kind}", f"The file system has {size} GiB, and cannot shrink.", f"Use {size}."
+        elif made and not (wanted and wanted.id == survey.made(resource)):
+            message = f"The stack's file system {survey.made(resource)} is not in this file. It stays, and is billed."
+            yield "warning", "storage", message, f"To use it, give storage.{kind} its size_gib again."

@@ -1,0 +1,93 @@
+"""Rules on the file systems."""
+
+import ipaddress
+
+from ...agent.wire import Json
+from ..survey import MissingError, Survey
+from .rule import Problems, rule
+
+_TYPES = {"fsx_lustre": "LUSTRE", "fsx_openzfs": "OPENZFS"}
+_PORTS = {"fsx_lustre": ((988, 988), (1018, 1023)), "fsx_openzfs": ((2049, 2049),)}
+
+
+@rule("The nodes share a file system.")
+def shared_storage(survey: Survey) -> Problems:
+    if not survey.cluster.file_systems and not survey.cluster.lifecycle.directory:
+        message = "The nodes share no file system, and hpslurm needs one to run jobs."
+        yield "warning", "storage", message, "Add 'storage: {fsx_lustre: {size_gib: 1200}}'."
+
+
+@rule("No file system is missing, unready or in another VPC.")
+def fsx(survey: Survey) -> Problems:
+    for kind, given in survey.cluster.file_systems.items():
+        if not (name := survey.file_system_id(kind)):
+            continue
+        key = f"storage.{kind}"
+        try:
+            found = survey.file_system(name)
+        except MissingError as error:
+            yield "error", key, str(error), f"See: {survey.account.command('fsx describe-file-systems')}"
+            continue
+        if found["FileSystemType"] != _TYPES[kind]:
+            yield "error", key, f"{name} is of type {found['FileSystemType']}.", "Name it under its own kind."
+            continue
+        if (state := found.get("Lifecycle", "AVAILABLE")) not in ("AVAILABLE", "UPDATING"):
+            yield "error", key, f"{name} is {state}.", "Wait until it is AVAILABLE, or use another."
+        mount_name = found.get("LustreConfiguration", {}).get("MountName")
+        if mount_name and given.mount_name not in (None, mount_name):
+            yield "error", f"{key}.mount_name", f"The mount name of {name} is {mount_name}.", "Remove mount_name."
+        elif kind == "fsx_lustre" and not mount_name and not given.mount_name:
+            yield "error", key, f"FSx gives no mount name for {name}.", "Wait until it does, or give mount_name."
+        yield from _placement(survey, key, name, found["SubnetIds"][0])
+
+
+def _placement(survey: Survey, key: str, name: str, its_subnet: str) -> Problems:
+    its, own = survey.subnet(its_subnet), survey.subnet_id()
+    if not own or survey.subnet(own)["VpcId"] != its["VpcId"]:
+        message = f"{name} is in {its['VpcId']}, and the nodes would be in another VPC."
+        yield "error", key, message, f"Give network a subnet of that VPC, such as {its_subnet}."
+    elif far := [
+        each for each in survey.cluster.groups_of("compute") if survey.zone_of(each) != its["AvailabilityZoneId"]
+    ]:
+        message = f"{name} is in {its['AvailabilityZoneId']} and group {far[0]} is not, which is slower and is billed."
+        yield "warning", key, message, "Keep both in one zone if you can."
+
+
+def _admits(permission: Json, ports: tuple[int, int], groups: list[str], subnet: Json) -> bool:
+    is_tcp = permission["IpProtocol"] in ("tcp", "6")
+    if permission["IpProtocol"] != "-1" and not (
+        is_tcp and permission["FromPort"] <= ports[0] <= ports[1] <= permission["ToPort"]
+    ):
+        return False
+    nodes = ipaddress.IPv4Network(subnet["CidrBlock"])
+    return (
+        any(pair.get("GroupId") in groups for pair in permission.get("UserIdGroupPairs", ()))
+        or any(nodes.subnet_of(ipaddress.IPv4Network(each["CidrIp"], False)) for each in permission.get("IpRanges", ()))
+        or bool(permission.get("PrefixListIds"))
+    )
+
+
+@rule("No file system's ports are closed to the nodes.")
+def fsx_ports(survey: Survey) -> Problems:
+    for kind, given in survey.cluster.file_systems.items():
+        if not given.id or not survey.subnet_id():
+            continue
+        if not (interfaces := survey.file_system(given.id).get("NetworkInterfaceIds")):
+            yield (
+                "warning",
+                f"storage.{kind}",
+                f"FSx lists no network interface of {given.id}.",
+                "Check its ports yourself.",
+            )
+            continue
+        found = survey.ec2("describe_network_interfaces", "NetworkInterfaces", network_interface_id=interfaces[0])
+        guards = [group["GroupId"] for each in found for group in each["Groups"]]
+        permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
+        for subnet in map(survey.subnet, sorted({survey.subnet_id(name) or "" for name in survey.cluster.groups})):
+            for ports in _PORTS[kind] if guards else ():
+                if not any(_admits(each, ports, survey.security_group_ids, subnet) for each in permissions):
+                    span = "-".join(map(str, dict.fromkeys(ports)))
+                    command = f"ec2 authorize-security-group-ingress --group-id {guards[0]} --protocol tcp"
+                    command += f" --port {span} --cidr {subnet['CidrBlock']}"
+                    message = f"TCP {span} of {given.id} is closed to the nodes in {subnet['SubnetId']}."
+                    yield "error", f"storage.{kind}", message, f"Run: {survey.account.command(command)}"

@@ -1,0 +1,89 @@
+"""Why a cluster failed: HyperPod's message, the end of the failing node's log, and the likely cause."""
+
+import re
+
+import msgspec
+
+from ..agent.errors import HpslurmError
+from . import cloudwatch
+from .account import AwsError
+from .live import LiveCluster
+
+_LINES, _MOST_STREAMS_READ = 25, 30
+_SUCCESS = re.compile(r"The lifecycle scripts succeeded|\[hpslurm\] all steps are done")
+# The first that fits the message or the log is taken.
+_CAUSES = {
+    "EFA health check": "A security group lacks its rules to and from itself ('hpslurm cluster check' finds that). "
+    "On a replaced node it is often passing.",
+    "sufficient capacity|InsufficientCapacity": "The zone has no such instances free, and trying again rarely helps. "
+    "Use a training plan, another zone or another type.",
+    "cannot include both": "provisioning_parameters.json lies beside the scripts of a cluster that has SlurmConfig.",
+    r"\bdrift": "The partitions in slurm.conf were edited by hand. Undo that, or set SlurmConfigStrategy to Merge.",
+    r"ResourceLimitExceeded|service limit|\bquota": "A quota is too low. See 'hpslurm cluster quota'.",
+    r"step mounts failed|mount\.(lustre|nfs)": "A file system does not answer. It must be in the cluster's VPC, with "
+    "TCP 988 and 1018-1023 open for Lustre, or 2049 for OpenZFS.",
+    "step hooks failed": "One of lifecycle.hooks failed. Its output is in the log.",
+    "step users failed": "A user's name, uid or home clashes with one that exists. The log's last line says which.",
+    r"step \w+ failed": "A step of hpslurm's scripts failed. The log's last line says why.",
+    r"\r'?: command not found|\\r'?: command not found": "A script has Windows line endings.",
+    r"(s3|download).*(\b403\b|AccessDenied|Forbidden)|(\b403\b|AccessDenied).*s3": "The role may not read the bucket.",
+    r"time(d )?out.*s3|s3.*time(d )?out": "The subnet has no route to S3. Add a gateway endpoint, or NAT.",
+    r"Could not resolve|Temporary failure (in name|resolving)|Failed to (fetch|connect)|Network is unreachable": "A "
+    "script needs the internet, and the subnet has no way there. Add NAT.",
+    "Could not get lock": "apt was locked by the image's own updates. Give it -o DPkg::Lock::Timeout=120.",
+    "No such file or directory": "A script names a file that is not there. If it is the first, check lifecycle.entry.",
+    "Lifecycle scripts did not run": "A lifecycle script failed or hung.",
+}
+
+
+class Failure(msgspec.Struct):
+    name: str
+    status: str
+    message: str
+    stream: str | None
+    lines: list[str]
+    cause: str | None
+
+
+class ClusterFailedError(HpslurmError):
+    """HyperPod took the request, and could not carry it out."""
+
+    def __init__(self, text: str, failure: Failure) -> None:
+        super().__init__(text)
+        self.failure = failure
+
+
+def instances_with_logs(live: LiveCluster) -> set[str]:
+    try:
+        return {each.instance_id for each in cloudwatch.streams(live, "lifecycle")}
+    except AwsError:
+        return set()
+
+
+def _failing_log(live: LiveCluster, message: str, known: set[str]) -> tuple[str | None, list[str]]:
+    """The node that the message names; else the controller, whose failure fails all; else the first that failed."""
+    streams = [each for each in cloudwatch.streams(live, "lifecycle") if each.instance_id not in known]
+    streams.sort(key=lambda each: (each.instance_id not in message, live.roles.get(each.group) != "controller"))
+    unfinished: tuple[str | None, list[str]] = None, []
+    for stream in streams[:_MOST_STREAMS_READ]:
+        lines = cloudwatch.tail(live, stream, _LINES)
+        if stream.instance_id in message or re.search(r"\[hpslurm\] step \w+ failed", "\n".join(lines)):
+            return stream.name, lines
+        if not unfinished[0] and not _SUCCESS.search("\n".join(lines)):
+            unfinished = stream.name, lines
+    return unfinished
+
+
+def explain(live: LiveCluster, headline: str, known: set[str], advice: str) -> ClusterFailedError:
+    """`known` are the instances that had logs before, which say nothing of this."""
+    message = live.described.get("FailureMessage") or "HyperPod gives no reason."
+    try:
+        stream, lines = _failing_log(live, message, known)
+        log = [f"The end of {stream}:", *(f"  {line}" for line in lines)]
+        log = log if lines else ["No failing node has a log in CloudWatch: it may have failed before its scripts ran."]
+    except AwsError as error:
+        stream, lines, log = None, [], [f"The nodes' logs cannot be read. {error}"]
+    text = "\n".join([message, *lines])
+    cause = next((cause for pattern, cause in _CAUSES.items() if re.search(pattern, text, re.IGNORECASE)), None)
+    report = [f"{headline}: {message}", *log, *([f"Likely cause: {cause}"] if cause else ()), advice]
+    return ClusterFailedError("\n".join(report), Failure(live.name, live.status, message, stream, lines, cause))

@@ -1,0 +1,144 @@
+"""A cluster that exists, as HyperPod describes it."""
+
+import contextlib
+import json
+import re
+from functools import cached_property
+
+from ..agent.errors import InputError
+from ..agent.wire import Json
+from . import s3
+from .account import Account, AwsError
+
+LEGACY_FILE = "provisioning_parameters.json"
+SETTINGS_FILE = "hpslurm.json"
+# How a cluster without SlurmConfig usually names these groups.
+_USUAL_NAMES = {"login": "login", "controller": "controller|head|master"}
+
+
+def address_in(host: str) -> str | None:
+    """Of 10.1.2.3, or of EC2's name for it, ip-10-1-2-3."""
+    found = re.match(r"(?:ip-)?(\d+)[.-](\d+)[.-](\d+)[.-](\d+)(\.|$)", host)
+    return ".".join(found.groups()[:4]) if found else None
+
+
+def cluster_names(account: Account) -> list[str]:
+    listed = account.items("sagemaker", "list_clusters", "ClusterSummaries", MaxResults=100)
+    return sorted(each["ClusterName"] for each in listed)
+
+
+def all_clusters(account: Account) -> "list[LiveCluster]":
+    return [live for name in cluster_names(account) if (live := LiveCluster.find(account, name))]
+
+
+class LiveCluster:
+    def __init__(self, account: Account, name: str, described: Json) -> None:
+        self.account, self.name, self.described = account, name, described
+        self.arn: str = described["ClusterArn"]
+        self.id = self.arn.rpartition("/")[2]
+        self.status: str = described["ClusterStatus"]
+        self.runs_eks = "Eks" in described.get("Orchestrator", ())
+        self.groups: dict[str, Json] = {each["InstanceGroupName"]: each for each in described["InstanceGroups"]}
+
+    @classmethod
+    def find(cls, account: Account, name: str) -> "LiveCluster | None":
+        described = account.find("sagemaker", "describe_cluster", "ResourceNotFound", ClusterName=name)
+        return cls(account, name, described) if described else None
+
+    @classmethod
+    def named(cls, account: Account, name: str) -> "LiveCluster":
+        """One that must exist, and run Slurm."""
+        if not (live := cls.find(account, name)):
+            try:
+                others = f", which has {', '.join(cluster_names(account)[:10]) or 'none'}"
+            except AwsError:
+                others = ""
+            raise InputError(
+                f"There is no HyperPod cluster {name!r} in {account.region}{others}. "
+                "Check the name, --region and --profile."
+            )
+        if live.runs_eks:
+            raise InputError(f"{name} runs EKS, and hpslurm is for Slurm. Use AWS's 'hyp' with it.")
+        return live
+
+    def nodes(self, group: str | None = None) -> list[Json]:
+        # The filter takes any group whose name holds this one's.
+        request = {"ClusterName": self.name, "MaxResults": 100} | (
+            {"InstanceGroupNameContains": group} if group else {}
+        )
+        listed = self.account.items("sagemaker", "list_cluster_nodes", "ClusterNodeSummaries", **request)
+        return [each for each in listed if group in (None, each["InstanceGroupName"])]
+
+    def address_of(self, node: Json) -> str | None:
+        if found := address_in(node.get("PrivateDnsHostname", "")):
+            return found
+        request = {"ClusterName": self.name, "NodeId": node["InstanceId"]}
+        details = self.account.find("sagemaker", "describe_cluster_node", "ResourceNotFound", **request)
+        return details["NodeDetails"].get("PrivatePrimaryIp") if details else None
+
+    @property
+    def has_slurm_config(self) -> bool:
+        return any("SlurmConfig" in group for group in self.groups.values())
+
+    @property
+    def never_started(self) -> bool:
+        return self.status == "Failed" and not any(group.get("CurrentCount") for group in self.groups.values())
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """By SlurmConfig, else by the file that older clusters have beside their scripts, else by name."""
+        if self.has_slurm_config:
+            return {
+                name: group.get("SlurmConfig", {}).get("NodeType", "Compute").lower()
+                for name, group in self.groups.items()
+            }
+        stated = {self.legacy_parameters.get(f"{role}_group"): role for role in _USUAL_NAMES}
+        if len(self.groups) == 1:
+            stated = dict.fromkeys(self.groups, "controller")
+        elif not any(stated):
+            stated = {
+                name: role
+                for role, usual in _USUAL_NAMES.items()
+                for name in self.groups
+                if re.search(usual, name, re.I)
+            }
+        return {name: stated.get(name, "compute") for name in self.groups}
+
+    @property
+    def script_folders(self) -> list[str]:
+        found = (group.get("LifeCycleConfig", {}).get("SourceS3Uri") for group in self.groups.values())
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _beside_scripts(self, name: str) -> Json:
+        data = s3.read(self.account, self.script_folders[0], name) if self.script_folders else None
+        with contextlib.suppress(ValueError):
+            return dict(json.loads(data or "{}"))
+        return {}
+
+    @cached_property
+    def legacy_parameters(self) -> Json:
+        try:
+            return {} if self.has_slurm_config or self.runs_eks else self._beside_scripts(LEGACY_FILE)
+        except AwsError:
+            return {}  # one who only logs in need not be allowed to read it
+
+    @cached_property
+    def settings(self) -> Json:
+        """Those of hpslurm's lifecycle scripts. Empty if the cluster runs others."""
+        return self._beside_scripts(SETTINGS_FILE) if len(self.script_folders) == 1 else {}
+
+    def partition_of(self, group: str) -> str | None:
+        workers = self.legacy_parameters.get("worker_groups", ())
+        legacy = [each.get("partition_name") for each in workers if each.get("instance_group_name") == group]
+        return next(iter(self.groups[group].get("SlurmConfig", {}).get("PartitionNames") or legacy), None)
+
+    @property
+    def file_system_ids(self) -> list[str]:
+        declared = [
+            config.get("DnsName")
+            for group in self.groups.values()
+            for each in group.get("InstanceStorageConfigs", ())
+            for config in each.values()
+        ]
+        legacy = [self.legacy_parameters.get(key) for key in ("fsx_dns_name", "fsx_openzfs_dns_name")]
+        return list(dict.fromkeys(name.partition(".")[0] for name in declared + legacy if name))

@@ -1,0 +1,98 @@
+"""What an administrator's commands ask of the nodes themselves. It goes through SSM, and needs no SSH key."""
+
+import base64
+import io
+import tarfile
+from typing import NamedTuple
+
+from ..agent import hostlist
+from ..agent.errors import HpslurmError, UnreachableError
+from ..agent.wire import Json
+from . import bundle, ssm
+from .head_node import HeadNode
+from .live import SETTINGS_FILE, LiveCluster, address_in
+
+_AS_ROOT = 'as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo -n "$@"; fi; }\n'
+_QUEUE = """PATH=$PATH:/opt/slurm/bin
+sinfo --all --noheader --Node --format='node %N %o' &&
+  squeue --all --noheader --states=RUNNING,CONFIGURING,SUSPENDED --format='job %i %u %N %j' && echo answered
+"""
+_USERS_AT_ONCE = 10  # a command may have 65,535 characters
+_STEP_SECONDS = 10  # a session that is silent for long counts as lost
+
+
+class RunningJob(NamedTuple):
+    id: str
+    user: str
+    nodes: list[str]
+    name: str
+
+
+class Queue(NamedTuple):
+    addresses: dict[str, list[str]]  # by Slurm's name for the node: its NodeAddr, and the one in that name
+    jobs: list[RunningJob]
+
+
+def reachable(live: LiveCluster, nodes: list[Json], *roles: str) -> list[HeadNode]:
+    """The running nodes of these roles, in that order."""
+    return [
+        HeadNode(live.id, each["InstanceGroupName"], each["InstanceId"])
+        for role in roles
+        for each in nodes
+        if live.roles.get(each["InstanceGroupName"]) == role and each["InstanceStatus"]["Status"] == "Running"
+    ]
+
+
+def queue(live: LiveCluster, nodes: list[Json]) -> Queue:
+    problem: HpslurmError = UnreachableError(f"{live.name} has no running controller or login node.")
+    for node in reachable(live, nodes, "controller", "login")[:2]:
+        try:
+            lines = ssm.run_script(live.account, node, _QUEUE)
+        except ssm.NotConnectedError as error:
+            problem = error
+            continue
+        if "answered" not in lines:
+            said = [line for line in lines if line and not line.startswith(("node ", "Starting session"))]
+            raise UnreachableError(f"Slurm does not answer on {node}: {' '.join(said)[-300:]}")
+        rows = [line.split(" ", 4) for line in lines]
+        return Queue(
+            {
+                row[1]: list(filter(None, map(address_in, (row[2], row[1]))))
+                for row in rows
+                if row[0] == "node" and len(row) == 3
+            },
+            [
+                RunningJob(row[1], row[2], hostlist.expand(row[3]), " ".join(row[4:]))
+                for row in rows
+                if row[0] == "job" and len(row) > 3
+            ],
+        )
+    raise problem
+
+
+def controller_log(live: LiveCluster, node: HeadNode, count: int) -> list[str]:
+    script = f"{_AS_ROOT}echo begins; as_root tail -n {count} /var/log/slurm/slurmctld.log && echo ends"
+    lines = ssm.run_script(live.account, node, script)
+    *log, last = [line for line in lines[lines.index("begins") + 1 :] if line]
+    if last != "ends":
+        raise HpslurmError(f"The log cannot be read on {node}: {last}")
+    return log
+
+
+def add_users(live: LiveCluster, node: HeadNode, settings: Json, users: list[Json]) -> None:
+    """Runs the same step as a new node would."""
+    for start in range(0, len(users), _USERS_AT_ONCE):
+        own = {"mode": "users", "users": users[start : start + _USERS_AT_ONCE], "step_seconds": _STEP_SECONDS}
+        files = bundle.own_scripts() | {SETTINGS_FILE: bundle.as_json(settings | own)}
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+            for name, data in files.items():
+                entry = tarfile.TarInfo(name)
+                entry.size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+        script = f"""{_AS_ROOT}folder=$(mktemp -d) && trap 'rm -rf "$folder"' EXIT &&
+            echo {base64.b64encode(packed.getvalue()).decode()} | base64 -d | tar -xzmf - -C "$folder" &&
+            as_root bash "$folder/{bundle.ENTRY}" """
+        last = next((line for line in reversed(ssm.run_script(live.account, node, script)) if line), "no answer")
+        if last != "[hpslurm] all steps are done":
+            raise HpslurmError(last.removeprefix("[hpslurm] "))

@@ -1,0 +1,178 @@
+"""The requests that create and update a cluster, and how one differs from the cluster that exists."""
+
+from typing import NamedTuple
+
+from ..agent.wire import Json
+from ..spec import instances
+from ..spec.cluster import DEEP_HEALTH_CHECKS
+from . import bundle
+from .live import LiveCluster
+from .survey import Survey
+
+# Set on a group by other means than a cluster file. An update sends them back as they are.
+_CARRIED_OVER = ("ScheduledUpdateConfig", "CapacityRequirements", "NetworkInterface")
+_RESENT = (
+    "InstanceGroupName", "InstanceType", "InstanceRequirements", "ExecutionRole", "ThreadsPerCore", "LifeCycleConfig",
+    "InstanceStorageConfigs", "OnStartDeepHealthChecks", "TrainingPlanArn", "OverrideVpcConfig", "SlurmConfig",
+    *_CARRIED_OVER,
+)  # fmt: skip
+FIXED = ("instance_type", "role", "threads_per_core", "subnet", "execution role", "network")
+ONLY_FOR_NEW_NODES = ("ebs_gib", "fsx_lustre", "fsx_openzfs", "scripts", "deep_health_checks")
+
+
+class Change(NamedTuple):
+    group: str  # empty for the cluster as a whole
+    what: str  # "group" where the whole of it is added or removed
+    old: object
+    new: object
+
+    @property
+    def key(self) -> str:
+        return f"groups.{self.group}.{self.what}".removesuffix(".group") if self.group else self.what
+
+    def __str__(self) -> str:
+        if self.what == "group":
+            return f"{self.key}: {'add' if self.new else 'remove'} {self.new or self.old}"
+        old, new = ("none" if value is None else value for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def _network(survey: Survey, group: str | None = None) -> Json:
+    return {
+        "SecurityGroupIds": survey.security_group_ids or [survey.or_awaited(None, "security group")],
+        "Subnets": [survey.or_awaited(survey.subnet_id(group), "subnet")],
+    }
+
+
+def _group(survey: Survey, name: str) -> Json:
+    cluster, group, scripts = survey.cluster, survey.cluster.groups[name], survey.cluster.lifecycle
+    present = survey.live.groups.get(name, {}) if survey.live else {}
+    when = "OnCreate" if scripts.directory or scripts.mode == "full" else "OnInitComplete"
+    storage: list[Json] = [{"EbsVolumeConfig": {"VolumeSizeInGB": group.ebs_gib}}] if group.ebs_gib else []
+    slurm: Json = {}
+    # Someone's own scripts take all this from provisioning_parameters.json, and HyperPod refuses to have both.
+    if not scripts.directory:
+        slurm = {"NodeType": group.role.capitalize()}
+        slurm |= {"PartitionNames": [cluster.partition_of(name)]} if group.role == "compute" else {}
+        for mount in survey.mounts:
+            place: Json = {"DnsName": mount.dns_name, "MountPath": mount.path}
+            is_lustre = mount.kind == "fsx_lustre"
+            storage.append(
+                {"FsxLustreConfig": place | {"MountName": mount.mount_name}}
+                if is_lustre
+                else {"FsxOpenZfsConfig": place}
+            )
+    checks = DEEP_HEALTH_CHECKS if group.deep_health_checks is True else group.deep_health_checks or ()
+    usual_threads = present.get("ThreadsPerCore") or instances.most_threads_per_core(group.instance_type)
+    optional = {
+        "SlurmConfig": slurm,
+        "InstanceStorageConfigs": storage,
+        "OnStartDeepHealthChecks": [api for word, api in DEEP_HEALTH_CHECKS.items() if word in checks],
+        "TrainingPlanArn": group.training_plan,
+        "OverrideVpcConfig": group.subnet not in (None, cluster.network.subnet) and _network(survey, name),
+    } | {key: present.get(key) for key in _CARRIED_OVER}
+    return {
+        "InstanceGroupName": name,
+        "InstanceType": group.instance_type,
+        "InstanceCount": group.count,
+        "ThreadsPerCore": group.threads_per_core or usual_threads,
+        "ExecutionRole": survey.or_awaited(survey.role, "role"),
+        "LifeCycleConfig": {
+            "SourceS3Uri": survey.script_folder,
+            when: scripts.entry if scripts.directory else bundle.ENTRY,
+        },
+    } | {key: value for key, value in optional.items() if value}
+
+
+def to_create(survey: Survey) -> Json:
+    cluster = survey.cluster
+    request = {
+        "ClusterName": cluster.name,
+        "InstanceGroups": [_group(survey, name) for name in cluster.groups],
+        "VpcConfig": _network(survey),
+        "NodeRecovery": cluster.node_recovery.capitalize(),
+    }
+    if not cluster.lifecycle.directory:
+        # AWS's pages disagree on the default. This one keeps partitions that were edited by hand.
+        request["Orchestrator"] = {"Slurm": {"SlurmConfigStrategy": "Merge"}}
+    return request | ({"Tags": tag_list(cluster.tags)} if cluster.tags else {})
+
+
+def tag_list(tags: dict[str, str]) -> list[Json]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
+
+
+def to_update(live: LiveCluster, groups: list[Json], node_recovery: str | None = None) -> Json:
+    """Every group is sent, since AWS does not say what becomes of one that is left out."""
+    slurm = dict(live.described.get("Orchestrator", {}).get("Slurm", {}))
+    if live.described.get("NodeProvisioningMode") == "Continuous":
+        slurm.pop("SlurmConfigStrategy", None)  # there it is an error
+    optional = {
+        "InstanceGroupsToDelete": sorted(set(live.groups) - {group["InstanceGroupName"] for group in groups}),
+        "NodeRecovery": node_recovery,
+        "Orchestrator": slurm and {"Slurm": slurm},
+    }
+    return {"ClusterName": live.name, "InstanceGroups": groups} | {key: each for key, each in optional.items() if each}
+
+
+def as_it_is(group: Json) -> Json:
+    """A described group in the form of a request."""
+    return {key: group[key] for key in _RESENT if group.get(key)} | {"InstanceCount": group["TargetCount"]}
+
+
+def _network_in_words(config: Json | None) -> str | None:
+    return (
+        f"{', '.join(sorted(config['Subnets']))} with {', '.join(sorted(config['SecurityGroupIds']))}"
+        if config
+        else None
+    )
+
+
+def _facts(group: Json) -> Json:
+    """Of a group as it is asked for, or as it is described."""
+    storage = {kind: each for config in group.get("InstanceStorageConfigs", ()) for kind, each in config.items()}
+    slurm, scripts = group.get("SlurmConfig", {}), group.get("LifeCycleConfig", {})
+
+    def mounted(kind: str, usual: str) -> str | None:
+        each = storage.get(kind)
+        return f"{each['DnsName'].partition('.')[0]} at {each.get('MountPath', usual)}" if each else None
+
+    entry = scripts.get("OnCreate") or scripts.get("OnInitComplete")
+    return {
+        "instance_type": group.get("InstanceType"),
+        "count": group.get("InstanceCount", group.get("TargetCount")),
+        "role": slurm.get("NodeType", "").lower() or None,
+        "partition": ", ".join(slurm.get("PartitionNames", ())) or None,
+        "threads_per_core": group.get("ThreadsPerCore"),
+        "ebs_gib": storage.get("EbsVolumeConfig", {}).get("VolumeSizeInGB"),
+        "fsx_lustre": mounted("FsxLustreConfig", "/fsx"),
+        "fsx_openzfs": mounted("FsxOpenZfsConfig", "/home"),
+        "deep_health_checks": ", ".join(sorted(group.get("OnStartDeepHealthChecks", ()))) or None,
+        "training_plan": group.get("TrainingPlanArn"),
+        "subnet": _network_in_words(group.get("OverrideVpcConfig")),
+        "execution role": group.get("ExecutionRole"),
+        "scripts": entry and f"{scripts['SourceS3Uri'].rstrip('/')}/{entry}",
+    }
+
+
+def changes(live: LiveCluster, request: Json) -> list[Change]:
+    """What the request, of either kind, has that the cluster has not."""
+    found = []
+    if "VpcConfig" in request:
+        networks = (_network_in_words(each.get("VpcConfig")) for each in (live.described, request))
+        found.append(Change("", "network", *networks))
+    if "NodeRecovery" in request:
+        recoveries = (each.get("NodeRecovery", "Automatic").lower() for each in (live.described, request))
+        found.append(Change("", "node_recovery", *recoveries))
+    old = {name: _facts(group) for name, group in live.groups.items()}
+    new = {group["InstanceGroupName"]: _facts(group) for group in request["InstanceGroups"]}
+    for name in old | new:
+        if name in old and name in new:
+            found += [Change(name, what, old[name][what], value) for what, value in new[name].items()]
+        else:
+            sizes = (
+                f"{each[name]['count']} x {each[name]['instance_type']}" if name in each else None
+                for each in (old, new)
+            )
+            found.append(Change(name, "group", *sizes))
+    return [change for change in found if change.old != change.new]

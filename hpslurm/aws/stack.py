@@ -1,0 +1,125 @@
+"""The cluster's one CloudFormation stack. It outlives the cluster for as long as it holds data."""
+
+import itertools
+import json
+from functools import cached_property
+
+from ..agent.errors import HpslurmError
+from ..agent.wire import Json
+from .account import Account, AwsError
+from .waiting import Commentary, Note, looks
+
+TAG = "hpslurm:cluster"
+USABLE = ("CREATE_COMPLETE", "UPDATE_COMPLETE", "UPDATE_ROLLBACK_COMPLETE", "IMPORT_COMPLETE")
+NEVER_MADE = ("ROLLBACK_COMPLETE", "ROLLBACK_FAILED", "CREATE_FAILED")
+_LIKELY_FIXES = {
+    "maximum number of": "Delete one that is unused, or ask for more in the Service Quotas console.",
+    "not authorized": "Ask your administrator for the policy in the manual's page on clusters.",
+    "availability zone": "Choose another with network.zone.",
+}
+
+
+def name_for(cluster: str) -> str:
+    return f"hpslurm-{cluster}"
+
+
+class Stack:
+    def __init__(self, account: Account, described: Json) -> None:
+        self.account = account
+        self.name: str = described["StackName"]
+        self.id: str = described["StackId"]
+        self.status: str = described["StackStatus"]
+        self.is_busy = self.status.endswith("_IN_PROGRESS")
+        self.is_own = any(tag["Key"] == TAG for tag in described.get("Tags", ()))
+        self.outputs: dict[str, str] = {each["OutputKey"]: each["OutputValue"] for each in described.get("Outputs", ())}
+
+    @classmethod
+    def find(cls, account: Account, name_or_id: str) -> "Stack | None":
+        try:
+            return cls(account, account.call("cloudformation", "describe_stacks", StackName=name_or_id)["Stacks"][0])
+        except AwsError as error:
+            if "does not exist" not in str(error):
+                raise
+            return None
+
+    @cached_property
+    def resources(self) -> dict[str, Json]:
+        if self.status in NEVER_MADE or not self.is_own:
+            return {}
+        body = self.account.call("cloudformation", "get_template", StackName=self.id)["TemplateBody"]
+        return dict(json.loads(body if isinstance(body, str) else json.dumps(body))["Resources"])
+
+    def _latest_events(self) -> list[Json]:
+        """Those of the last operation, oldest first."""
+
+        def is_later(event: Json) -> bool:
+            begins = event["ResourceStatus"] in ("CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS")
+            return not (begins and event["LogicalResourceId"] == self.name)
+
+        events = self.account.items("cloudformation", "describe_stack_events", "StackEvents", StackName=self.id)
+        later = itertools.takewhile(is_later, events)
+        return [event for event in later if event["LogicalResourceId"] != self.name][::-1]
+
+    def _standing(self) -> dict[str, Json]:
+        return {event["LogicalResourceId"]: event for event in self._latest_events()}
+
+    def settled(self, note: Note) -> "Stack | None":
+        """Wait until nothing is in progress. None if it is gone by then."""
+        say = Commentary(note)
+        for stack in looks(lambda: Stack.find(self.account, self.id)):
+            if not stack or stack.status == "DELETE_COMPLETE":
+                return None
+            if not stack.is_busy:
+                break
+            busy = [name for name, event in stack._standing().items() if event["ResourceStatus"].endswith("_PROGRESS")]
+            say(f"stack {self.name}: {stack.status}" + (f" ({', '.join(busy)})" if busy else ""))
+        return stack
+
+    def failure(self) -> HpslurmError:
+        failed = [
+            f"  {event['LogicalResourceId']}: {event.get('ResourceStatusReason', event['ResourceStatus'])}"
+            for event in self._latest_events()
+            if event["ResourceStatus"].endswith("_FAILED") and "cancelled" not in event.get("ResourceStatusReason", "")
+        ]
+        lines = list(dict.fromkeys(failed))
+        fixes = [fix for words, fix in _LIKELY_FIXES.items() if words in " ".join(lines).lower()]
+        advice = " ".join([*fixes, "When that is mended, run the same command again."])
+        return HpslurmError(
+            "\n".join([f"Stack {self.name} did not change as asked, and is {self.status}.", *lines, advice])
+        )
+
+    def delete(self, note: Note) -> None:
+        self.account.call("cloudformation", "delete_stack", StackName=self.id)
+        if left := self.settled(note):
+            raise left.failure()
+
+    def update(self, template: Json, note: Note) -> "Stack":
+        self.account.call("cloudformation", "update_stack", StackName=self.id, **_body(template))
+        return self._made(note)
+
+    def _made(self, note: Note) -> "Stack":
+        if not (stack := self.settled(note)):
+            raise HpslurmError(f"Stack {self.name} was deleted meanwhile. Run the same command again.")
+        if stack.status not in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
+            raise stack.failure()
+        return stack
+
+    def abandoned(self) -> list[str]:
+        """What an update failed to delete. It ends as complete all the same."""
+        return [
+            f"{event['ResourceType']} {event.get('PhysicalResourceId')}"
+            for event in self._standing().values()
+            if event["ResourceStatus"] == "DELETE_FAILED"
+        ]
+
+    @classmethod
+    def create(cls, account: Account, cluster: str, template: Json, tags: dict[str, str], note: Note) -> "Stack":
+        # CloudFormation takes no tag without a value.
+        listed = [{"Key": key, "Value": value} for key, value in (tags | {TAG: cluster}).items() if value]
+        name = name_for(cluster)
+        made = account.call("cloudformation", "create_stack", StackName=name, Tags=listed, **_body(template))
+        return cls(account, made | {"StackName": name, "StackStatus": "CREATE_IN_PROGRESS"})._made(note)
+
+
+def _body(template: Json) -> Json:
+    return {"TemplateBody": json.dumps(template, indent=1), "Capabilities": ["CAPABILITY_IAM"]}

@@ -1,0 +1,231 @@
+"""A cluster file beside the account: what it names, what its stack has made, and what is still to be made."""
+
+import hashlib
+import re
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from ..agent.errors import InputError
+from ..agent.wire import Json
+from ..spec.cluster import ClusterFile, User
+from . import bundle
+from .account import Account, AwsError, DeniedError
+from .live import LiveCluster, all_clusters
+from .quotas import Quotas
+from .stack import Stack, name_for
+
+FILE_SYSTEMS = {"fsx_lustre": "FsxLustre", "fsx_openzfs": "FsxOpenzfs"}  # by their names in the stack
+
+
+class MissingError(InputError):
+    """Something that the file names is not there. One check says so, and those that depend on it keep quiet."""
+
+
+class Survey:
+    """Each thing is looked up when it is first needed, and once."""
+
+    def __init__(self, account: Account, cluster: ClusterFile, *, updating: bool) -> None:
+        self.account, self.cluster, self.updating = account, cluster, updating
+        self.quotas = Quotas(account)
+        self._answers: dict[str, Any] = {}
+
+    def _items(self, service: str, operation: str, key: str, absent: str = "", **request: object) -> list[Json]:
+        question = repr((operation, request))
+        if question not in self._answers:
+            try:
+                self._answers[question] = list(self.account.items(service, operation, key, **request))
+            except AwsError as error:
+                if not absent or not re.search(absent, error.code):
+                    raise
+                self._answers[question] = []
+        return list(self._answers[question])
+
+    def ec2(self, operation: str, key: str, **filters: str) -> list[Json]:
+        listed = [{"Name": name.replace("_", "-"), "Values": [value]} for name, value in filters.items()]
+        return self._items("ec2", operation, key, **({"Filters": listed} if listed else {}))  # type: ignore[arg-type]
+
+    def _one(self, what: str, name: str, found: list[Json]) -> Json:
+        if not found:
+            raise MissingError(f"There is no {what} {name} in {self.account.region} of this account.")
+        return found[0]
+
+    def subnet(self, name: str) -> Json:
+        return self._one("subnet", name, self.ec2("describe_subnets", "Subnets", subnet_id=name))
+
+    def security_group(self, name: str) -> Json:
+        return self._one("security group", name, self.ec2("describe_security_groups", "SecurityGroups", group_id=name))
+
+    def file_system(self, name: str) -> Json:
+        absent = "NotFound|BadRequest|Validation"
+        is_whole = len(name) >= 11  # boto3 refuses to ask for a shorter one
+        found = is_whole and self._items("fsx", "describe_file_systems", "FileSystems", absent, FileSystemIds=[name])
+        return self._one("file system", name, found or [])
+
+    def training_plan(self, arn: str) -> Json:
+        name = arn.rpartition("/")[2]
+        if arn not in self._answers:
+            found = self.account.find("sagemaker", "describe_training_plan", "ResourceNotFound", TrainingPlanName=name)
+            self._answers[arn] = [found] if found and found["TrainingPlanArn"] == arn else []
+        return self._one("training plan", name, self._answers[arn])
+
+    def plan_zones(self, arn: str) -> set[str]:
+        capacities = self.training_plan(arn).get("ReservedCapacitySummaries", ())
+        zones = {each.get("AvailabilityZoneId") or each.get("AvailabilityZone") for each in capacities}
+        known = self.ec2("describe_availability_zones", "AvailabilityZones")
+        return {each["ZoneId"] for each in known if zones & {each["ZoneId"], each["ZoneName"]}}
+
+    def zones_offering(self, instance_type: str) -> set[str]:
+        request = {
+            "LocationType": "availability-zone-id",
+            "Filters": [{"Name": "instance-type", "Values": [instance_type.removeprefix("ml.")]}],
+        }
+        offerings = self._items("ec2", "describe_instance_type_offerings", "InstanceTypeOfferings", "", **request)
+        return {each["Location"] for each in offerings}
+
+    @cached_property
+    def instance_types(self) -> list[str]:
+        return self.account.enum("sagemaker", "ClusterInstanceType")
+
+    @cached_property
+    def live(self) -> LiveCluster | None:
+        """The cluster of this name. One that failed before it had a node is made anew, and so does not count."""
+        found = self.namesake
+        return None if found and found.never_started and not self.updating else found
+
+    @cached_property
+    def namesake(self) -> LiveCluster | None:
+        return LiveCluster.find(self.account, self.cluster.name)
+
+    @cached_property
+    def other_clusters(self) -> list[LiveCluster]:
+        return [each for each in all_clusters(self.account) if each.name != self.cluster.name]
+
+    def present_count(self, group: str) -> int:
+        return int(self.live.groups.get(group, {}).get("TargetCount", 0)) if self.live else 0
+
+    def added_count(self, group: str) -> int:
+        return max(0, self.cluster.groups[group].count - self.present_count(group))
+
+    @property
+    def needs_stack(self) -> bool:
+        cluster = self.cluster
+        given = [cluster.network.subnet, cluster.network.security_groups, cluster.role, cluster.bucket]
+        return not all(given + [each.id for each in cluster.file_systems.values()])
+
+    @cached_property
+    def stack(self) -> Stack | None:
+        return Stack.find(self.account, name_for(self.cluster.name)) if self.needs_stack else None
+
+    @property
+    def stack_resources(self) -> dict[str, Json]:
+        return self.stack.resources if self.stack else {}
+
+    def made(self, name: str) -> str | None:
+        return self.stack.outputs.get(name) if self.stack and name in self.stack_resources else None
+
+    def or_awaited(self, value: str | None, what: str) -> str:
+        return value or f"<{what} from stack {name_for(self.cluster.name)}>"
+
+    def subnet_id(self, group: str | None = None) -> str | None:
+        """A group's, or the cluster's. Here and below, None stands for what is yet to be made."""
+        return (group and self.cluster.groups[group].subnet) or self.cluster.network.subnet or self.made("Subnet")
+
+    @property
+    def given_subnets(self) -> dict[str, str]:
+        """Each with the key that names it first."""
+        keys = {f"groups.{name}.subnet": group.subnet for name, group in self.cluster.groups.items()}
+        keys = {"network.subnet": self.cluster.network.subnet} | keys
+        return {subnet: key for key, subnet in reversed(keys.items()) if subnet}
+
+    @property
+    def security_group_ids(self) -> list[str]:
+        return self.cluster.network.security_groups or list(filter(None, [self.made("SecurityGroup")]))
+
+    @property
+    def role(self) -> str | None:
+        return self.cluster.role or self.made("Role")
+
+    @property
+    def bucket(self) -> str:
+        """AWS's managed policy for nodes reads only buckets whose names begin so."""
+        if given := self.cluster.bucket or self.made("Bucket"):
+            return given
+        whose = f"{self.account.identity.number} {self.account.region} {self.cluster.name}"
+        return f"sagemaker-hpslurm-{self.cluster.name.lower()[:28]}-{hashlib.sha256(whose.encode()).hexdigest()[:16]}"
+
+    def file_system_id(self, kind: str) -> str | None:
+        return self.cluster.file_systems[kind].id or self.made(FILE_SYSTEMS[kind])
+
+    def zone_of(self, group: str) -> str:
+        given = self.cluster.groups[group].subnet or self.cluster.network.subnet
+        return str(self.subnet(given)["AvailabilityZoneId"]) if given else self.new_zone
+
+    @property
+    def settled_zone(self) -> str | None:
+        """Of the stack's subnet, where there is no choice left."""
+        made = self.stack_resources.get("Subnet")
+        return made["Properties"]["AvailabilityZoneId"] if made else self.cluster.network.zone
+
+    @property
+    def new_zone(self) -> str:
+        if self.settled_zone:
+            return self.settled_zone
+        groups = self.cluster.groups.values()
+        try:
+            choices = [self.zones_offering(group.instance_type) for group in groups]
+            choices += [self.plan_zones(group.training_plan) for group in groups if group.training_plan]
+        except DeniedError as denial:
+            raise DeniedError(f"{denial} Or choose the zone yourself, with network.zone.") from None
+        if not (common := set.intersection(*choices)):
+            raise MissingError("No zone has every group's instances. See 'hpslurm cluster check', or set network.zone.")
+        return min(common, key=lambda zone: (len(zone), zone))  # a Local Zone has a longer id
+
+    @cached_property
+    def mounts(self) -> list[bundle.Mount]:
+        return [self._mount(kind) for kind in self.cluster.file_systems]
+
+    def _mount(self, kind: str) -> bundle.Mount:
+        name, path = self.file_system_id(kind), self.cluster.mount_of(kind)
+        if not name:
+            return bundle.Mount(kind, path, self.or_awaited(None, "DNS name"), self.or_awaited(None, "mount name"))
+        stated = self.cluster.file_systems[kind].mount_name
+        try:
+            described = self.file_system(name)
+        except DeniedError as denial:
+            if kind == "fsx_lustre" and not stated:
+                raise DeniedError(f"{denial} Or give storage.{kind}.mount_name yourself.") from None
+            described = {}
+        mount_name = described.get("LustreConfiguration", {}).get("MountName") or stated
+        if kind == "fsx_lustre" and not mount_name:
+            raise MissingError(f"FSx gives no mount name for {name}.")
+        dns_name = described.get("DNSName") or f"{name}.fsx.{self.account.region}.amazonaws.com"
+        return bundle.Mount(kind, path, dns_name, mount_name or "")
+
+    @property
+    def present_users(self) -> list[User]:
+        return msgspec.convert(self.live.settings.get("users", []) if self.live else [], list[User])
+
+    @property
+    def users(self) -> list[User]:
+        """The file's, and those that 'add-user' has added since."""
+        return list({user.name: user for user in self.present_users + self.cluster.users}.values())
+
+    @cached_property
+    def local_files(self) -> bundle.Files:
+        try:
+            return bundle.local_files(self.cluster)
+        except InputError as error:
+            raise MissingError(str(error)) from None
+
+    @cached_property
+    def scripts(self) -> bundle.Files:
+        return bundle.build(self.cluster, self.local_files, self.mounts, self.users)
+
+    @property
+    def script_folder(self) -> str:
+        folder = bundle.folder_for(self.bucket, self.cluster.name, self.scripts)
+        if all(map(self.file_system_id, self.cluster.file_systems)):
+            return folder
+        return f"{folder.rsplit('/', 2)[0]}/<hash of the scripts, which name the new file system>/"

@@ -1,0 +1,169 @@
+"""The CloudFormation template of all that a cluster file leaves out."""
+
+import copy
+
+from ..agent.wire import Json
+from ..spec.cluster import FileSystem
+from ..spec.cluster_file import THROUGHPUTS
+from .iam import role_statements
+from .survey import FILE_SYSTEMS, Survey
+
+Resources = dict[str, Json]
+
+DATA = ("Bucket", *FILE_SYSTEMS.values())
+# Where a kept file system lives. None of it costs anything.
+_UNDER_FILE_SYSTEMS = ("Vpc", "Subnet", "SecurityGroup", "SelfIn", "SelfOut")
+_KEPT = {"DeletionPolicy": "RetainExceptOnCreate", "UpdateReplacePolicy": "Retain"}
+IN_WORDS = {
+    "Vpc": "a VPC", "Subnet": "a private subnet", "Nat": "a NAT gateway", "S3Endpoint": "an S3 endpoint",
+    "SecurityGroup": "a security group", "Role": "a role", "Bucket": "a bucket", "FsxLustre": "FSx for Lustre",
+    "FsxOpenzfs": "FSx for OpenZFS",
+}  # fmt: skip
+
+
+def _resource(kind: str, after: str | list[str] = "", **properties: object) -> Json:
+    return {"Type": f"AWS::{kind}", "Properties": properties} | ({"DependsOn": after} if after else {})
+
+
+def _ref(name: str) -> Json:
+    return {"Ref": name}
+
+
+def _network(cluster: str, region: str, zone: str) -> Resources:
+    vpc, named = _ref("Vpc"), [{"Key": "Name", "Value": f"hpslurm-{cluster}"}]
+
+    def default_route(table: str, after: str = "", **target: Json) -> Json:
+        return _resource("EC2::Route", after, RouteTableId=_ref(table), DestinationCidrBlock="0.0.0.0/0", **target)
+
+    def association(subnet: str, table: str) -> Json:
+        return _resource("EC2::SubnetRouteTableAssociation", SubnetId=_ref(subnet), RouteTableId=_ref(table))
+
+    return {
+        "Vpc": _resource(
+            "EC2::VPC", CidrBlock="10.0.0.0/16", EnableDnsSupport=True, EnableDnsHostnames=True, Tags=named
+        ),
+        # A p5 takes 32 addresses, so this holds a thousand.
+        "Subnet": _resource("EC2::Subnet", VpcId=vpc, CidrBlock="10.0.128.0/17", AvailabilityZoneId=zone, Tags=named),
+        "NatSubnet": _resource("EC2::Subnet", VpcId=vpc, CidrBlock="10.0.0.0/24", AvailabilityZoneId=zone),
+        "Gateway": _resource("EC2::InternetGateway"),
+        "Attachment": _resource("EC2::VPCGatewayAttachment", VpcId=vpc, InternetGatewayId=_ref("Gateway")),
+        "NatRoutes": _resource("EC2::RouteTable", VpcId=vpc),
+        "NatRoute": default_route("NatRoutes", "Attachment", GatewayId=_ref("Gateway")),
+        "NatAssociation": association("NatSubnet", "NatRoutes"),
+        "NatAddress": _resource("EC2::EIP", "Attachment", Domain="vpc"),
+        "Nat": _resource(
+            "EC2::NatGateway", SubnetId=_ref("NatSubnet"), AllocationId={"Fn::GetAtt": ["NatAddress", "AllocationId"]}
+        ),
+        "Routes": _resource("EC2::RouteTable", VpcId=vpc),
+        "Route": default_route("Routes", NatGatewayId=_ref("Nat")),
+        "Association": association("Subnet", "Routes"),
+        "S3Endpoint": _resource(
+            "EC2::VPCEndpoint",
+            VpcId=vpc,
+            VpcEndpointType="Gateway",
+            ServiceName=f"com.amazonaws.{region}.s3",
+            RouteTableIds=[_ref("Routes")],
+        ),
+    }
+
+
+def _security_group(vpc: Json | str) -> Resources:
+    """EFA needs all traffic within the group, both ways. The rule to the internet does not cover that."""
+    own = _ref("SecurityGroup")
+    return {
+        "SecurityGroup": _resource(
+            "EC2::SecurityGroup",
+            GroupDescription="The nodes and file systems of a HyperPod cluster",
+            VpcId=vpc,
+            SecurityGroupEgress=[{"IpProtocol": "-1", "CidrIp": "0.0.0.0/0"}],
+        ),
+        "SelfIn": _resource("EC2::SecurityGroupIngress", GroupId=own, IpProtocol="-1", SourceSecurityGroupId=own),
+        "SelfOut": _resource("EC2::SecurityGroupEgress", GroupId=own, IpProtocol="-1", DestinationSecurityGroupId=own),
+    }
+
+
+def _role(survey: Survey) -> Json:
+    trust = {"Effect": "Allow", "Principal": {"Service": "sagemaker.amazonaws.com"}, "Action": "sts:AssumeRole"}
+    statements = role_statements(survey.account, survey.cluster.name, survey.bucket)
+    return _resource(
+        "IAM::Role",
+        AssumeRolePolicyDocument={"Version": "2012-10-17", "Statement": [trust]},
+        Policies=[{"PolicyName": "nodes", "PolicyDocument": {"Version": "2012-10-17", "Statement": statements}}],
+    )
+
+
+def _bucket(name: str) -> Json:
+    blocks = ("BlockPublicAcls", "BlockPublicPolicy", "IgnorePublicAcls", "RestrictPublicBuckets")
+    encryption = {"ServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}
+    return _KEPT | _resource(
+        "S3::Bucket",
+        BucketName=name,
+        PublicAccessBlockConfiguration=dict.fromkeys(blocks, True),
+        BucketEncryption={"ServerSideEncryptionConfiguration": [encryption]},
+    )
+
+
+def _file_system(survey: Survey, kind: str, wanted: FileSystem, before: Json | None) -> Json:
+    network = survey.cluster.network
+    if kind == "fsx_lustre":
+        section, throughput = "LustreConfiguration", "PerUnitStorageThroughput"
+        own: Json = {"FileSystemType": "LUSTRE", "FileSystemTypeVersion": "2.15"}
+        own[section] = {"DeploymentType": "PERSISTENT_2", "DataCompressionType": "LZ4"}
+    else:
+        section, throughput = "OpenZFSConfiguration", "ThroughputCapacity"
+        # Root on the controller makes the homes.
+        clients = {"Clients": "*", "Options": ["rw", "crossmnt", "no_root_squash"]}
+        volume = {"NfsExports": [{"ClientConfigurations": [clients]}]}
+        own = {
+            "FileSystemType": "OPENZFS",
+            section: {"DeploymentType": "SINGLE_AZ_1", "RootVolumeConfiguration": volume},
+        }
+    own[section][throughput] = THROUGHPUTS[kind][1]
+    new = _KEPT | _resource(
+        "FSx::FileSystem",
+        [] if network.security_groups else ["SelfIn"],  # FSx checks its ports as it is made
+        SubnetIds=[network.subnet or _ref("Subnet")],
+        SecurityGroupIds=network.security_groups or [_ref("SecurityGroup")],
+        **own,
+    )
+    # A change to anything but these two would put an empty file system in its place.
+    resource: Json = copy.deepcopy(before or new)
+    resource["Properties"]["StorageCapacity"] = wanted.size_gib
+    if wanted.throughput:
+        resource["Properties"][section][throughput] = wanted.throughput
+    return resource
+
+
+def wanted_resources(survey: Survey) -> Resources:
+    """Nothing is ever taken out of the stack here; only 'cluster delete' does that."""
+    cluster, network = survey.cluster, survey.cluster.network
+    resources = dict(survey.stack_resources)
+    if not network.subnet:
+        resources |= _network(cluster.name, survey.account.region, survey.new_zone)
+    if not network.security_groups:
+        resources |= _security_group(survey.subnet(network.subnet)["VpcId"] if network.subnet else _ref("Vpc"))
+    if not cluster.role:
+        resources["Role"] = _role(survey)
+    if not cluster.bucket:
+        resources["Bucket"] = _bucket(survey.bucket)
+    for kind, wanted in cluster.file_systems.items():
+        if wanted.size_gib:
+            resources[FILE_SYSTEMS[kind]] = _file_system(survey, kind, wanted, resources.get(FILE_SYSTEMS[kind]))
+    return resources
+
+
+def kept_resources(resources: Resources) -> Resources:
+    """What stays when the cluster goes."""
+    has_file_system = any(name in resources for name in FILE_SYSTEMS.values())
+    return {name: each for name, each in resources.items() if name in DATA + _UNDER_FILE_SYSTEMS * has_file_system}
+
+
+def template_of(resources: Resources) -> Json:
+    outputs = {name: _ref(name) for name in ("Subnet", "SecurityGroup", *DATA)}
+    outputs["Role"] = {"Fn::GetAtt": ["Role", "Arn"]}
+    return {
+        "AWSTemplateFormatVersion": "2010-09-09",
+        "Description": "What a HyperPod cluster needs around it. Change it with hpslurm, not by hand.",
+        "Resources": resources,
+        "Outputs": {name: {"Value": value} for name, value in outputs.items() if name in resources},
+    }

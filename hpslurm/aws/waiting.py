@@ -1,0 +1,46 @@
+"""Follow something slow at AWS, which has no waiters for clusters."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from ..agent.errors import UnreachableError
+from .account import DeniedError
+
+T = TypeVar("T")
+Note = Callable[[str], None]
+
+_LONGEST_PAUSE_SECONDS = 15
+_FAILURES_BORNE = 5
+
+
+def looks(look: Callable[[], T]) -> Iterator[T]:
+    """For ever, and less and less often. A network that is away for a moment does not end it."""
+    pause, failures = 0.1, 0
+    while True:
+        try:
+            seen = look()
+        except UnreachableError as error:
+            if isinstance(error, DeniedError) or (failures := failures + 1) > _FAILURES_BORNE:
+                raise
+        else:
+            failures = 0
+            yield seen
+        time.sleep(pause)
+        pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+
+
+class Commentary:
+    """Says each state once, with the time that has passed."""
+
+    def __init__(self, note: Note) -> None:
+        self._note, self._began, self._last = note, time.monotonic(), ""
+
+    @property
+    def seconds(self) -> int:
+        return int(time.monotonic() - self._began)
+
+    def __call__(self, state: str) -> None:
+        if state != self._last:
+            self._note(f"[{self.seconds // 60:2}:{self.seconds % 60:02}] {state}")
+        self._last = state

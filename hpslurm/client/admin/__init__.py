@@ -1,0 +1,1 @@
+"""Creating, changing, repairing and deleting HyperPod clusters."""

@@ -1,0 +1,144 @@
+"""The Python API for HyperPod clusters themselves. `Cluster` is the one for their jobs."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from ...agent.errors import InputError
+from ...aws import checks, request
+from ...aws.account import Account, AwsError
+from ...aws.live import all_clusters
+from ...aws.survey import Survey
+from ...spec.cluster import ClusterFile
+from ...spec.cluster_file import NAME, load_cluster
+from ...spec.findings import Finding
+from .. import routes, settings, target
+from . import create, delete, nodes, quota, steps, update, users, values
+from .nodes import LogKind
+from .values import AddedUser, ClusterInfo, NodeInfo, NodeLog, NodeOutcome, QuotaInfo, Rehearsal, Removed, Updated
+
+
+def list_clusters(*, profile: str | None = None, region: str | None = None) -> list[ClusterInfo]:
+    return [values.info(live) for live in all_clusters(Account(profile, region))]
+
+
+def quotas(
+    types: Sequence[str] = (),
+    *,
+    file: str | os.PathLike[str] | None = None,
+    request: Mapping[str, int] | None = None,
+    profile: str | None = None,
+    region: str | None = None,
+    note: Callable[[str], None] = lambda _: None,
+    confirm: Callable[[str], None] | None = None,
+) -> list[QuotaInfo]:
+    """Of these instance types and the cluster file's. `request` asks AWS for new totals."""
+    cluster = load_cluster(file) if file else None
+    account = Account(profile, _region_of(cluster, region) if cluster else region)
+    return quota.quota(steps.Context(account, "", note, confirm), cluster, _listed(types), request or {})
+
+
+def _region_of(cluster: ClusterFile, given: str | None) -> str | None:
+    if given and cluster.region not in (None, given):
+        raise InputError(f"{cluster.place('region')}: region is {cluster.region}, but --region is {given}. Remove one.")
+    return given or cluster.region
+
+
+def _is_file(cluster: str | os.PathLike[str]) -> bool:
+    """A cluster's name has no dot or slash."""
+    is_name = isinstance(cluster, str) and (re.fullmatch(NAME, cluster, re.ASCII) or "://" in cluster)
+    return not is_name and cluster not in settings.saved_clusters()
+
+
+class ClusterAdmin:
+    """`cluster` is a cluster file, a HyperPod cluster's name or a saved name; without it, the cluster in use.
+
+    Plans and progress go to `note`. `confirm` gets the question before a change, and raises to refuse it.
+    """
+
+    def __init__(
+        self,
+        cluster: str | os.PathLike[str] | None = None,
+        *,
+        profile: str | None = None,
+        region: str | None = None,
+        note: Callable[[str], None] = lambda _: None,
+        confirm: Callable[[str], None] | None = None,
+    ) -> None:
+        self._file = load_cluster(cluster) if cluster is not None and _is_file(cluster) else None
+        if self._file:
+            self.name, region = self._file.name, _region_of(self._file, region)
+        else:
+            given = str(cluster or target.default_name() or "sandbox")
+            remote = None if given in settings.BUILT_IN else routes.named(given, profile, region)
+            if not remote or remote.kind != "hyperpod":
+                raise InputError(f"{given} is not a HyperPod cluster. Name one, or its cluster file.")
+            self.name, profile, region = remote.host, remote.profile, remote.region
+        self._context = steps.Context(Account(profile, region), self.name, note, confirm)
+
+    @property
+    def _cluster(self) -> ClusterFile:
+        if not self._file:
+            raise InputError(f"This needs a cluster file, and not the name {self.name}. See 'hpslurm cluster init'.")
+        return self._file
+
+    def _survey(self, updating: bool | None) -> Survey:
+        """Without `updating`, a cluster that exists is checked as an update."""
+        survey = Survey(self._context.account, self._cluster, updating=bool(updating))
+        if updating is None:
+            try:
+                found = survey.namesake
+            except AwsError:
+                found = None  # the rules say so
+            survey.updating = bool(found and not (found.runs_eks or found.never_started or found.status == "Deleting"))
+        return survey
+
+    def check(self, *, skip_checks: Sequence[str] = ()) -> list[Finding]:
+        return checks.run(self._survey(None), skip_checks)
+
+    def rehearse_create(self, *, skip_checks: Sequence[str] = ()) -> Rehearsal:
+        """The checks, the CreateCluster request and the stack's template. Nothing is written."""
+        return steps.rehearse(self._survey(False), skip_checks, request.to_create)
+
+    def rehearse_update(self, *, skip_checks: Sequence[str] = ()) -> Rehearsal:
+        survey = self._survey(True)
+        survey.namesake = self._context.live()
+        return steps.rehearse(survey, skip_checks, update.wanted_request)
+
+    def create(self, *, skip_checks: Sequence[str] = ()) -> ClusterInfo:
+        return create.create(self._context, self._cluster, skip_checks)
+
+    def update(self, *, skip_checks: Sequence[str] = (), force: bool = False) -> Updated:
+        """Here and below, `force` goes on although running jobs may be killed."""
+        return update.update(self._context, self._cluster, skip_checks, force)
+
+    def update_software(self, *, force: bool = False) -> Updated:
+        return update.update_software(self._context, force)
+
+    def delete(self, *, with_data: bool = False, force: bool = False) -> Removed:
+        return delete.delete(self._context, with_data, force)
+
+    def describe(self) -> ClusterInfo:
+        return values.info(self._context.live())
+
+    def nodes(self) -> list[NodeInfo]:
+        return nodes.listed(self._context.live())
+
+    def logs(self, kind: LogKind = "lifecycle", *, node: str | None = None, tail: int = 50) -> list[NodeLog]:
+        return nodes.logs(self._context, kind, node, tail)
+
+    def replace(self, names: Sequence[str], *, force: bool = False) -> list[NodeOutcome]:
+        """Returns when HyperPod has taken the request. Look at each outcome's `error`."""
+        return nodes.repair(self._context, "replace", _listed(names), force)
+
+    def reboot(self, names: Sequence[str], *, force: bool = False) -> list[NodeOutcome]:
+        return nodes.repair(self._context, "reboot", _listed(names), force)
+
+    def add_user(
+        self, name: str, *, uid: int | None = None, ssh_keys: Sequence[str] = (), running_only: bool = False
+    ) -> AddedUser:
+        return users.add_user(self._context, name, uid, _listed(ssh_keys), running_only)
+
+
+def _listed(texts: Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts

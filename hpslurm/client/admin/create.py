@@ -1,0 +1,84 @@
+"""Create a cluster. Each step looks at what is there, so a second call carries on where the first stopped."""
+
+import time
+from collections.abc import Sequence
+
+from ...agent.errors import HpslurmError
+from ...agent.wire import Json
+from ...aws import failures, request, s3
+from ...aws.account import AwsError
+from ...aws.live import LiveCluster
+from ...aws.survey import Survey
+from ...spec.cluster import ClusterFile
+from . import steps
+from .steps import Context
+from .values import ClusterInfo, info
+
+_NEW_ROLE_SECONDS = 90  # IAM takes a while to show a new role to other services
+
+
+def _plan(survey: Survey) -> list[str]:
+    cluster = survey.cluster
+    groups = [
+        f"  {name}: {group.count} x {group.instance_type}, "
+        + (f"partition {cluster.partition_of(name)}" if group.role == "compute" else group.role)
+        for name, group in cluster.groups.items()
+    ]
+    return [
+        *[f"delete the earlier {cluster.name}, which failed and has no nodes"] * bool(survey.namesake),
+        *steps.stack_changes(survey),
+        f"upload the lifecycle scripts to bucket {survey.bucket}",
+        f"create cluster {cluster.name}:",
+        *groups,
+    ]
+
+
+def _send(context: Context, wanted: Json, has_new_role: bool) -> None:
+    deadline = time.monotonic() + _NEW_ROLE_SECONDS * has_new_role
+    while True:
+        try:
+            context.account.call("sagemaker", "create_cluster", **wanted)
+            return
+        except AwsError as error:
+            # The call has no token: where its answer was lost, boto3's second try meets the first one's cluster.
+            live = LiveCluster.find(context.account, context.name) if error.code == "ResourceInUse" else None
+            if live and not request.changes(live, wanted):
+                return
+            if error.code == "ResourceLimitExceeded":
+                raise HpslurmError(f"{error} See 'hpslurm cluster quota'.") from None
+            if error.code != "ValidationException" or "role" not in str(error).lower() or time.monotonic() > deadline:
+                raise
+        time.sleep(3)
+
+
+def _made(context: Context, cluster: ClusterFile) -> LiveCluster:
+    for live, _ in steps.watch_living(context):
+        if live.status == "InService" or live.status == "Failed":
+            break
+    if live.status == "Failed":
+        advice = f"Mend that and run the same command again, or remove it all: hpslurm cluster delete {cluster.name}"
+        raise failures.explain(live, f"{live.name} failed", set(), advice)
+    if not steps.has_all_nodes(live):
+        raise failures.explain(live, f"{live.name} lacks nodes", set(), f"See: hpslurm cluster nodes {cluster.name}")
+    return live
+
+
+def create(context: Context, cluster: ClusterFile, skip_checks: Sequence[str]) -> ClusterInfo:
+    survey = steps.passed(context, cluster, skip_checks, updating=False)
+    if survey.live:
+        if request.changes(survey.live, request.to_create(survey)):  # the check of the name was skipped
+            raise HpslurmError(f"{cluster.name} exists, and differs from this file. Use 'hpslurm cluster update'.")
+        context.note(f"{cluster.name} exists as this file has it.")
+    else:
+        _ = survey.scripts  # whatever keeps them from being built must show before anything is made
+        context.agree(_plan(survey), f"Create {cluster.name}? Its nodes are billed by the hour until you delete it.")
+    with steps.under_way():
+        if not survey.live:
+            if survey.namesake:
+                steps.remove_cluster(context, survey.namesake)
+            has_new_role = not survey.role
+            survey = steps.with_stack(context, survey)
+            s3.upload(context.account, survey.script_folder, survey.scripts)
+            _send(context, request.to_create(survey), has_new_role)
+            context.note("HyperPod usually takes 10 to 25 minutes.")
+        return info(_made(context, cluster))

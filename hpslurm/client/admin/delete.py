@@ -1,0 +1,128 @@
+"""Delete a cluster, and of its stack all but the data, unless that is to go too."""
+
+from functools import partial
+
+from ...agent.errors import HpslurmError, InputError
+from ...aws import cloudwatch, s3, template
+from ...aws.account import DeniedError
+from ...aws.live import LiveCluster, all_clusters
+from ...aws.stack import Stack, name_for
+from ...aws.survey import FILE_SYSTEMS
+from ...aws.waiting import Commentary, looks
+from . import steps
+from .jobs import spare_jobs
+from .steps import Context
+from .values import Removed
+
+
+def _uses(live: LiveCluster) -> set[str]:
+    """The ids of all that a cluster stands on."""
+    networks = [live.described.get("VpcConfig"), *(group.get("OverrideVpcConfig") for group in live.groups.values())]
+    return {
+        *(each for network in filter(None, networks) for each in network["Subnets"] + network["SecurityGroupIds"]),
+        *(group.get("ExecutionRole", "") for group in live.groups.values()),
+        *(s3.split(folder)[0] for folder in live.script_folders),
+        *live.file_system_ids,
+    }
+
+
+def _data(stack: Stack | None) -> dict[str, str]:
+    """In words, by id."""
+    made = {name: stack.outputs[name] for name in template.DATA if name in stack.outputs} if stack else {}
+    return {value: f"{'bucket' if name == 'Bucket' else 'file system'} {value}" for name, value in made.items()}
+
+
+def _others_billed(live: LiveCluster) -> dict[str, str]:
+    buckets = [s3.split(folder)[0] for folder in live.script_folders]
+    plans = [arn for group in live.groups.values() if (arn := group.get("TrainingPlanArn"))]
+    return {
+        **{each: f"file system {each}" for each in live.file_system_ids},
+        **{each: f"bucket {each}" for each in buckets},
+        **{each: f"training plan {each.rpartition('/')[2]}" for each in plans},
+        "logs": f"log group {cloudwatch.log_group(live)}",
+    }
+
+
+def _delete_file_system(context: Context, name: str, is_openzfs: bool) -> None:
+    look = partial(context.account.find, "fsx", "describe_file_systems", "FileSystemNotFound", FileSystemIds=[name])
+    # OpenZFS would leave a backup, which is billed.
+    options = {"SkipFinalBackup": True, "Options": ["DELETE_CHILD_VOLUMES_AND_SNAPSHOTS"]}
+    request = {"FileSystemId": name} | ({"OpenZFSConfiguration": options} if is_openzfs else {})
+    say, has_asked = Commentary(context.note), False
+    for found in looks(look):
+        if not found or not found["FileSystems"]:
+            return
+        state = found["FileSystems"][0].get("Lifecycle")
+        if state != "DELETING" and not has_asked:
+            context.account.call("fsx", "delete_file_system", **request)
+        elif state in ("FAILED", "MISCONFIGURED"):
+            raise HpslurmError(f"File system {name} was not deleted, and is {state}. See it in the FSx console.")
+        has_asked = True
+        say(f"file system {name} is being deleted")
+
+
+def _delete_data(context: Context, stack: Stack) -> None:
+    """The stack itself never deletes these, so that a slip in the console cannot."""
+    for kind, resource in FILE_SYSTEMS.items():
+        if resource in stack.outputs:
+            _delete_file_system(context, stack.outputs[resource], kind == "fsx_openzfs")
+    if bucket := stack.outputs.get("Bucket"):
+        s3.delete_bucket(context.account, bucket)
+
+
+def _own_stack(context: Context) -> tuple[Stack | None, list[str]]:
+    """With what may be billed unseen."""
+    try:
+        stack = Stack.find(context.account, name_for(context.name))
+    except DeniedError as denial:
+        return None, [f"stack {name_for(context.name)}, if there is one. {denial}"]
+    stack = stack.settled(context.note) if stack and stack.is_busy else stack
+    return stack if stack and stack.is_own else None, []
+
+
+def delete(context: Context, with_data: bool, force: bool) -> Removed:
+    account, name = context.account, context.name
+    stack, unseen = _own_stack(context)
+    live = context.live() if not stack or LiveCluster.find(account, name) else None
+    made = set(stack.outputs.values()) if stack else set()
+    tenants = [each.name for each in all_clusters(account) if each.name != name and _uses(each) & made] if made else []
+    if tenants and with_data:
+        raise InputError(f"{', '.join(tenants)} uses what the stack of {name} has made. Leave --with-data out.")
+    data = _data(stack)
+    resources = stack.resources if stack else {}
+    kept = resources if tenants else template.kept_resources(resources) if data and not with_data else {}
+    going = [
+        words for each, words in template.IN_WORDS.items() if each in resources and each not in (*kept, *template.DATA)
+    ]
+    nodes = sum(group.get("CurrentCount", 0) for group in live.groups.values()) if live else 0
+    deleted = [f"cluster {name}, with its {nodes} nodes and their disks"] if live else []
+    if stack and not kept:
+        deleted += [f"stack {stack.name}" + f": {', '.join(going)}" * bool(going)]
+        deleted += [f"{words}, with all that is in it" for words in data.values()]
+    elif stack and kept != resources:
+        deleted.append(f"from stack {stack.name}: {', '.join(going)}")
+    billed = (_others_billed(live) if live else {}) | data
+    still_billed = [words for each, words in billed.items() if kept or each not in data] + unseen
+    still_billed += [f"the NAT gateway of stack {name_for(name)}, as {', '.join(tenants)} uses the stack"] * (
+        "Nat" in kept
+    )
+    staying = name_for(name) if kept else None
+    if not deleted:
+        return Removed(name, [], still_billed, staying)
+
+    def guard() -> None:
+        if live and not force and live.status not in ("Creating", "Deleting") and not live.never_started:
+            spare_jobs(live, "deleting the cluster")
+
+    plan = [f"delete {each}" for each in deleted] + [f"keep {each}" for each in still_billed]
+    context.agree(plan, f"Delete {name}{' and its data' * bool(with_data and data)}? This cannot be undone.", guard)
+    with steps.under_way():
+        if live:
+            steps.remove_cluster(context, live)
+        if stack and not kept:
+            _delete_data(context, stack)
+            stack.delete(context.note)
+        elif stack and kept != resources:
+            left = stack.update(template.template_of(kept), context.note).abandoned()
+            still_billed += [f"{each}, which the stack could not delete; do that by hand" for each in left]
+    return Removed(name, deleted, still_billed, staying)

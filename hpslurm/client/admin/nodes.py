@@ -1,0 +1,132 @@
+"""A cluster's nodes: list them, find them by any name, read their logs, replace and reboot them."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from ...agent import hostlist
+from ...agent.errors import HpslurmError, InputError
+from ...agent.wire import Json
+from ...aws import cloudwatch, on_nodes
+from ...aws.live import LiveCluster
+from ...spec.units import counted
+from .jobs import spare_jobs
+from .steps import Context
+from .values import NodeInfo, NodeLog, NodeOutcome
+
+LogKind = Literal["lifecycle", "health", "slurmctld"]
+
+INSTANCE_ID = r"i-[\da-f]{8,17}"
+_BATCH = 25
+_MOST_LINES, _MOST_LOGS = 10_000, 10
+
+
+def host_name(node: Json) -> str | None:
+    """Which is Slurm's name for it too, on most clusters."""
+    return node.get("PrivateDnsHostname", "").partition(".")[0] or None
+
+
+def listed(live: LiveCluster) -> list[NodeInfo]:
+    order = list(live.groups)
+    found = [
+        NodeInfo(
+            each["InstanceId"],
+            host_name(each),
+            each["InstanceGroupName"],
+            each.get("InstanceType"),
+            each["InstanceStatus"]["Status"],
+            each["InstanceStatus"].get("Message") or None,
+            each.get("LaunchTime"),
+        )
+        for each in live.nodes()
+    ]
+    return sorted(found, key=lambda node: order.index(node.group) if node.group in order else len(order))
+
+
+def _expanded(names: Sequence[str]) -> list[str]:
+    try:
+        return list(dict.fromkeys(name for each in names for name in hostlist.expand(each)))
+    except ValueError as error:
+        raise InputError(f"That is not a list of nodes: {error}. Write one as 'ip-10-1-2-[21-24]'.") from None
+
+
+def find(live: LiveCluster, names: Sequence[str]) -> list[Json]:
+    """By instance id, host name, address or Slurm's name. Slurm is asked only for a name that is none of the others."""
+    nodes, wanted = live.nodes(), _expanded(names)
+    known = {
+        key: each for each in nodes for key in (each["InstanceId"], host_name(each), each.get("PrivateDnsHostname"))
+    }
+    hint = ""
+    if others := [name for name in wanted if name not in known and not re.fullmatch(INSTANCE_ID, name)]:
+        at = {address: each for each in nodes if (address := live.address_of(each))}
+        known |= {key: each for address, each in at.items() for key in (address, f"ip-{address.replace('.', '-')}")}
+        if set(others) - set(known):
+            try:
+                addresses = on_nodes.queue(live, nodes).addresses
+            except HpslurmError as error:
+                addresses, hint = {}, f"\nSlurm could not be asked for its own names. {error}"
+            known |= {name: at[each] for name, own in addresses.items() for each in reversed(own) if each in at}
+    if unknown := [name for name in wanted if name not in known]:
+        shown = ", ".join(unknown[:5])
+        raise InputError(f"{live.name} has no node {shown}. See 'hpslurm cluster nodes {live.name}'.{hint}")
+    return list({known[name]["InstanceId"]: known[name] for name in wanted}.values())
+
+
+def repair(
+    context: Context, action: Literal["replace", "reboot"], names: Sequence[str], force: bool
+) -> list[NodeOutcome]:
+    live = context.live()
+    if not (nodes := find(live, names)):
+        raise InputError(f"Name the nodes to {action}, by Slurm's name or by instance id.")
+    if action == "replace" and any(live.roles.get(each["InstanceGroupName"]) == "controller" for each in nodes):
+        raise InputError(
+            "HyperPod does not replace a controller. Reboot it, or use 'hpslurm cluster update --software'."
+        )
+    outcomes = {each["InstanceId"]: NodeOutcome(each["InstanceId"], host_name(each)) for each in nodes}
+    plan = [f"{action} {each['InstanceId']} ({host_name(each)}) of group {each['InstanceGroupName']}" for each in nodes]
+    question = f"{action.capitalize()} {counted(len(nodes), 'node')}?" + " Their disks are lost." * (
+        action == "replace"
+    )
+    doing = "replacing" if action == "replace" else "rebooting"
+    context.agree(plan, question, (lambda: None) if force else lambda: spare_jobs(live, f"{doing} them", outcomes))
+    instances = list(outcomes)
+    for batch in (instances[start : start + _BATCH] for start in range(0, len(instances), _BATCH)):
+        try:
+            answer = live.account.call(
+                "sagemaker", f"batch_{action}_cluster_nodes", ClusterName=live.name, NodeIds=batch
+            )
+            errors = {each["NodeId"]: f"{each['ErrorCode']}: {each['Message']}" for each in answer.get("Failed", ())}
+        except HpslurmError as error:
+            answer, errors = {}, dict.fromkeys(batch, str(error))
+        for instance in set(batch) - set(answer.get("Successful", ())):
+            outcomes[instance].error = errors.get(instance, "HyperPod did not say what became of it.")
+    return list(outcomes.values())
+
+
+def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[NodeLog]:
+    if not 1 <= tail <= _MOST_LINES:
+        raise InputError(f"--tail {tail} is not allowed. Give 1 to {_MOST_LINES:,}.")
+    live = context.live()
+    if kind == "slurmctld":
+        controllers = on_nodes.reachable(live, find(live, [node]) if node else live.nodes(), "controller")
+        if not controllers:
+            raise HpslurmError(
+                f"{node} is not a running controller." if node else f"{live.name} has no running controller."
+            )
+        return [
+            NodeLog(f"slurmctld/{each.group}/{each.instance_id}", on_nodes.controller_log(live, each, tail))
+            for each in controllers
+        ]
+    streams = cloudwatch.streams(live, kind)
+    if node in live.groups:
+        streams = [each for each in streams if each.group == node]
+    elif node:  # one that has failed, or was replaced, has left the list of nodes but not its log
+        instances = [node] if re.fullmatch(INSTANCE_ID, node) else [each["InstanceId"] for each in find(live, [node])]
+        streams = [each for each in streams if each.instance_id in instances]
+    if not streams:
+        raise HpslurmError(
+            f"{cloudwatch.log_group(live)} has no {kind} log{f' of {node}' if node else ''}, or not yet."
+        )
+    if len(streams) > _MOST_LOGS:
+        context.note(f"These are the newest {_MOST_LOGS} of {len(streams)} logs. Choose others with --node.")
+    return [NodeLog(each.name, cloudwatch.tail(live, each, tail)) for each in streams[-_MOST_LOGS:]]

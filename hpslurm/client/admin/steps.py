@@ -1,0 +1,158 @@
+"""What the operations share: their way to the user, the checks, the stack, and waiting for HyperPod."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...agent.errors import HpslurmError, InputError, UnreachableError
+from ...agent.wire import Json
+from ...aws import checks, template
+from ...aws.account import Account, AwsError, DeniedError
+from ...aws.live import LiveCluster
+from ...aws.stack import NEVER_MADE, Stack
+from ...aws.survey import FILE_SYSTEMS, Survey
+from ...aws.waiting import Commentary, Note, looks
+from ...spec.cluster import ClusterFile
+from ...spec.findings import Finding
+from ...spec.units import counted
+from .values import Rehearsal
+
+
+class Context(NamedTuple):
+    account: Account
+    name: str
+    note: Note
+    confirm: Callable[[str], None] | None  # raises unless the user agrees
+
+    def live(self) -> LiveCluster:
+        return LiveCluster.named(self.account, self.name)
+
+    def agree(self, plan: list[str], question: str, guard: Callable[[], None] = lambda: None) -> None:
+        """`guard` is asked again afterwards, since the question may have stood for a while."""
+        self.note(f"In {self.account.region}, account {self.account.identity.number}:")
+        for line in plan:
+            self.note(f"  {line}")
+        guard()
+        if self.confirm:
+            self.confirm(question)
+            guard()
+
+
+@contextlib.contextmanager
+def under_way() -> Iterator[None]:
+    """From the first change on. AWS's refusal is then a failure, and not a matter of reach."""
+    again = "What AWS has begun goes on. Run the same command again to carry on."
+    try:
+        yield
+    except UnreachableError as error:
+        is_refusal = isinstance(error, AwsError) and not isinstance(error, DeniedError)
+        raise (HpslurmError if is_refusal else UnreachableError)(f"{error}\n{again}") from None
+
+
+def finding_in_words(finding: Finding) -> str:
+    return f"{finding.level} [{finding.check}]: {finding}"
+
+
+def passed(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], *, updating: bool) -> Survey:
+    survey = Survey(context.account, cluster, updating=updating)
+    if survey.needs_stack and survey.stack and survey.stack.is_busy:
+        survey.stack = survey.stack.settled(context.note)
+    findings = checks.run(survey, skip_checks)
+    for finding in findings:
+        if finding.level == "warning":
+            context.note(finding_in_words(finding))
+    if errors := [each for each in findings if each.level == "error"]:
+        last = f"{counted(len(errors), 'error')}; nothing was changed. If a check is mistaken, add --skip-check NAME."
+        raise HpslurmError("\n".join([*map(finding_in_words, errors), last]))
+    return survey
+
+
+def rehearse(survey: Survey, skip_checks: Sequence[str], build: Callable[[Survey], Json]) -> Rehearsal:
+    findings = checks.run(survey, skip_checks)
+    try:
+        resources = template.wanted_resources(survey) if survey.needs_stack else None
+        return Rehearsal(findings, build(survey), template.template_of(resources) if resources else None)
+    except InputError:
+        if all(each.level != "error" for each in findings):
+            raise
+        return Rehearsal(findings, None, None)
+
+
+def stack_changes(survey: Survey) -> list[str]:
+    if not survey.needs_stack:
+        return []
+    old, new = survey.stack_resources, template.wanted_resources(survey)
+    added = [words for name, words in template.IN_WORDS.items() if name in new and name not in old]
+    changed = [template.IN_WORDS.get(name, name) for name in new if name in old and new[name] != old[name]]
+    if old != new and not added and not changed:
+        added = [name for name in new if name not in old]
+    zone = f", in zone {survey.new_zone}" if "Subnet" in new and "Subnet" not in old else ""
+    sizes = [
+        f"storage.{kind}: {each.size_gib} GiB"
+        for kind, each in survey.cluster.file_systems.items()
+        if each.size_gib and new[FILE_SYSTEMS[kind]] != old.get(FILE_SYSTEMS[kind])
+    ]
+    return [
+        *[f"stack: make {', '.join(added)}{zone}"] * bool(added),
+        *[f"stack: change {', '.join(changed)}"] * bool(changed),
+        *sizes,
+    ]
+
+
+def with_stack(context: Context, survey: Survey) -> Survey:
+    """Bring the stack up to date, and look again."""
+    if not stack_changes(survey):
+        return survey
+    cluster, stack = survey.cluster, survey.stack
+    body = template.template_of(template.wanted_resources(survey))
+    if stack and stack.status not in NEVER_MADE:
+        stack.update(body, context.note)
+    else:
+        if stack:
+            stack.delete(context.note)
+        Stack.create(context.account, cluster.name, body, cluster.tags, context.note)
+    return Survey(context.account, cluster, updating=survey.updating)
+
+
+def watch(context: Context) -> Iterator[tuple[LiveCluster | None, int]]:
+    """The cluster, again and again, with the seconds that have passed."""
+    say = Commentary(context.note)
+    for live in looks(lambda: LiveCluster.find(context.account, context.name)):
+        if live:
+            counts = (
+                f"{name} {each.get('CurrentCount', 0)}/{each.get('TargetCount', 0)}"
+                for name, each in live.groups.items()
+            )
+            say(f"{live.name} is {live.status}: {', '.join(counts)}")
+        yield live, say.seconds
+
+
+def watch_living(context: Context) -> Iterator[tuple[LiveCluster, int]]:
+    for live, seconds in watch(context):
+        if not live or live.status == "Deleting":
+            raise HpslurmError(f"{context.name} was deleted meanwhile.")
+        yield live, seconds
+
+
+def settled(context: Context) -> LiveCluster:
+    """Waits for whatever HyperPod is doing to the cluster."""
+    if (live := context.live()).status in ("InService", "Failed"):
+        return live
+    return next(live for live, _ in watch_living(context) if live.status in ("InService", "Failed"))
+
+
+def has_all_nodes(live: LiveCluster) -> bool:
+    return all(each.get("CurrentCount", 0) == each.get("TargetCount", 0) for each in live.groups.values())
+
+
+def remove_cluster(context: Context, live: LiveCluster) -> None:
+    if live.status != "Deleting":
+        context.account.call("sagemaker", "delete_cluster", ClusterName=live.name)
+    has_begun = False
+    for seen, _ in watch(context):
+        if not seen:
+            return
+        if has_begun and seen.status != "Deleting":
+            reason = seen.described.get("FailureMessage") or "HyperPod gives no reason."
+            raise HpslurmError(f"{live.name} was not deleted, and is {seen.status}: {reason}")
+        has_begun = seen.status == "Deleting"

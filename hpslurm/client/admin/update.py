@@ -1,0 +1,141 @@
+"""Bring a cluster in line with its file, or give it the newest image."""
+
+from collections.abc import Sequence
+
+from ...agent.errors import HpslurmError
+from ...agent.wire import Json
+from ...aws import bundle, failures, request, s3
+from ...aws.live import LiveCluster
+from ...aws.survey import Survey
+from ...spec.cluster import ClusterFile
+from . import running_users, steps
+from .jobs import spare_jobs
+from .steps import Context
+from .values import Updated, info
+
+_SECONDS_TO_BEGIN = 60  # HyperPod may describe a cluster as it was, for a while after it has taken a request
+_SOFTWARE_FAILURES = ("Failed", "RollbackInProgress", "RollbackComplete", "PartiallySucceeded")
+
+
+def wanted_request(survey: Survey) -> Json:
+    assert survey.live
+    whole = request.to_create(survey)
+    return request.to_update(survey.live, whole["InstanceGroups"], whole["NodeRecovery"])
+
+
+def send(context: Context, before: LiveCluster, wanted: Json) -> LiveCluster:
+    """A failed update ends as InService too, so what counts is whether the cluster has become what was asked for."""
+    changes, known = request.changes(before, wanted), failures.instances_with_logs(before)
+    asked, resizes = {change.key for change in changes}, any(change.what in ("count", "group") for change in changes)
+    context.account.call("sagemaker", "update_cluster", **wanted)
+    has_begun = rolled_back = False
+    for live, seconds in steps.watch_living(context):
+        rolled_back |= live.status == "RollingBack"
+        if live.status not in ("InService", "Failed"):
+            has_begun = True
+            continue
+        is_as_asked = not asked & {change.key for change in request.changes(live, wanted)}
+        if live.status == "InService" and is_as_asked and not rolled_back:
+            if steps.has_all_nodes(live) or not resizes:
+                return live
+            if live.described.get("NodeProvisioningMode") == "Continuous":
+                continue  # it stays InService while nodes come and go
+        is_news = live.described.get("FailureMessage") != before.described.get("FailureMessage")
+        if has_begun or (is_news and live.described.get("FailureMessage")) or seconds > _SECONDS_TO_BEGIN:
+            break
+    outcome = (
+        "failed"
+        if live.status == "Failed"
+        else "is incomplete"
+        if is_as_asked and not rolled_back
+        else "was rolled back"
+    )
+    advice = f"{live.name} is {live.status}. Mend that, and run the same command again."
+    raise failures.explain(live, f"The update {outcome}", known, advice)
+
+
+def _tags_to_set(context: Context, live: LiveCluster, tags: dict[str, str]) -> dict[str, str]:
+    """Others stay, as an organisation may add its own."""
+    listed = context.account.items("sagemaker", "list_tags", "Tags", ResourceArn=live.arn) if tags else ()
+    present = {tag["Key"]: tag["Value"] for tag in listed}
+    return {key: value for key, value in tags.items() if present.get(key) != value}
+
+
+def _in_words(changes: list[request.Change]) -> list[str]:
+    lines = [
+        f"{change}{' (on new nodes only)' * (change.what in request.ONLY_FOR_NEW_NODES)}"
+        for change in changes
+        if change.what != "scripts"
+    ]
+    if groups := [change.group for change in changes if change.what == "scripts"]:
+        lines.append(f"lifecycle: other scripts or settings for new nodes of {', '.join(groups)}")
+    return lines
+
+
+def _shrinks(change: request.Change) -> bool:
+    return not change.new if change.what == "group" else change.what == "count" and change.new < change.old  # type: ignore[operator]
+
+
+def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], force: bool) -> Updated:
+    steps.settled(context)
+    survey = steps.passed(context, cluster, skip_checks, updating=True)
+    live = survey.live or context.live()
+    changes, tags = request.changes(live, wanted_request(survey)), _tags_to_set(context, live, cluster.tags)
+    users = [user for user in cluster.users if user not in survey.present_users] if live.settings else []
+    plan = steps.stack_changes(survey) + _in_words(changes)
+    plan += [f"users: set up {user.name} ({user.uid}), on running nodes too" for user in users]
+    plan += [f"tags.{key}: set to {value!r}" for key, value in tags.items()]
+    if not plan:
+        return Updated(info(live), [])
+    shrinking = [change.group for change in changes if _shrinks(change)]
+
+    def guard() -> None:
+        if shrinking and not force:
+            nodes = [node["InstanceId"] for group in shrinking for node in live.nodes(group)]
+            spare_jobs(live, f"taking nodes, which HyperPod picks at random, from {' and '.join(shrinking)}", nodes)
+
+    context.agree(plan, f"Update {live.name}?" + " The disks of removed nodes are lost." * bool(shrinking), guard)
+    with steps.under_way():
+        survey = steps.with_stack(context, survey)
+        # Before the update, which is the only record that they were set up.
+        outcomes = running_users.add(context, live, live.settings, bundle.stored_users(users)) if users else []
+        if tags:
+            context.account.call("sagemaker", "add_tags", ResourceArn=live.arn, Tags=request.tag_list(tags))
+        if request.changes(live, wanted := wanted_request(survey)):
+            s3.upload(context.account, survey.script_folder, survey.scripts)
+            live = send(context, live, wanted)
+    remaining = {node["InstanceId"] for node in live.nodes()} if any(each.error for each in outcomes) else ()
+    if missed := [each for each in outcomes if each.error and each.instance_id in remaining]:
+        lines = [f"  {each.name or each.instance_id}: {each.error}" for each in missed]
+        fix = f"Run for each: hpslurm cluster add-user {live.name} NAME"
+        raise HpslurmError("\n".join([f"{live.name} is updated, but some nodes lack the new users.", *lines, fix]))
+    return Updated(info(live), plan)
+
+
+def update_software(context: Context, force: bool) -> Updated:
+    before = steps.settled(context)
+    if all(group.get("ImageVersionStatus") == "UpToDate" for group in before.groups.values()):
+        return Updated(info(before), [])
+    plan = [
+        "software: put the newest image on every node, and run the lifecycle scripts again",
+        "this wipes root volumes, and with them Slurm's queue and accounting; file systems stay",
+    ]
+    guard = (lambda: None) if force else lambda: spare_jobs(before, "a software update")
+    context.agree(plan, f"Update the software of {before.name}? It takes 30 to 60 minutes or more.", guard)
+    with steps.under_way():
+        context.account.call("sagemaker", "update_cluster_software", ClusterName=before.name)
+        has_begun = rolled_back = False
+        for live, seconds in steps.watch_living(context):
+            rolled_back |= live.status == "RollingBack"
+            is_over = live.status in ("InService", "Failed")
+            has_begun |= not is_over or _images(live) != _images(before)
+            if is_over and (has_begun or seconds > _SECONDS_TO_BEGIN):
+                break
+        has_failed = has_begun and any(status in _SOFTWARE_FAILURES for _, status in _images(live))
+        if rolled_back or has_failed or live.status == "Failed":
+            raise failures.explain(live, "The software update failed", set(), f"{live.name} is {live.status}.")
+    return Updated(info(live), plan[:1] if has_begun else [])
+
+
+def _images(live: LiveCluster) -> list[tuple[str | None, str | None]]:
+    return [(group.get("CurrentImageId"), group.get("SoftwareUpdateStatus")) for group in live.groups.values()]

@@ -1,0 +1,80 @@
+"""Add one user: to the running nodes, and to the settings from which future nodes are provisioned."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ...agent.errors import InputError
+from ...agent.store import FORMAT
+from ...agent.wire import Json
+from ...aws import bundle, request, s3
+from ...aws.live import SETTINGS_FILE, LiveCluster
+from ...spec.cluster import User
+from ...spec.cluster_file import checked_user
+from . import running_users, steps, update
+from .steps import Context
+from .values import AddedUser
+
+_FIRST_CHOSEN_UID = 2001
+
+
+def _settings_for_other_scripts(live: LiveCluster) -> Json:
+    """AWS's samples mount the file systems in these places, and so does HyperPod unless it is told otherwise."""
+    declared = {
+        kind: each
+        for group in live.groups.values()
+        for config in group.get("InstanceStorageConfigs", ())
+        for kind, each in config.items()
+    }
+    mounts = [
+        {"type": kind, "path": declared.get(api, {}).get("MountPath", usual)}
+        for kind, api, legacy, usual in (
+            ("lustre", "FsxLustreConfig", "fsx_dns_name", "/fsx"),
+            ("nfs", "FsxOpenZfsConfig", "fsx_openzfs_dns_name", "/home"),
+        )
+        if api in declared or live.legacy_parameters.get(legacy)
+    ]
+    return {"format": FORMAT, "roles": live.roles, "mounts": mounts}
+
+
+def _merged(present: list[User], name: str, uid: int | None, ssh_keys: Sequence[str]) -> User:
+    known = next((user for user in present if user.name == name), None)
+    if uid is None:
+        uid = known.uid if known else max([_FIRST_CHOSEN_UID - 1, *(user.uid for user in present)]) + 1
+    user = checked_user(User(name=name, uid=uid, ssh_key=list(ssh_keys)))
+    for other in present:
+        if (other.name == name) != (other.uid == uid):
+            raise InputError(f"The cluster has {other.name} with uid {other.uid}. Leave --uid out, or give another.")
+    user.ssh_key = list(dict.fromkeys((known.ssh_key if known else []) + user.ssh_key))
+    return user
+
+
+def _record(context: Context, live: LiveCluster, users: list[User]) -> LiveCluster:
+    (folder,) = live.script_folders
+    files = s3.download(context.account, folder)
+    files[SETTINGS_FILE] = bundle.as_json(live.settings | {"users": bundle.stored_users(users)})
+    new_folder = bundle.folder_for(s3.split(folder)[0], live.name, files)
+    s3.upload(context.account, new_folder, files)
+    groups = [request.as_it_is(group) for group in live.groups.values()]
+    for group in groups:
+        if "LifeCycleConfig" in group:
+            group["LifeCycleConfig"] = group["LifeCycleConfig"] | {"SourceS3Uri": new_folder}
+    return update.send(context, live, request.to_update(live, groups))
+
+
+def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[str], running_only: bool) -> AddedUser:
+    live = steps.settled(context)
+    present = msgspec.convert(live.settings.get("users", []), list[User])
+    user = _merged(present, name, uid, ssh_keys)
+    if not live.settings and not (running_only and uid):
+        raise InputError(
+            f"{live.name} does not run hpslurm's lifecycle scripts, so its future nodes would lack {name}. Add the "
+            f"user to its own (for AWS's samples, a line '{name},UID,/fsx/{name}' in shared_users.txt), "
+            "then run this with --uid UID --running-only."
+        )
+    with steps.under_way():
+        settings = live.settings or _settings_for_other_scripts(live)
+        outcomes = running_users.add(context, live, settings, bundle.stored_users([user]))
+        if not running_only and user not in present:
+            _record(context, live, [each for each in present if each.name != name] + [user])
+    return AddedUser(name, user.uid, outcomes, on_future_nodes=not running_only or user in present)

@@ -1,0 +1,127 @@
+"""What the commands on clusters report. `--json` prints these."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from ...agent.wire import Json
+from ...aws.live import LiveCluster
+from ...spec.findings import Finding
+
+
+class GroupInfo(Struct):
+    name: str
+    role: str | None
+    instance_type: str | None
+    count: int
+    target_count: int
+    partition: str | None
+    status: str | None
+
+
+class ClusterInfo(Struct):
+    name: str
+    arn: str
+    region: str
+    status: str
+    orchestrator: str
+    created_at: datetime | None
+    failure_message: str | None
+    node_recovery: str | None
+    subnets: list[str]
+    security_groups: list[str]
+    file_systems: list[str]
+    scripts: list[str]
+    groups: list[GroupInfo]
+    connect: str | None
+
+
+def info(live: LiveCluster) -> ClusterInfo:
+    described, network = live.described, live.described.get("VpcConfig", {})
+    groups = [
+        GroupInfo(
+            name,
+            None if live.runs_eks else live.roles[name],
+            group.get("InstanceType"),
+            group.get("CurrentCount", 0),
+            group.get("TargetCount", 0),
+            live.partition_of(name),
+            group.get("Status"),
+        )
+        for name, group in live.groups.items()
+    ]
+    return ClusterInfo(
+        name=live.name,
+        arn=live.arn,
+        region=live.account.region,
+        status=live.status,
+        orchestrator="eks" if live.runs_eks else "slurm",
+        created_at=described.get("CreationTime"),
+        failure_message=described.get("FailureMessage") or None,
+        node_recovery=described.get("NodeRecovery", "").lower() or None,
+        subnets=network.get("Subnets", []),
+        security_groups=network.get("SecurityGroupIds", []),
+        file_systems=live.file_system_ids,
+        scripts=live.script_folders,
+        groups=groups,
+        connect=None if live.runs_eks else live.account.command(f"connect {live.name}", "hpslurm"),
+    )
+
+
+class Rehearsal(Struct):
+    """`request` is None where an error keeps it from being written."""
+
+    findings: list[Finding]
+    request: Json | None
+    template: Json | None
+
+
+class Updated(Struct):
+    cluster: ClusterInfo
+    changes: list[str]
+
+
+class Removed(Struct):
+    name: str
+    deleted: list[str]
+    still_billed: list[str]
+    stack: str | None  # where it stays, for the sake of its data or of another cluster
+
+
+class NodeInfo(Struct):
+    instance_id: str
+    name: str | None
+    group: str
+    instance_type: str | None
+    status: str
+    message: str | None
+    launched_at: datetime | None
+
+
+class NodeOutcome(Struct):
+    """`error` is None where it worked."""
+
+    instance_id: str
+    name: str | None
+    error: str | None = None
+
+
+class AddedUser(Struct):
+    name: str
+    uid: int
+    nodes: list[NodeOutcome]
+    on_future_nodes: bool
+
+
+class NodeLog(Struct):
+    source: str
+    lines: list[str]
+
+
+class QuotaInfo(Struct):
+    instance_type: str
+    quota: int
+    used: int
+    code: str
+    wanted: int | None = None  # by the cluster file, beside the other clusters
+    request: str | None = None  # the status of a request for more

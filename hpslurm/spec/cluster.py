@@ -1,0 +1,94 @@
+"""The cluster file's keys. `cluster_file` reads them, and `aws.checks` holds them against the account."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+Role = Literal["controller", "login", "compute"]
+FIRST_UID, LAST_UID = 1001, 59_999  # ubuntu has 1000
+# The file's word for each deep health check, and the API's.
+DEEP_HEALTH_CHECKS = {"stress": "InstanceStress", "connectivity": "InstanceConnectivity"}
+
+
+class Group(Struct, kw_only=True):
+    role: Role = "compute"
+    instance_type: str = ""
+    count: Annotated[int, Meta(ge=0, le=6758)] = 1
+    partition: str | None = None
+    threads_per_core: Annotated[int, Meta(ge=1, le=2)] | None = None
+    ebs_gib: Annotated[int, Meta(ge=1, le=16_384)] | None = None
+    training_plan: str | None = None
+    deep_health_checks: bool | list[str] = False
+    subnet: str | None = None
+
+
+class Network(Struct, kw_only=True):
+    subnet: str | None = None
+    security_groups: list[str] = []
+    zone: str | None = None
+
+
+class FileSystem(Struct, kw_only=True):
+    """One that exists, by `id`, or one to make, by `size_gib`."""
+
+    id: str | None = None
+    size_gib: Annotated[int, Meta(ge=64, le=10_000_000)] | None = None
+    throughput: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    mount: str | None = None
+    mount_name: str | None = None
+
+
+class Storage(Struct, kw_only=True):
+    fsx_lustre: FileSystem | None = None
+    fsx_openzfs: FileSystem | None = None
+
+
+class User(Struct, kw_only=True):
+    """Once read, `ssh_key` holds the keys themselves, not their files."""
+
+    name: str = ""
+    uid: Annotated[int, Meta(ge=FIRST_UID, le=LAST_UID)] = 0
+    ssh_key: list[str] = []
+
+
+class Lifecycle(Struct, kw_only=True):
+    mode: Literal["extend", "full"] | None = None
+    hooks: list[str] = []
+    step_timeout: str = "10m"
+    directory: str | None = None
+    entry: str = "on_create.sh"
+
+
+class ClusterFile(Struct, kw_only=True):
+    name: str = ""
+    region: str | None = None
+    groups: dict[str, Group] = {}
+    network: Network = field(default_factory=Network)
+    role: str | None = None
+    bucket: str | None = None
+    storage: Storage = field(default_factory=Storage)
+    users: list[User] = []
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
+    node_recovery: Literal["automatic", "none"] = "automatic"
+    tags: dict[str, str] = {}
+    places: dict[str, str] = {}
+
+    def place(self, key: str) -> str:
+        """Where the key was written, else the nearest key around it."""
+        while key and key not in self.places:
+            key = key.rpartition(".")[0]
+        return self.places.get(key, "")
+
+    def groups_of(self, role: Role) -> list[str]:
+        return [name for name, group in self.groups.items() if group.role == role]
+
+    def partition_of(self, group: str) -> str:
+        return self.groups[group].partition or group
+
+    @property
+    def file_systems(self) -> dict[str, FileSystem]:
+        named = {"fsx_lustre": self.storage.fsx_lustre, "fsx_openzfs": self.storage.fsx_openzfs}
+        return {kind: each for kind, each in named.items() if each}
+
+    def mount_of(self, kind: str) -> str:
+        return self.file_systems[kind].mount or {"fsx_lustre": "/fsx", "fsx_openzfs": "/home"}[kind]

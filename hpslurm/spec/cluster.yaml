@@ -1,0 +1,34 @@
+# A HyperPod cluster. 'hpslurm cluster check' finds what would fail; 'hpslurm cluster create' makes it.
+name: $name
+$region
+
+groups:
+  head:
+    role: controller              # exactly one; add a group with 'role: login' to keep users off it
+    instance_type: ml.m5.2xlarge
+  gpu:                            # the role is compute unless you say otherwise
+    instance_type: $instance_type
+    count: $count
+    # partition: gpu              # default: the group's name
+    # ebs_gib: 500                # a second volume, at /opt/sagemaker
+    # threads_per_core: 1         # default: 2 where the type has them
+    # deep_health_checks: true    # test each node before it takes jobs; this can take hours
+    # training_plan: arn:aws:sagemaker:us-west-2:123456789012:training-plan/NAME
+
+storage:
+  fsx_lustre: {size_gib: 1200}    # made for you, at /fsx; or {id: fs-0123456789abcdef0}
+
+# What you leave out here is made by one CloudFormation stack.
+# network: {subnet: subnet-0123456789abcdef0, security_groups: [sg-0123456789abcdef0]}
+# role: arn:aws:iam::123456789012:role/NAME
+# bucket: sagemaker-my-scripts
+
+# Besides ubuntu:
+# users:
+#   - {name: ana, uid: 2001, ssh_key: ~/.ssh/ana.pub}
+
+# lifecycle:
+#   hooks: [install-tools.sh]     # your scripts, run as root on each new node
+
+# node_recovery: none             # default: automatic, which replaces faulty nodes
+# tags: {team: research}

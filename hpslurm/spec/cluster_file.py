@@ -1,0 +1,240 @@
+"""Read a cluster file, and find the mistakes that need no look at AWS."""
+
+import os
+import re
+import string
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..agent.errors import InputError
+from . import document, instances, units
+from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User
+from .convert import Converter, fields_of
+from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
+from .keys import public_key
+from .text import read_text
+
+Mistake = tuple[str, str, str]  # the key, the problem, the fix
+
+NAME = r"[a-zA-Z\d](?:[a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
+_FORMS = {
+    "name": (NAME, "Use up to 63 letters, digits and dashes; HyperPod allows no dot or underscore."),
+    "region": (r"[a-z]{2,4}(-[a-z]+)+-\d+", "Write one such as us-west-2."),
+    "subnet": (r"subnet-[\da-z]{1,17}", "Write an id such as subnet-0123456789abcdef0."),
+    "security group": (r"sg-[\da-z]{1,17}", "Write an id such as sg-0123456789abcdef0."),
+    "zone id": (r"[a-z\d-]+-az\d+", "Write one such as usw2-az2; names such as us-west-2a differ between accounts."),
+    "role": (r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+", "Write arn:aws:iam::ACCOUNT:role/NAME."),
+    "bucket": (r"[a-z\d][a-z\d.-]{1,61}[a-z\d]", "Write the bucket's name alone, with no folder."),
+    "training plan": (
+        r"arn:aws[a-z-]*:sagemaker:[a-z\d-]+:\d{12}:training-plan/[a-zA-Z\d-]+",
+        "Write its ARN, as 'aws sagemaker list-training-plans' shows it.",
+    ),
+    "file system": (r"fs-[\da-f]{1,32}", "Write an id such as fs-0123456789abcdef0."),
+    "mount point": (r"(/[\w-][\w.-]*){1,8}", "Write a whole path of letters, digits, dots and dashes, such as /fsx."),
+    "mount name": (r"[\w-]{1,8}", "Write the one that FSx shows, of up to 8 characters."),
+    "user name": (r"[a-z_][a-z\d_.-]{0,31}", "Use up to 32 small letters, digits, dots and dashes, a letter first."),
+}
+# In MB/s for each TiB on Lustre, and in MB/s on OpenZFS. The second is the default.
+THROUGHPUTS = {"fsx_lustre": (125, 250, 500, 1000), "fsx_openzfs": (64, 128, 256, 512, 1024, 2048, 3072, 4096)}
+_SYSTEM_USERS = ("root", "ubuntu", "slurm", "munge", "ssm-user", "nobody")
+_MOST_TAGS = 49  # a stack takes 50, and gets one of hpslurm's
+
+
+def load_cluster(path: str | os.PathLike[str]) -> ClusterFile:
+    """Raises JobError with all the file's mistakes."""
+    file, converter = Path(path).expanduser(), Converter()
+    tree = document.parse(read_text(file), str(path))
+    try:
+        values = converter.mapping(tree, fields_of(ClusterFile))
+    except BadValueError as bad:
+        fix = "'hpslurm cluster init' writes a cluster file."
+        raise JobError([Finding("yaml", "error", bad.problem, fix, tree.place)]) from None
+    cluster = msgspec.convert(_given(values) | {"places": converter.places | {"": str(path)}}, ClusterFile)
+    _tidy(cluster, file.parent)
+    further = [
+        Finding(key.partition(".")[0], "error", f"{key}: {problem}", fix, cluster.place(key))
+        for key, problem, fix in _mistakes(cluster, file.parent)
+        if not _follows_from(key, converter.unreadable)
+    ]
+    raise_errors(in_reading_order(converter.findings + further))
+    return cluster
+
+
+def starter(name: str, region: str | None, instance_type: str, count: int) -> str:
+    """The text of a new cluster file."""
+    for key, problem, fix in (*_form("--name", name, "name"), *_form("--region", region, "region")):
+        raise InputError(f"{key}: {problem} {fix}")
+    if not re.fullmatch(r"[\w.-]+", instance_type, re.ASCII):
+        raise InputError(f"--instance-type: {shown(instance_type)} is not a type. Write one such as ml.p5.48xlarge.")
+    return string.Template(Path(__file__).with_name("cluster.yaml").read_text()).substitute(
+        name=name,
+        region=f"region: {region}" if region else "# region: us-west-2             # default: your AWS profile's",
+        instance_type=instances.full_name(instance_type),
+        count=count,
+    )
+
+
+def _given(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _given(each) for key, each in value.items() if each is not None}
+    return [_given(each) for each in value if each is not None] if isinstance(value, list) else value
+
+
+def _follows_from(key: str, unreadable: set[str]) -> bool:
+    """A misspelt key is noted by its bare name."""
+    related = any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in unreadable)
+    return related or key.rpartition(".")[2] in unreadable
+
+
+def _tidy(cluster: ClusterFile, folder: Path) -> None:
+    for group in cluster.groups.values():
+        group.instance_type = group.instance_type and instances.full_name(group.instance_type.strip())
+    cluster.bucket = cluster.bucket and cluster.bucket.removeprefix("s3://").rstrip("/")
+    scripts = cluster.lifecycle
+    scripts.hooks = [os.path.abspath(folder / os.path.expanduser(hook)) for hook in scripts.hooks]
+    scripts.directory = scripts.directory and os.path.abspath(folder / os.path.expanduser(scripts.directory))
+
+
+def _form(key: str, value: str | None, what: str) -> Iterator[Mistake]:
+    pattern, fix = _FORMS[what]
+    if value == "":
+        yield key, "is missing.", f"Add it. {fix}"
+    elif value is not None and not re.fullmatch(pattern, value, re.ASCII):
+        yield key, f"{shown(value)} is not a valid {what}.", fix
+
+
+def _mistakes(cluster: ClusterFile, folder: Path) -> Iterator[Mistake]:
+    for key in ("name", "region", "role", "bucket"):
+        yield from _form(key, getattr(cluster, key), key)
+    if not cluster.groups:
+        yield "groups", "is missing.", "'hpslurm cluster init' writes a file that has them."
+    for name, group in cluster.groups.items():
+        yield from _group(cluster, name, group)
+    yield from _network(cluster)
+    for kind, each in cluster.file_systems.items():
+        yield from _file_system(kind, each)
+    if len({cluster.mount_of(kind) for kind in cluster.file_systems}) < len(cluster.file_systems):
+        yield "storage", "both file systems have the same mount point.", "Give one another mount."
+    for index, user in enumerate(cluster.users):
+        yield from _user(f"users.{index}", user, folder)
+        for what in ("name", "uid"):
+            if (value := getattr(user, what)) and value in [getattr(each, what) for each in cluster.users[:index]]:
+                yield f"users.{index}.{what}", f"{value} is an earlier user's too.", "Give each user their own."
+    yield from _lifecycle(cluster)
+    yield from _tags(cluster.tags)
+
+
+def _group(cluster: ClusterFile, name: str, group: Group) -> Iterator[Mistake]:
+    key = f"groups.{name}"
+    yield from _form(key, name, "name")
+    if not group.instance_type:
+        yield f"{key}.instance_type", "is missing.", "Add one, such as ml.p5.48xlarge."
+    yield from _form(f"{key}.partition", group.partition, "name")
+    if group.partition and group.role != "compute":
+        yield f"{key}.partition", f"a {group.role} group is in no partition.", "Remove it."
+    yield from _form(f"{key}.training_plan", group.training_plan, "training plan")
+    yield from _form(f"{key}.subnet", group.subnet, "subnet")
+    if group.subnet and not cluster.network.subnet:
+        yield f"{key}.subnet", "cannot be in a VPC that is yet to be made.", "Give network.subnet too, or remove it."
+    if isinstance(group.deep_health_checks, list):
+        words = {api: word for word, api in DEEP_HEALTH_CHECKS.items()}
+        group.deep_health_checks = [words.get(each, each) for each in group.deep_health_checks]
+        for each in sorted(set(group.deep_health_checks) - set(DEEP_HEALTH_CHECKS)):
+            fix = f"Use true, or a list of {' and '.join(DEEP_HEALTH_CHECKS)}."
+            yield f"{key}.deep_health_checks", f"{shown(each)} is not a check.", fix
+
+
+def _network(cluster: ClusterFile) -> Iterator[Mistake]:
+    network = cluster.network
+    yield from _form("network.subnet", network.subnet, "subnet")
+    yield from _form("network.zone", network.zone, "zone id")
+    for each in network.security_groups:
+        yield from _form("network.security_groups", each, "security group")
+    if len(network.security_groups) > 5:
+        yield "network.security_groups", f"there are {len(network.security_groups)}.", "HyperPod takes up to 5."
+    if network.security_groups and not network.subnet:
+        yield "network.subnet", "is missing.", "Give it with the security groups, or leave both out to have them made."
+    if network.zone and network.subnet:
+        yield "network.zone", "is for a subnet that is to be made.", "Remove it, or network.subnet."
+
+
+def _file_system(kind: str, given: FileSystem) -> Iterator[Mistake]:
+    key = f"storage.{kind}"
+    yield from _form(f"{key}.id", given.id, "file system")
+    yield from _form(f"{key}.mount", given.mount, "mount point")
+    yield from _form(f"{key}.mount_name", given.mount_name, "mount name")
+    if bool(given.id) == bool(given.size_gib):
+        yield key, "needs either id or size_gib.", "Give the id of one that exists, or a size to have one made."
+    if given.mount_name and (kind != "fsx_lustre" or not given.id):
+        yield f"{key}.mount_name", "is for a Lustre file system that exists.", "Remove it."
+    if given.throughput and given.id:
+        yield f"{key}.throughput", "is for a file system that is to be made.", "Remove it."
+    elif given.throughput not in (None, *THROUGHPUTS[kind]):
+        choices = ", ".join(map(str, THROUGHPUTS[kind]))
+        yield f"{key}.throughput", f"{given.throughput} is not allowed.", f"Use one of {choices}."
+    size = given.size_gib
+    if size and kind == "fsx_lustre" and size != 1200 and size % 2400:
+        larger = 1200 if size < 1200 else size + 2400 - size % 2400
+        yield f"{key}.size_gib", f"{size} is neither 1200 nor a multiple of 2400.", f"Use {larger}."
+    if size and kind == "fsx_openzfs" and size > 524_288:
+        yield f"{key}.size_gib", f"{size} is too large.", "Use up to 524288."
+
+
+def _user(key: str, user: User, folder: Path) -> Iterator[Mistake]:
+    """Also puts the keys in the place of their files."""
+    yield from _form(f"{key}.name", user.name, "user name")
+    if user.name in _SYSTEM_USERS:
+        yield f"{key}.name", f"{user.name} is on every node already.", "Choose another name."
+    if not FIRST_UID <= user.uid <= LAST_UID:
+        yield f"{key}.uid", "needs a number.", f"Give one from {FIRST_UID} to {LAST_UID} that no other user has."
+    try:
+        user.ssh_key = [line for given in user.ssh_key for line in _keys(given, folder)]
+    except InputError as error:
+        yield f"{key}.ssh_key", str(error), ""
+
+
+def checked_user(user: User) -> User:
+    """For one who is named on the command line."""
+    user = msgspec.structs.replace(user)
+    if mistakes := list(_user("", user, Path())):
+        raise InputError("\n".join(f"{key[1:]}: {problem} {fix}".strip() for key, problem, fix in mistakes))
+    return user
+
+
+def _keys(given: str, folder: Path) -> list[str]:
+    is_text = re.match(r"\s*(ssh-\S+ |ecdsa-\S+ |sk-\S+ |----)", given)
+    source = "this" if is_text else folder / os.path.expanduser(given)
+    text = given if isinstance(source, str) else read_text(source)
+    if "PRIVATE KEY" in text or text.startswith("PuTTY-User-Key"):
+        raise InputError(f"{source} is a private key, which must stay with its owner. Give the .pub file.")
+    keys = [public_key(line) for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    if not keys or None in keys:
+        raise InputError(f"{source} is not an OpenSSH public key. Give a file whose lines begin as 'ssh-ed25519 AAAA'.")
+    return [" ".join(key) for key in keys if key]
+
+
+def _lifecycle(cluster: ClusterFile) -> Iterator[Mistake]:
+    scripts = cluster.lifecycle
+    for key in ("mode", "hooks", "step_timeout") if scripts.directory else ("entry",):
+        if f"lifecycle.{key}" in cluster.places:
+            whose = "hpslurm's own scripts, which directory replaces" if scripts.directory else "lifecycle.directory"
+            yield f"lifecycle.{key}", f"is for {whose}.", "Remove it."
+    try:
+        if units.seconds(scripts.step_timeout) < 1:
+            yield "lifecycle.step_timeout", "is under a second.", "Write a time such as 10m."
+    except BadValueError as bad:
+        yield "lifecycle.step_timeout", bad.problem, bad.fix
+
+
+def _tags(tags: dict[str, str]) -> Iterator[Mistake]:
+    if len(tags) > _MOST_TAGS:
+        yield "tags", f"there are {len(tags)}.", f"Keep up to {_MOST_TAGS}."
+    for key, value in tags.items():
+        if not (re.fullmatch(r"[\w .:/=+@-]{1,128}", key) and re.fullmatch(r"[\w .:/=+@-]{0,256}", value)):
+            fix = "A key has up to 128 letters, digits, spaces and _.:/=+-@, and a value up to 256."
+            yield f"tags.{key[:60]}", "AWS does not allow this tag.", fix
+        elif key.lower().startswith(("aws:", "hpslurm:")):
+            yield f"tags.{key}", "this prefix is reserved.", "Rename the tag."

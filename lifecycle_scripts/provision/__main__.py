@@ -1,0 +1,66 @@
+"""Run the steps in order, each within its time. The last line says that all went well, or which step failed."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from . import accounting, hooks, host, mounts, slurm, users
+from .node import Node, identify
+from .system import OutOfTime, StepError, log
+
+Step = Callable[[Node], None]
+
+STEPS: dict[str, dict[str, Step]] = {
+    # HyperPod mounts the file systems and starts Slurm, perhaps only after this script.
+    "extend": {"mounts": mounts.wait, "users": users.add, "host": host.prepare, "hooks": hooks.run_all},
+    # Slurm comes last, so that no job starts on a node that is not ready.
+    "full": {
+        "mounts": mounts.mount,
+        "ubuntu": users.share_ubuntu,
+        "users": users.add,
+        "host": host.prepare,
+        "hooks": hooks.run_all,
+        "accounting": accounting.set_up,
+        "slurm": slurm.start,
+        "accounts": accounting.add_users,
+    },
+    # For 'hpslurm cluster add-user', on a node that is running.
+    "users": {"mounts": mounts.wait, "users": users.add, "accounts": accounting.add_users},
+}
+
+
+def _out_of_time(*_: object) -> None:
+    raise OutOfTime
+
+
+def main() -> int:
+    settings = json.loads(Path("hpslurm.json").read_bytes())
+    os.umask(0o022)
+    os.environ["PATH"] = "/opt/slurm/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    signal.signal(signal.SIGALRM, _out_of_time)
+    name, seconds = "role", settings["step_seconds"]
+    try:
+        signal.alarm(seconds)
+        node = identify(settings)
+        log(f"this is a {node.role} node of group {node.group}")
+        for name, step in STEPS[settings["mode"]].items():
+            log(f"step {name}")
+            signal.alarm(seconds)
+            step(node)
+    except OutOfTime as error:
+        problem = f"it was not done after {seconds} s (lifecycle.step_timeout). {error}"
+    except Exception as error:
+        problem = str(error) if isinstance(error, StepError | OSError) else repr(error)
+    else:
+        signal.alarm(0)
+        log("all steps are done")
+        return 0
+    signal.alarm(0)
+    log(f"step {name} failed: {' '.join(problem.split())}")
+    return 1
+
+
+sys.exit(main())

@@ -1,0 +1,61 @@
+"""Slurm's accounting, in the controller's own MariaDB. Without it, sacct has nothing to show."""
+
+import re
+import secrets
+import shutil
+import string
+
+from .node import Node
+from .slurm import CONFIGURATION, controller_address
+from .system import StepError, lines_of, log, patiently, run, write
+
+_DATABASE = """
+CREATE DATABASE IF NOT EXISTS slurm_acct_db;
+CREATE OR REPLACE USER 'slurm'@'localhost' IDENTIFIED BY '{password}';
+GRANT ALL ON slurm_acct_db.* TO 'slurm'@'localhost';
+"""
+# slurm.conf includes this file already.
+_ACCOUNTING = """\
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherFrequency=30
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost={address}
+AccountingStoragePort=6819
+AccountingStorageTRES=gres/gpu
+GresTypes=gpu
+"""
+
+
+def set_up(node: Node) -> None:
+    if node.role != "controller":
+        return
+    address, file = controller_address(node), CONFIGURATION / "slurmdbd.conf"
+    earlier = re.search(r"^StoragePass=([\da-f]{32})$", "\n".join(lines_of(file)), re.MULTILINE)
+    password = earlier[1] if earlier else secrets.token_hex(16)
+    run("systemctl", "enable", "--now", "mariadb")
+    patiently(lambda: run("mysql", stdin=_DATABASE.format(password=password), secret=password))
+    template = string.Template((CONFIGURATION / "slurmdbd.conf.template").read_text())
+    write(file, template.safe_substitute(SLURM_DB_USER="slurm", SLURM_DB_PASSWORD=password), 0o600)
+    shutil.chown(file, "slurm")
+    write(CONFIGURATION / "accounting.conf", _ACCOUNTING.format(address=address))
+    run("systemctl", "enable", "--now", "slurmdbd")
+    patiently(lambda: run("sacctmgr", "show", "clusters"))  # a new slurmctld gives up if the database is not there
+
+
+def _register(names: list[str]) -> None:
+    known = run("sacctmgr", "--noheader", "--parsable2", "show", "associations", "format=User").split()
+    if missing := [name for name in names if name not in known]:
+        run("sacctmgr", "--immediate", "add", "user", ",".join(missing), "account=root")
+
+
+def add_users(node: Node) -> None:
+    if node.role != "controller":
+        return
+    names = ["ubuntu", *(each["name"] for each in node.settings["users"])]
+    if node.settings["mode"] == "full":
+        patiently(lambda: _register(names))
+        return
+    try:
+        _register(names)
+    except (StepError, OSError) as error:
+        log(f"the users are not in Slurm's accounting, which jobs need only where limits are enforced: {error}")

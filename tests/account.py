@@ -1,0 +1,119 @@
+"""A Lab with an AWS account, in which a test makes what a cluster file may name."""
+
+import json
+import subprocess
+import sys
+
+from head_node import make_key
+from lab import Lab
+from stand_ins.cloud import ACCOUNT, REGION, Cloud
+
+GROUPS = {
+    "head": {"role": "controller", "instance_type": "ml.m5.2xlarge"},
+    "gpu": {"instance_type": "ml.p5.48xlarge", "count": 2},
+}
+TRUST = {"Effect": "Allow", "Principal": {"Service": "sagemaker.amazonaws.com"}, "Action": "sts:AssumeRole"}
+# Those of AWS's managed policy for nodes, and what its guide adds for a VPC.
+GRANTS = [
+    {"Effect": "Allow", "Action": ["s3:ListBucket", "s3:GetObject"], "Resource": "arn:aws:s3:::sagemaker-*"},
+    {"Effect": "Allow", "Action": "logs:*", "Resource": "arn:aws:logs:*:*:log-group:/aws/sagemaker/Clusters/*"},
+    {"Effect": "Allow", "Action": ["ssmmessages:*", "cloudwatch:PutMetricData"], "Resource": "*"},
+    {"Effect": "Allow", "Action": ["ec2:*NetworkInterface*", "ec2:Describe*", "ec2:CreateTags"], "Resource": "*"},
+]
+
+
+def policy(*statements):
+    return json.dumps({"Version": "2012-10-17", "Statement": list(statements)})
+
+
+class AwsLab(Lab):
+    def __init__(self, folder):
+        folder.mkdir()
+        super().__init__(folder, folder / "home")
+        self.cloud = Cloud()
+        self.cloud.execute = self.slurm_is_down
+        self.hyperpod, self.ec2 = self.cloud.hyperpod, self.cloud.client("ec2")
+        self.env |= {"AWS_ENDPOINT_URL": self.cloud.url}
+        del self.env["HPSLURM_CLUSTER"]
+        self.keys = {"name": "research", "region": REGION, "groups": json.loads(json.dumps(GROUPS))}
+
+    def close(self):
+        self.cloud.close()
+
+    def slurm_is_down(self, words, target):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.run(words, env=self.env | {"SLURM_CONF": "/dev/null"}, **streams).stdout
+
+    def save(self, file="cluster.yaml", **changes):
+        self.keys = {key: value for key, value in (self.keys | changes).items() if value is not None}
+        return self.job(file, **self.keys)
+
+    def zones(self, instance_type):
+        offerings = self.ec2.describe_instance_type_offerings(
+            LocationType="availability-zone-id", Filters=[{"Name": "instance-type", "Values": [instance_type]}]
+        )
+        return sorted(each["Location"] for each in offerings["InstanceTypeOfferings"])
+
+    def subnet(self, cidr, zone=None, vpc=None):
+        """With the main route table, which leads to NAT."""
+        zone = zone or self.zones("p5.48xlarge")[0]
+        made = self.ec2.create_subnet(VpcId=vpc or self.vpc, CidrBlock=cidr, AvailabilityZoneId=zone)["Subnet"]
+        self.ec2.modify_subnet_attribute(SubnetId=made["SubnetId"], MapPublicIpOnLaunch={"Value": False})
+        return made["SubnetId"]
+
+    def security_group(self, name, ways=("ingress", "egress"), vpc=None):
+        made = self.ec2.create_security_group(GroupName=name, Description=name, VpcId=vpc or self.vpc)["GroupId"]
+        for way in ways:
+            rule = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": made}]}
+            getattr(self.ec2, f"authorize_security_group_{way}")(GroupId=made, IpPermissions=[rule])
+        return made
+
+    def role(self, name, trust=TRUST, grants=GRANTS):
+        iam = self.cloud.client("iam")
+        iam.create_role(RoleName=name, AssumeRolePolicyDocument=policy(trust))
+        iam.put_role_policy(RoleName=name, PolicyName="own", PolicyDocument=policy(grants[0]))
+        attached = iam.create_policy(PolicyName=name, PolicyDocument=policy(*grants[1:]))["Policy"]["Arn"]
+        iam.attach_role_policy(RoleName=name, PolicyArn=attached)
+        return f"arn:aws:iam::{ACCOUNT}:role/{name}"
+
+    def bucket(self, name, region=REGION):
+        self.cloud.client("s3").create_bucket(Bucket=name, CreateBucketConfiguration={"LocationConstraint": region})
+        return name
+
+    def furnish(self):
+        """A network, a role, a bucket and a file system that pass every check."""
+        self.vpc = self.ec2.create_vpc(CidrBlock="10.1.0.0/16")["Vpc"]["VpcId"]
+        subnet, group = self.subnet("10.1.0.0/20"), self.security_group("nodes")
+        address = self.ec2.allocate_address(Domain="vpc")["AllocationId"]
+        nat = self.ec2.create_nat_gateway(SubnetId=self.subnet("10.1.255.0/24"), AllocationId=address)["NatGateway"]
+        (table,) = self.ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [self.vpc]}])["RouteTables"]
+        self.default_route = {"RouteTableId": table["RouteTableId"], "DestinationCidrBlock": "0.0.0.0/0"}
+        self.ec2.create_route(**self.default_route, NatGatewayId=nat["NatGatewayId"])
+        self.lustre = self.cloud.fsx.add(subnet, [group])
+        self.save(
+            network={"subnet": subnet, "security_groups": [group]},
+            role=self.role("nodes"),
+            bucket=self.bucket("sagemaker-research"),
+            storage={"fsx_lustre": {"id": self.lustre}},
+        )
+        return self
+
+    def user(self, name, uid):
+        make_key(self.project / name)
+        return {"name": name, "uid": uid, "ssh_key": f"{name}.pub"}
+
+    def create(self, *options, **changes):
+        self.json("cluster create", self.save(**changes), "--yes", *options)
+        return self.hyperpod.clusters[self.keys["name"]]
+
+    def sent(self, operation):
+        return [request for name, request in self.hyperpod.requests if name == operation]
+
+    def scripts(self):
+        group = self.hyperpod.clusters["research"].groups["head"]
+        return self.cloud.files(group["LifeCycleConfig"]["SourceS3Uri"])
+
+    def python(self, program):
+        result = subprocess.run([sys.executable, "-c", program], cwd=self.project, env=self.env, capture_output=True)
+        assert result.returncode == 0, result.stderr.decode()
+        return result.stdout.decode()

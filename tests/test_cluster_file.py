@@ -1,0 +1,89 @@
+import re
+
+import pytest
+from head_node import make_key
+
+from hpslurm import JobError
+from hpslurm.spec.cluster_file import load_cluster
+
+BASE = """\
+name: research
+groups:
+  head: {role: controller, instance_type: ml.m5.2xlarge}
+  gpu:  {instance_type: p5.48xlarge, count: 4}
+"""
+
+
+def load(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "cluster.yaml").write_bytes(text.encode(encoding))
+    return load_cluster(tmp_path / "cluster.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_and_its_keys_read_the_same_however_they_were_saved(tmp_path, encoding):
+    key = make_key(tmp_path / "ana")
+    (tmp_path / "ana.pub").write_bytes(f"# laptop\r\n{key.strip()}\r\n\r\n".encode(encoding))
+    more = "bucket: s3://sagemaker-x/\nnode_recovery: None\ntags: {cost: 0012}\n"
+    more += "users: [{name: ana, uid: 2001, ssh_key: ana.pub}]\n"
+    cluster = load(tmp_path, (BASE + more).replace("\n", "\r\n"), encoding)
+    assert (cluster.bucket, cluster.node_recovery, cluster.tags) == ("sagemaker-x", "none", {"cost": "0012"})
+    assert (cluster.groups["gpu"].instance_type, cluster.groups["gpu"].count) == ("ml.p5.48xlarge", 4)
+    assert cluster.users[0].ssh_key == [" ".join(key.split()[:2])]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("  my_gpus: {instance_type: ml.g5.xlarge}", "no dot or underscore"),
+        ("  b: {instance_type: ml.g5.xlarge, partition: ml.g5.xlarge}", "groups.b.partition: 'ml.g5.xlarge' is not"),
+        ("  b: {instance_type: ml.g5.xlarge, count: 7000}", "from 0 to 6758"),
+        ("  b: {instance_type: ml.g5.xlarge, role: worker}", "one of controller, login, compute"),
+        ("  b: {instance_type: ml.g5.xlarge, role: login, partition: a}", "a login group is in no partition"),
+        ("  b: {instancetype: ml.g5.xlarge}", "Did you mean instance_type?"),
+        ("  b: {count: 2}", "groups.b.instance_type: is missing"),
+        ("  b: ml.g5.xlarge", "expected keys and values"),
+        ("  b: {instance_type: ml.g5.xlarge, deep_health_checks: [all]}", "a list of stress and connectivity"),
+        ("  b: {instance_type: ml.g5.xlarge, subnet: subnet-01}", "Give network.subnet too"),
+        ("  gpu: {instance_type: ml.g5.xlarge}", "repeats the key"),
+        ("region: us-west-2a", "Write one such as us-west-2."),
+        ("role: hyperpod", "arn:aws:iam::ACCOUNT:role/NAME"),
+        ("bucket: s3://a-bucket/folder", "with no folder"),
+        ("network: {security_groups: [sg-01]}", "network.subnet: is missing"),
+        ("network: {zone: us-west-2a}", "differ between accounts"),
+        ("storage: {fsx_lustre: {size_gib: 3600}}", "Use 4800."),
+        ("storage: {fsx_lustre: {id: fs-01, size_gib: 1200}}", "needs either id or size_gib"),
+        ("storage: {fsx_lustre: {id: fs-01, mount: /a b}}", "not a valid mount point"),
+        ("storage: {fsx_lustre: {id: fs-01, mount: /home}, fsx_openzfs: {id: fs-02}}", "the same mount point"),
+        ("users: [{name: ana}]", "users.0.uid: needs a number"),
+        ("users: [{name: ubuntu, uid: 2001}]", "on every node already"),
+        ("users: [{name: a, uid: 2001}, {name: b, uid: 2001}]", "2001 is an earlier user's too"),
+        ("users: [{name: a, uid: 2001, ssh_key: none.pub}]", "No such file"),
+        ("users: [{name: a, uid: 2001, ssh_key: ssh-ed25519 AAAAbroken}]", "not an OpenSSH public key"),
+        (
+            "users: [{name: a, uid: 2001, ssh_key: '-----BEGIN OPENSSH PRIVATE KEY----- secret'}]",
+            ": this is a private key",
+        ),
+        ("lifecycle: {directory: own, mode: full}", "which directory replaces"),
+        ("lifecycle: {step_timeout: 30}", "has no unit"),
+        ("tags: {owner: 'a, b'}", "AWS does not allow this tag"),
+    ],
+)
+def test_a_mistake_is_named_once_with_its_line(tmp_path, line, said):
+    with pytest.raises(JobError) as caught:
+        load(tmp_path, BASE + line)
+    (finding,) = caught.value.findings
+    assert finding.place.endswith("cluster.yaml:5")
+    assert said in str(finding)
+    assert "secret" not in str(finding)
+
+
+def test_init_writes_a_file_whose_comments_are_valid_too(private):
+    make_key(private.folder / ".ssh/ana")
+    private.hpslurm("cluster", "init", "--name=lab", "--region=eu-west-1", "--instance-type=p5.48xlarge", "--count=3")
+    text = (private.project / "cluster.yaml").read_text()
+    assert "File exists" in private.hpslurm("cluster", "init", status=2).stderr
+    assert "--name" in private.hpslurm("cluster", "init", "other.yaml", "--name=a: b", status=2).stderr
+    whole = re.sub(r"(?m)^( *)# (?=[a-z_]+:|  )", r"\1", text).replace("~/", f"{private.folder}/")
+    cluster = load(private.project, whole)
+    assert (cluster.name, cluster.region, cluster.groups["gpu"].count) == ("lab", "eu-west-1", 3)
+    assert (cluster.groups["gpu"].ebs_gib, cluster.users[0].name, cluster.tags) == (500, "ana", {"team": "research"})
