@@ -17,11 +17,13 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/shellcheck hpslurm/agent/*.sh lifecycle_scripts/*.sh scripts/* .ci/run
 
-benchmark: ssm-plugin  ## Time the commands, recovery and diagnosis
+benchmark: ssm-plugin  ## Time the commands, recovery, diagnosis and sweeps
+	@scripts/install-system-packages $(PYTHON) parallel strace
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/remote.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/diagnose.py
+	$(BIN)/python benchmarks/sweep.py
 
 setup: $(VENV)/installed
 

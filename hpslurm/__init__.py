@@ -19,19 +19,20 @@ if TYPE_CHECKING:
     from .client.run import Run
     from .client.settings import use
     from .client.timeline import Report
-    from .client.values import Attempt, Cause, Deleted, Diagnosis, Executed, LogLine, Pulled, Status
+    from .client.values import Attempt, Cause, Deleted, Diagnosis, Executed, LogLine, Pulled, Status, Trial
     from .sandbox.control import Sandbox
     from .script.facts import Node
     from .spec.findings import Finding, JobError
-    from .spec.job import Container, Job, Notify, Python, Resume
+    from .spec.job import Container, Distribution, Job, Notify, Python, Random, Resume, Sweep
     from .spec.load import load_job
     from .transport.base import Prompts
 
 __all__ = [
     "Attempt", "Cause", "Cluster", "ClusterAdmin", "ClusterFailedError", "Connected", "Container", "Deleted",
-    "Diagnosis", "DryRun", "Executed", "Finding", "HpslurmError", "InputError", "Job", "JobError", "LogLine", "Node",
-    "Notify", "Prompts", "Pulled", "Python", "Report", "Resume", "Run", "Sandbox", "Status", "UnreachableError",
-    "connect", "diagnose", "list_clusters", "load_job", "quotas", "render", "use", "validate",
+    "Diagnosis", "Distribution", "DryRun", "Executed", "Finding", "HpslurmError", "InputError", "Job", "JobError",
+    "LogLine", "Node", "Notify", "Prompts", "Pulled", "Python", "Random", "Report", "Resume", "Run", "Sandbox",
+    "Status", "Sweep", "Trial", "UnreachableError", "connect", "diagnose", "list_clusters", "load_job", "quotas",
+    "render", "use", "validate",
 ]  # fmt: skip
 
 _MODULES = {
@@ -45,11 +46,11 @@ _MODULES = {
     "client.plans": ("DryRun", "render", "validate"),
     "client.run": ("Run",),
     "client.settings": ("use",),
-    "client.values": ("Attempt", "Cause", "Deleted", "Diagnosis", "Executed", "LogLine", "Pulled", "Status"),
+    "client.values": ("Attempt", "Cause", "Deleted", "Diagnosis", "Executed", "LogLine", "Pulled", "Status", "Trial"),
     "sandbox.control": ("Sandbox",),
     "script.facts": ("Node",),
     "spec.findings": ("Finding", "JobError"),
-    "spec.job": ("Container", "Job", "Notify", "Python", "Resume"),
+    "spec.job": ("Container", "Distribution", "Job", "Notify", "Python", "Random", "Resume", "Sweep"),
     "spec.load": ("load_job",),
     "transport.base": ("Prompts",),
 }

@@ -105,8 +105,17 @@ def should_stop(agree: Callable[[bool], bool] = _on_any_rank) -> bool:
     if looks and _is_time_for("stop") and os.path.exists(os.environ.get("HPSLURM_STOP_FILE", "")):
         _signals.append(0)
     if stops := bool(agree(bool(_signals))):
-        _touch("stopped-early")  # so that exiting 0 now is not taken for the end of the training
+        _say_it_stops()
     return stops
+
+
+def _say_it_stops() -> None:
+    """So that exiting 0 now is not taken for the end of the training. A sweep's worker is spared a look at a file."""
+    if "HPSLURM_TRIAL" not in os.environ:
+        _touch("stopped-early")
+        return
+    with contextlib.suppress(OSError):
+        os.write(1, f"\x1e{os.environ['HPSLURM_TAG']} stopping\n".encode())
 
 
 def _complete() -> list[Path]:

@@ -1,6 +1,7 @@
 """A run has succeeded only if its program exited 0 everywhere, and nobody had asked it to stop."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -99,7 +100,8 @@ def test_the_time_limit_is_a_failure_even_if_the_program_exits_zero(lab):
     soon = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + 2))
     lab.slurm("scontrol", "update", f"jobid={run['job_id']}", f"EndTime={soon}")
     status = lab.json("wait", status=1)
-    assert (status["state"], status["reason"]) == ("failed", "stopped at its time limit")
+    # With next to no time left, it may also be killed while it saves.
+    assert (status["state"], status["reason"].partition(",")[0]) == ("failed", "stopped at its time limit")
 
 
 def test_a_waiting_run_says_why_and_can_be_cancelled(lab):
@@ -184,3 +186,29 @@ def test_a_task_that_ends_first_leaves_its_neighbours_alone(lab):
     wait = 'until [[ -e first-is-done ]]; do sleep 0.05; done; sleep 1; echo "still here"'
     command = ["bash", "-c", f"if ((RANK)); then {wait}; else touch first-is-done; fi"]
     assert lab.said(lab.finish(command=command, launcher="srun", processes_per_node=2)) == {1: ["still here"]}
+
+
+COUNTS_SIGNALS = """
+import os, signal, time
+caught = []
+signal.signal(signal.SIGTERM, lambda *_: caught.append(time.monotonic()))
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+print("ready under", os.getppid())
+while not caught or time.monotonic() < caught[0] + 1.5:
+    time.sleep(0.05)
+print("signals:", len(caught))
+"""
+
+
+@pytest.mark.parametrize("only_the_task", [True, False])
+def test_the_program_gets_a_signal_once_whichever_processes_slurm_signals(lab, only_the_task):
+    """proctrack/cgroup signals only a step's tasks. The sandbox's proctrack/linuxproc signals their children too."""
+    lab.write("count.py", COUNTS_SIGNALS)
+    run = lab.submit(command="count.py", launcher="none", resume={"max_restarts": 0})
+    lab.await_log(run, "ready under")
+    if only_the_task:
+        os.kill(int(re.search(r"ready under (\d+)", lab.log(run))[1]), signal.SIGTERM)
+    else:
+        lab.slurm("scancel", "--signal=TERM", f"{run['job_id']}.0")
+    assert lab.json("wait", run["run"], status=1)["state"] == "failed"
+    assert "signals: 1" in lab.log(run)

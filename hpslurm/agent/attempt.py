@@ -4,46 +4,23 @@ import contextlib
 import os
 import shlex
 import shutil
-import signal
 import sys
 import time
-from typing import NamedTuple
 
 from . import checkpoints, reasons, slurm
 from .errors import HpslurmError
+from .exits import Exits, Task
 from .state import History, Queue
 from .store import AttemptDir, RunDir, as_text, now, write_json, write_text
 from .wire import Json
 
-# How a process typically ends because a peer has: an exception, or NCCL's abort.
-_ECHO_CODES = (1, 128 + signal.SIGABRT)
 
-
-class Task(NamedTuple):
-    node: str
-    free_port: str
-
-
-class Exit(NamedTuple):
-    who: str
-    node: str
-    code: int
-    was_signalled: bool
-    rank: int | None = None
-    left_early: bool = False
-
-    def __str__(self) -> str:
-        names = {128 + each.value: f" ({each.name})" for each in signal.Signals if each.value < 32}
-        how = f"exited with status {self.code}{names.get(self.code, '')}"
-        return f"{self.who} on {self.node} {'exited before the program began' if self.left_early else how}"
-
-
-class Attempt:
+class Attempt(Exits):
     def __init__(self, run: RunDir, predecessor: int | None = None, queued_at: float | None = None) -> None:
         """Take the next number, unless another job of this run is at work."""
-        self.run = run
+        super().__init__(run)
         own_id = int(os.environ["SLURM_JOB_ID"])
-        self.record: Json = {
+        self.record = {
             "job_id": int(os.environ.get("SLURM_ARRAY_JOB_ID", own_id)),
             "own_id": own_id,
             "array_size": int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1)),
@@ -58,11 +35,6 @@ class Attempt:
         self._began = time.monotonic()
         self._predecessor = predecessor
         self.folder = self._claim()
-        self.step: str | None = None
-        self.tasks: dict[int, Task] = {}
-        self.task_count = 0
-        self.task_exits: dict[int, Exit] = {}
-        self.rank_exits: dict[int, Exit] = {}
         self._log = os.open(self.folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._log_is_failing = False
 
@@ -111,9 +83,6 @@ class Attempt:
                 self._log_is_failing = True
                 os.write(sys.stderr.fileno(), f"hpslurm: log lines are being lost: {error}\n".encode())
 
-    def say(self, text: str) -> None:
-        self.write(f"[hpslurm] {text}\n".encode(errors="replace"))
-
     def update(self, **fields: object) -> None:
         self.record.update(fields)
         write_json(self.folder.record_file, self.record)
@@ -129,14 +98,9 @@ class Attempt:
             self.say(f"warning: the job {text}")
         self.note(warnings={name: each for name, each in (self.record["warnings"] | {kind: text}).items() if each})
 
-    @property
-    def step_id(self) -> str | None:
-        return self.step and self.step.rpartition("-")[2]
-
     def admit(self, step: str, number: int, count: int, task: Task) -> None:
         """Once all tasks have joined, tell them who the master is."""
-        self.step, self.task_count = step, count
-        self.tasks[number] = task
+        super().admit(step, number, count, task)
         if len(self.tasks) < count:
             return
         tasks = [self.tasks[number] for number in range(count)]
@@ -171,19 +135,12 @@ class Attempt:
         with contextlib.suppress(OSError):
             self.folder.stop_file.touch()
 
-    def _exits(self) -> list[Exit]:
-        return [*self.rank_exits.values(), *self.task_exits.values()]
+    def has_stopped_early(self) -> bool:
+        return self.folder.stopped_early.exists()
 
-    @property
-    def was_signalled(self) -> bool:
-        """srun and torchrun signal the other processes when one fails, which is no request from outside."""
-        failed = any(end.code and not end.was_signalled for end in self._exits())
-        return not failed and (any(end.was_signalled for end in self._exits()) or self.folder.stopped_early.exists())
-
-    def failures(self) -> list[tuple[str, int | None, int]]:
-        """Node, rank and status of each process that failed of its own accord. A launcher only repeats its ranks'."""
-        own = [end for end in self._exits() if end.code and not end.was_signalled]
-        return [(end.node, end.rank, end.code) for end in [end for end in own if end.rank is not None] or own]
+    def on_output(self) -> None:
+        if not self.record["first_output_at"]:
+            self.note(first_output_at=now())
 
     def name_culprit(self, rank: int | None) -> None:
         """The log may show that the rank which failed first only followed another."""
@@ -191,26 +148,11 @@ class Attempt:
             self.record.update(failed_rank=rank, failed_node=culprit.node, exit_code=culprit.code, reason=str(culprit))
 
     def outcome(self, srun_status: int) -> tuple[str, int | None, str | None]:
-        """State, exit code and reason. Success needs a reported 0 from every task and every rank."""
+        """State, exit code and reason."""
         if self.record["stop"]:
             state, reason = reasons.STOPS[self.record["stop"]]
             return state, None, reason + ", and killed when its resume.grace ran out" * ("grace_ran_out" in self.record)
-        if failures := [end for end in self._exits() if end.code]:
-            cause = min(failures, key=lambda end: (end.was_signalled, end.rank is None, end.code in _ECHO_CODES))
-            ranks = [rank for _, rank, _ in self.failures() if rank is not None]
-            self.record.update(failed_rank=cause.rank, failed_node=cause.node, failed_ranks=ranks)
-            return "failed", cause.code, str(cause)
-        has_ranks = self.run.record["launcher"] in ("torchrun", "accelerate")
-        if self.task_count and len(self.task_exits) == self.task_count:
-            if has_ranks and len(self.rank_exits) < self.run.record["ranks"]:
-                return (
-                    "failed",
-                    None,
-                    f"only {len(self.rank_exits)} of {self.run.record['ranks']} ranks ran to their end",
-                )
-            return "succeeded", 0, None
-        what = "a task ended without finishing the program" if self.tasks else "srun could not start the tasks"
-        return "failed", srun_status or None, what
+        return self.verdict(srun_status)
 
     def conclude(self, state: str, exit_code: int | None, reason: str | None) -> None:
         """Kept back until `end`, so that nobody sees a failure without what follows it."""

@@ -26,8 +26,11 @@ def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def look(run: RunDir) -> Json:
+    return look_in(run.record["checkpoint_dir"] or str(run.checkpoints))
+
+
+def look_in(folder: str) -> Json:
     """A number that changes with the files, and when the newest was written."""
-    folder = run.record["checkpoint_dir"] or str(run.checkpoints)
     found = [(path, info.st_size, info.st_mtime_ns) for path, info in islice(_files(folder), _MOST_FILES)]
     newest = max((written for *_, written in found), default=None)
     return {"mark": zlib.crc32(ascii(found).encode()), "saved_at": newest and as_text(newest / 1e9)}

@@ -10,6 +10,7 @@ from .lookup import Candidates
 from .main import Request
 from .state import History, Queue, describe
 from .store import AttemptDir, read_json
+from .sweep import steering
 from .wire import Json
 
 _PATIENCE_WITH_SUPERVISOR_SECONDS = 10
@@ -28,6 +29,8 @@ def cancel(request: Request, run: str, at_once: bool) -> Json:
             found.add_event("cancelled", job_id, by=request.user)
         working = [each for each in history.running_attempts() if each["array_size"] == 1 and not at_once]
         heeded = {each["job_id"] for each in working if _heeds(found.attempt(each["number"]))}
+        if found.is_sweep and not at_once:
+            heeded = steering.heeding(history)
         if jobs - heeded:
             slurm.ask("scancel", *map(str, sorted(jobs - heeded)))
         history = History(found, Queue.load())
@@ -52,14 +55,15 @@ def delete(request: Request, run: str, checkpoints: bool) -> Json:
     # A fixed checkpoint_dir may serve other runs, and one inside this run is as good as its own.
     own = Path(os.path.realpath(fixed or found.checkpoints))
     inside = own.is_relative_to(os.path.realpath(found.path))
-    if checkpoints or not (inside and own.is_dir() and any(own.iterdir())):
+    if checkpoints or not (inside and any(names for _, _, names in os.walk(own))):
         hidden = found.path.with_name(f".{found.id}")
         found.path.rename(hidden)
         files.remove(hidden)
         return {"kept": None if inside else fixed}
     found.add_event("deleted", None, by=request.user)
     holder = found.path / own.relative_to(os.path.realpath(found.path)).parts[0]
-    for path in set(found.path.iterdir()) - {holder, found.record_file, found.events_folder, found.attempts_folder}:
+    records = {found.record_file, found.events_folder, found.attempts_folder, found.path / "sweep"}
+    for path in set(found.path.iterdir()) - {holder, *records}:
         files.remove(path)
     for attempt in found.attempts():
         attempt.log.unlink(missing_ok=True)

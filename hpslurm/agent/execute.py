@@ -4,7 +4,7 @@ import os
 import subprocess
 from typing import NamedTuple
 
-from . import slurm
+from . import hostlist, slurm
 from .errors import HpslurmError, InputError
 from .lookup import Candidates
 from .main import Request
@@ -21,7 +21,16 @@ class Step(NamedTuple):
 def step_beside(request: Request, run: str | None, node: str | None, all_nodes: bool = False) -> Step:
     candidates = Candidates(request)
     found = candidates.for_reading(run)
-    attempts = [attempt for attempt in History(found, candidates.queue).running_attempts() if attempt["nodes"]]
+    history = History(found, candidates.queue)
+    attempts = [attempt for attempt in history.running_attempts() if attempt["nodes"]]
+    if found.is_sweep:  # each worker stands for an attempt
+        if all_nodes:
+            raise InputError(f"Each worker of {found.id} is a job of its own. Name one of their nodes with --node.")
+        jobs = [job for job in history.live_jobs if job.state == "RUNNING"]
+        attempts = [
+            {"own_id": job.own_id, "number": 1, "nodes": [{"name": name} for name in hostlist.expand(job.nodes)]}
+            for job in jobs
+        ]
     if not attempts:
         state = describe(found, candidates.queue)["state"].replace("running", "still starting")
         raise HpslurmError(f"The state of {found.id} is {state}, and only a running one has nodes to go to.")

@@ -8,7 +8,7 @@ from .causes import Known
 from .errors import InputError
 from .lookup import Candidates
 from .main import Request
-from .state import describe
+from .state import History, describe
 from .store import RunDir
 from .wire import Json
 
@@ -35,10 +35,15 @@ def _log(run: RunDir, number: int | None) -> IO[bytes]:
         return io.BytesIO()
 
 
-def explain(request: Request, run: str | None, attempt: int | None, ranks: int | None) -> Json:
+def explain(request: Request, run: str | None, attempt: int | None, ranks: int | None, trial: int | None) -> Json:
     """Of the newest attempt, by default: a fault that the run got over is history."""
     candidates = Candidates(request)
     found = candidates.for_reading(run)
+    if found.is_sweep or trial is not None:
+        from .sweep.folder import SweepDir
+        from .sweep.state import explain_sweep
+
+        return explain_sweep(History(SweepDir.of(found).run, candidates.queue), trial)
     status = describe(found, candidates.queue)
     attempts = {each["number"]: each for each in status["attempts"]}
     if attempt is not None and attempt not in attempts:

@@ -21,23 +21,31 @@ def predecessor() -> int | None:
 def hand_over(run: RunDir, attempt: Json, job: dict[str, str], bad_node: str | None) -> int:
     """Raises HpslurmError if Slurm does not take the successor. `job` is what scontrol says of this one."""
     own = attempt["job_id"]
-    excluded = ",".join(name for name in (job.get("ExcNodeList"), bad_node) if name and name != "(null)")
-    options = [f"--dependency=afterany:{own}", *[f"--exclude={excluded}"] * bool(excluded)]
-    successor = sbatch_once(run, options, {_PREDECESSOR: str(own)})
+    successor = sbatch_once(run, [f"--dependency=afterany:{own}", *keeping_off(job, bad_node)], marks(own))
     run.add_event("submitted", successor, after_attempt=attempt["number"], predecessor=own)
-    _move_dependents(own, successor)
+    move_dependents(own, successor)
     return successor
 
 
-def _move_dependents(old: int, new: int) -> None:
-    """What waits for this job to succeed, or to end, means the run."""
+def keeping_off(job: dict[str, str], bad_node: str | None) -> list[str]:
+    excluded = ",".join(name for name in (job.get("ExcNodeList"), bad_node) if name and name != "(null)")
+    return [f"--exclude={excluded}"] * bool(excluded)
+
+
+def marks(own: int) -> dict[str, str]:
+    return {_PREDECESSOR: str(own)}
+
+
+def move_dependents(old: int, new: int, keeps_old: bool = False) -> None:
+    """What waits for this job to succeed, or to end, means the run. A sweep's old array may live on."""
+    replacement = rf"\1:{old},\1:{new}" if keeps_old else rf"\1:{new}"
     with contextlib.suppress(HpslurmError):
         listed = slurm.ask(
             "squeue", "--noheader", "--all", "--states=pending", f"--user={os.getuid()}", "--format=%F %E"
         )
         for job_id, _, dependency in {line.partition(" ") for line in listed.splitlines()}:
-            before = re.sub(r"\(\w+\)", "", dependency)
-            after = re.sub(rf"(after(?:ok|any|notok)):{old}\b", rf"\1:{new}", before)
+            before = re.sub(r"\(\w+\)|_\*", "", dependency)
+            after = re.sub(rf"(after(?:ok|any|notok)):{old}\b", replacement, before)
             if after != before and job_id != str(new):
                 with contextlib.suppress(HpslurmError):
                     slurm.ask("scontrol", "update", f"jobid={job_id}", f"dependency={after}")

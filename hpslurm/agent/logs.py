@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .errors import InputError
 from .lookup import Candidates
 from .main import Request
+from .state import History
 from .store import RunDir
 from .wire import Json
 
@@ -46,6 +48,9 @@ class LogReader:
         ranks = self.run.record["ranks"]
         if rank is not None and not 0 <= rank < ranks:
             raise InputError(f"Run {self.run.id} has no rank {rank}. Its ranks are 0 to {ranks - 1}.")
+        self._check_place(node)
+
+    def _check_place(self, node: str | None) -> None:
         attempts = self.run.attempt_records()
         if self.attempt is not None and self.attempt not in [attempt["number"] for attempt in attempts]:
             raise InputError(f"Run {self.run.id} has no attempt {self.attempt}. It has made {len(attempts)}.")
@@ -60,6 +65,9 @@ class LogReader:
             if self.attempt in (None, each.number)
         ]
         return logs or ([(BATCH_LOG, self.run.batch_log)] if final else [])
+
+    def _attempt_of(self, number: int) -> int:
+        return number
 
     def _matching(self, lines: bytes) -> bytes:
         return b"".join(self._filter.findall(lines)) if self._filter else lines
@@ -76,13 +84,17 @@ class LogReader:
             else:
                 self.offsets[number] = 0
 
+    def is_complete(self, history: History) -> bool:
+        """Whether no more lines will come, although the run goes on."""
+        return False
+
     def send_new(self, request: Request, final: bool) -> bool:
         sent = False
         for number, path in self._files(final):
             for lines in _blocks(path, self.offsets.get(number, 0)):
                 self.offsets[number] = self.offsets.get(number, 0) + len(lines)
                 if wanted := self._matching(lines):
-                    request.send({"attempt": number, "offsets": self.offsets}, wanted)
+                    request.send({"attempt": self._attempt_of(number), "offsets": self.offsets}, wanted)
                 sent = True
         return sent
 
@@ -122,5 +134,13 @@ def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
         return
 
 
+def reader_for(run: RunDir, trial: int | None = None, **selection: Any) -> LogReader:
+    if trial is None and not run.is_sweep:
+        return LogReader(run, **selection)
+    from .sweep.logs import TrialLogs, WorkerLogs
+
+    return WorkerLogs(run, **selection) if trial is None else TrialLogs(run, trial, **selection)
+
+
 def read_logs(request: Request, run: str | None, logs: Json) -> None:
-    LogReader(Candidates(request).for_reading(run), **logs).send_new(request, final=True)
+    reader_for(Candidates(request).for_reading(run), **logs).send_new(request, final=True)

@@ -34,9 +34,11 @@ OPERATIONS = {
     "check_root": "sharing",
     "plan_shell": "shells",
     "tunnel": "tunnel",
+    "steer": "sweep.steering",
+    "sweep_results": "sweep.results",
 }
 # These hand the agent's environment on to the user's programs.
-_LOGGED_IN = ("submit", "resume", "rehearse", "execute")
+_LOGGED_IN = ("submit", "resume", "rehearse", "execute", "steer")
 
 
 class Request:
@@ -102,6 +104,10 @@ def main(arguments: list[str]) -> int:
         from .supervisor import supervise
 
         return supervise(arguments[1:])
+    if arguments[0] == "work":
+        from .sweep.keeper import keep
+
+        return keep(arguments[1:])
     if arguments[0] == "relay":
         from .relay import serve_port
 

@@ -29,6 +29,9 @@ def probe(request: Request) -> Json:
     config = dict(re.findall(r"^(\w+) += (.*)$", config_text, re.MULTILINE))
     instances = hyperpod.instances()
     switch_wait = re.search(r"max_switch_wait=(\d+)", config.get("SchedulerParameters", ""))
+    # Each task of an array counts as a job, and others need room too.
+    limits = [int(config.get("MaxArraySize", 1001)), int(config.get("MaxJobCount", 10_000)) // 2]
+    limits += map(int, re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", "")))
     return {
         "root": str(request.root.path),
         "user": login_name(),
@@ -41,6 +44,7 @@ def probe(request: Request) -> Json:
         "pyxis": "--container-image" in srun_help,
         "schedules_memory": "MEMORY" in config.get("SelectTypeParameters", "").upper(),
         "topology": next((kind for kind in ("tree", "block") if kind in config.get("TopologyPlugin", "")), None),
+        "most_array_tasks": min(limits),
         "max_switch_wait": int(switch_wait[1]) if switch_wait else 300,
     }
 

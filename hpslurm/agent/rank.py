@@ -34,7 +34,8 @@ def send(kind: str, texts: list[bytes]) -> None:
 
 
 def crash_marker() -> str:
-    return "{HPSLURM_RUN_DIR}/steps/{HPSLURM_TAG}-{HPSLURM_ATTEMPT}.crashed-{HPSLURM_TASK}".format_map(os.environ)
+    folder = os.environ.get("HPSLURM_STEPS") or os.environ["HPSLURM_RUN_DIR"] + "/steps"
+    return folder + "/{HPSLURM_TAG}-{HPSLURM_ATTEMPT}.crashed-{HPSLURM_TASK}".format_map(os.environ)
 
 
 def relay(process: subprocess.Popen[bytes], signals: list[int]) -> None:

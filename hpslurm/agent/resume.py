@@ -9,9 +9,10 @@ from .lookup import Candidates
 from .main import Request
 from .queueing import sbatch_once
 from .results import written_beside_the_code
-from .state import History
+from .state import History, Queue
 from .store import RunDir, names_in, read_json, write_json, write_text
 from .submit import MistakeError, check_paths, lay_out, queued
+from .sweep import steering
 from .wire import Json
 
 _FOR_LIFE = ("format", "name", "submitted_by", "submitted_at", "after")
@@ -28,15 +29,24 @@ def _ended(request: Request, run: str) -> RunDir:
     return found
 
 
-def stored_job(request: Request, run: str) -> Json:
-    return read_json(_ended(request, run).job_file)
+def stored_job(request: Request, run: str, may_live: bool = False) -> Json:
+    return read_json((request.root.run(run) if may_live else _ended(request, run)).job_file)
 
 
 def resume(
-    request: Request, run: str, draft: str, secrets: Json, change: Json | None, code: list[Json], ships: bool
+    request: Request,
+    run: str,
+    draft: str,
+    secrets: Json,
+    change: Json | None,
+    code: list[Json],
+    ships: bool,
+    retries: bool,
 ) -> Json:
     """`change` has the new `record`, `job` and `script`. Without it, the stored script is submitted as it is."""
     found = _ended(request, run)
+    if found.is_sweep:
+        steering.check_work_is_left(History(found, Queue([])), retries)
     record = found.record | (change["record"] if change else {}) | {key: found.record[key] for key in _FOR_LIFE}
     record |= {"secrets": sorted(secrets)} | ({} if ships else {key: found.record[key] for key in ("commit", "source")})
     new = RunDir(request.root.uploads / draft)
@@ -58,7 +68,14 @@ def resume(
             raise
         _take_over(found, spare, record, change, ships)
         attempts = len(found.attempts())
-        job_id = sbatch_once(found, [], secrets)
+        if found.is_sweep:
+            is_resized = record["sweep"]["parallel"] != found.record["sweep"]["parallel"]
+            parallel = record["sweep"]["parallel"] if is_resized else None
+            job_id = steering.begin_round(History(found, Queue([])), retries, parallel, secrets)
+        else:
+            job_id = sbatch_once(found, [], secrets)
+        if job_id is None:
+            raise HpslurmError(f"Run {found.id} was started again by someone else meanwhile.")
     except MistakeError as mistake:
         return {"mistake": mistake.args}
     except slurm.CommandFailedError as refusal:

@@ -12,11 +12,13 @@ ENDED_STATES = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
     "REVOKED", "TIMEOUT",
 }  # fmt: skip
+WAITING_STATES = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 # Inherited from a surrounding job, these would change what a command prints or what a new job gets.
 _INHERITED = re.compile(
     r"(SLURMD?|SBATCH|SRUN|SALLOC|SQUEUE|SINFO|SCANCEL|SCONTROL|PMIX?|TORCHELASTIC)_.*"
-    r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES|HPSLURM_PREDECESSOR"
+    r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
+    r"|HPSLURM_(PREDECESSOR|STAGE|STEPS|TRIAL|WORKER)"
 )
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -44,6 +46,7 @@ class QueuedJob(NamedTuple):
     expected_start: str
     folder: str
     comment: str
+    tasks: str = ""  # its index in an array, or those of the tasks that still wait
 
 
 def is_configured() -> bool:
@@ -98,12 +101,12 @@ def finish(process: subprocess.Popen[bytes], stdin: bytes | None = None) -> tupl
 
 
 def ask(*command: str) -> str:
-    return finish(start(*command, variables={"SLURM_TIME_FORMAT": "%s"}))[0]
+    return finish(start(*command, variables={"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}))[0]
 
 
 def queue() -> list[QueuedJob]:
     """This user's jobs, with those that ended in the last minutes, in one call."""
-    layout = "\x1f".join(["%F", "%A", "%T", "%r", "%N", "%S", "%Z", "%k"])
+    layout = "\x1f".join(["%F", "%A", "%T", "%r", "%N", "%S", "%Z", "%k", "%K"])
     text = ask("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", f"--format={layout}")
     rows = (line.split("\x1f") for line in text.split("\n"))
     return [

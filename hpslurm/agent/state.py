@@ -4,17 +4,21 @@ import contextlib
 import os
 import time
 from collections import defaultdict
+from functools import cached_property
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 from . import hostlist, reasons, slurm
 from .errors import HpslurmError
-from .slurm import QueuedJob
+from .slurm import WAITING_STATES, QueuedJob
 from .store import RunDir, as_text
 from .wire import Json
 
+if TYPE_CHECKING:
+    from .sweep.ledger import Ledger
+
 ALIVE = ("pending", "running")
 _VERDICTS = ("succeeded", "failed", "cancelled")
-_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 
 class Queue:
@@ -44,18 +48,35 @@ def _is_final(attempt: Json) -> bool:
 class History:
     """What is known of one run at one moment."""
 
-    def __init__(self, run: RunDir, queue: Queue) -> None:
-        self.run = run
+    def __init__(self, run: RunDir, queue: Queue, ledger: "Ledger | None" = None) -> None:
+        """With a sweep's `ledger` of an earlier moment, only what is new is read."""
+        self.run, self._earlier_ledger = run, ledger
         self.attempts = run.attempt_records()
         self.events = run.events()
         self.job_ids = {each["job_id"] for each in self.attempts + self.events if each["job_id"]}
         self.jobs = queue.jobs_of(run, self.job_ids)
         self.job_ids |= {job.job_id for job in self.jobs}
         self.latest = {attempt["own_id"]: attempt for attempt in self.attempts}
-        self.live_jobs = [job for job in self.jobs if self._is_live(job)]
+
+    @cached_property
+    def ledger(self) -> "Ledger":
+        from .sweep.folder import SweepDir
+        from .sweep.ledger import Ledger
+
+        sweep, ledger = SweepDir(self.run), self._earlier_ledger
+        orders = sweep.orders()
+        ledger = ledger if ledger and ledger.round == orders["round"] else Ledger(sweep, orders)
+        ledger.refresh()
+        return ledger
+
+    @cached_property
+    def live_jobs(self) -> list[QueuedJob]:
+        live = [job for job in self.jobs if self._is_live(job)]
+        finished = self.ledger.finished_jobs() if live and self.run.is_sweep else ()
+        return [job for job in live if job.state in WAITING_STATES or job.own_id not in finished]
 
     def _is_live(self, job: QueuedJob) -> bool:
-        if job.state in _WAITING:
+        if job.state in WAITING_STATES:
             return True
         # A job that has given its verdict is only being cleaned up.
         return job.state not in slurm.ENDED_STATES and not _is_final(self.latest.get(job.own_id, {}))
@@ -67,6 +88,13 @@ class History:
     @property
     def job_id(self) -> int | None:
         """The newest job that counts. One that gave way to a living job made no attempt, and does not."""
+        if self.run.is_sweep:
+            submitted = [each for each in self.events if each["kind"] == "submitted"]
+            return (
+                max(submitted, key=lambda event: event["time"])["job_id"]
+                if submitted
+                else min(self.job_ids, default=None)
+            )
         # A successor, or a job from `resume`, that has made no attempt yet.
         waiting = [each for each in self.events if self.attempts and each.get("after_attempt") == len(self.attempts)]
         newest = max(waiting, key=lambda event: event["time"], default=None)
@@ -79,14 +107,22 @@ class History:
         )
 
     def running_attempts(self) -> list[Json]:
-        started = [self.latest.get(job.own_id) for job in self.live_jobs if job.state not in _WAITING]
+        started = [self.latest.get(job.own_id) for job in self.live_jobs if job.state not in WAITING_STATES]
         return [attempt for attempt in started if attempt and attempt["state"] == "running"]
 
 
 def describe(run: RunDir, queue: Queue) -> Json:
-    record = run.record
-    history = History(run, queue)
-    verdict = _while_alive(history) if history.live_jobs else _after_the_end(history)
+    return status_of(History(run, queue))
+
+
+def status_of(history: History) -> Json:
+    run, record = history.run, history.run.record
+    if run.is_sweep:
+        from .sweep.state import describe_sweep
+
+        verdict = describe_sweep(history)
+    else:
+        verdict = while_alive(history) if history.live_jobs else _after_the_end(history)
     attempts: list[Json] = [
         _settled(attempt, history, verdict["state"]) | {"saved_at": _saved_at(attempt, following)}
         for attempt, following in zip_longest(history.attempts, history.attempts[1:])
@@ -98,7 +134,6 @@ def describe(run: RunDir, queue: Queue) -> Json:
         "run_dir": str(run.path),
         "exit_code": None,
         "nodes": [node["name"] for node in attempts[-1]["nodes"]] if attempts else [],
-        **verdict,
         "attempts": attempts,
         "request": record["request"],
         "submitted_by": record["submitted_by"],
@@ -112,11 +147,12 @@ def describe(run: RunDir, queue: Queue) -> Json:
         "output_dir": str(run.outputs),
         "checkpoint_dir": record["checkpoint_dir"] or str(run.checkpoints),
         "deleted": history.event("deleted") is not None,
+        **verdict,
     }
 
 
-def _while_alive(history: History) -> Json:
-    started = [job for job in history.live_jobs if job.state not in _WAITING]
+def while_alive(history: History) -> Json:
+    started = [job for job in history.live_jobs if job.state not in WAITING_STATES]
     if not started:
         job = history.live_jobs[0]
         reason = reasons.why_pending(job.reason)
@@ -138,7 +174,7 @@ def _after_the_end(history: History) -> Json:
     attempts = [attempt for attempt in history.latest.values() if attempt["job_id"] == history.job_id]
     verdicts = [_verdict_of(attempt, history) for attempt in attempts]
     if not attempts or len(attempts) < attempts[0]["array_size"]:
-        verdicts.append(_without_a_record(history, None))
+        verdicts.append(without_a_record(history, None))
     return min(verdicts, key=lambda verdict: ("failed", "cancelled", "unknown", "succeeded").index(verdict["state"]))
 
 
@@ -150,10 +186,10 @@ def _verdict_of(attempt: Json, history: History) -> Json:
     ):  # killed before it could finish its record
         state, reason = reasons.STOPS[attempt["stop"]]
         return {"state": state, "reason": reason}
-    return _without_a_record(history, attempt)
+    return without_a_record(history, attempt)
 
 
-def _without_a_record(history: History, attempt: Json | None) -> Json:
+def without_a_record(history: History, attempt: Json | None) -> Json:
     job_id = history.job_id
     if job_id is None:
         return {"state": "unknown", "reason": "no Slurm job is known for it; it can be submitted again"}
@@ -166,7 +202,7 @@ def _without_a_record(history: History, attempt: Json | None) -> Json:
         seen = f"Slurm says {ending}" if ending else "Slurm has forgotten the job"
         return {"state": "unknown", "reason": f"{seen}, and it left no result"}
     state, reason = reasons.ENDINGS[ending]
-    if ending == "FAILED" and not history.run.batch_log.exists():
+    if ending == "FAILED" and not history.run.batch_log.exists() and not history.run.is_sweep:
         reason = f"Slurm could not start it. Can the compute nodes write to {history.run.path}?"
     return {"state": state, "reason": reason}
 

@@ -23,7 +23,9 @@ _NETWORK_CHECK_BYTES = 8 << 20
 
 
 class Step:
-    def __init__(self, job: OwnJob, output: TaskOutput, signals: int, tell: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, job: OwnJob, output: TaskOutput[Attempt], signals: int, tell: Callable[[str, str], None]
+    ) -> None:
         """`signals` is a pipe that gets the number of each signal. `tell` sends a notice."""
         self._job, self._output, self._signals, self._tell = job, output, signals, tell
         self._settings = output.attempt.run.record.get("resume") or {}

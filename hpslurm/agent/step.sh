@@ -3,7 +3,7 @@
 
 export HPSLURM_TASK=$SLURM_PROCID
 hpslurm_step=${HPSLURM_TAG:?the supervisor sets it}-$SLURM_STEP_ID
-hpslurm_files=$HPSLURM_RUN_DIR/steps/$hpslurm_step
+hpslurm_files=${HPSLURM_STEPS:-$HPSLURM_RUN_DIR/steps}/$hpslurm_step
 hpslurm_stage=set-up
 hpslurm_signalled=0
 
@@ -32,10 +32,38 @@ hpslurm_await() {
   done
 }
 
-# Slurm signals every process of the step, so this shell only has to outlive the program.
+# With proctrack/cgroup Slurm signals only this shell, and with others every process. A child that does nothing but
+# leave at a signal shows which it was, so that the program gets each signal once.
+hpslurm_start_canary() {
+  exec {hpslurm_canary}< <(
+    trap exit TERM USR1 USR2 ABRT
+    trap - EXIT
+    exec 2>/dev/null {hpslurm_output}>&-
+    while :; do hpslurm_sleep 3600; done
+  )
+  hpslurm_canary_pid=$!
+}
+
+hpslurm_relay() {
+  local pid
+  hpslurm_caught=yes
+  [[ $1 != TERM ]] || hpslurm_signalled=1
+  [[ ${hpslurm_canary-} ]] || return 0
+  read -r -t 0.2 -u "$hpslurm_canary" _
+  if (($? > 128)); then
+    hpslurm_find_leftovers
+    for pid in "${hpslurm_left[@]}"; do
+      [[ $pid == "$hpslurm_canary_pid" ]] || kill -s "$1" "$pid" 2>/dev/null
+    done
+  else
+    exec {hpslurm_canary}<&-
+    hpslurm_start_canary
+  fi
+}
+
 hpslurm_on_term() {
   hpslurm_signalled=1
-  [[ $hpslurm_stage == program ]] || exit 143
+  exit 143
 }
 
 # Set hpslurm_left to the processes that this task started and that still run.
@@ -80,8 +108,8 @@ hpslurm_on_exit() {
   trap : TERM
   hpslurm_tell "$hpslurm_stage" "$status" "$hpslurm_signalled"
   # srun kills all tasks once one has failed. First the others get a moment to fail too, or to finish their stacks.
-  ((status == 0 || hpslurm_signalled || SLURM_STEP_NUM_TASKS == 1)) || hpslurm_sleep 0.7
-  hpslurm_end_leftovers
+  ((status == 0 || hpslurm_signalled || ${SLURM_STEP_NUM_TASKS-1} == 1)) || hpslurm_sleep 0.7
+  [[ ! ${SLURM_STEP_ID-} ]] || hpslurm_end_leftovers # without a step, a sweep's worker sees to them
   exit "$status"
 }
 
@@ -110,6 +138,14 @@ join_attempt() {
   source "$hpslurm_files.joined"
   export NODE_RANK=${hpslurm_node_ranks[HPSLURM_TASK]}
   export NODE_ADDR=${hpslurm_addresses[NODE_RANK]}
+}
+
+# The same for a trial of a sweep, whose worker has set all that is not this node's own.
+join_trial() {
+  # shellcheck disable=SC2206,SC2153
+  local -a hpslurm_addresses=($HPSLURM_ADDRESSES)
+  hpslurm_tell join "$hpslurm_step" "${SLURM_STEP_NUM_TASKS-1}" "$SLURMD_NODENAME" "$MASTER_PORT"
+  export NODE_RANK=$SLURM_NODEID NODE_ADDR=${hpslurm_addresses[SLURM_NODEID]}
 }
 
 # require_variables NAME...
@@ -144,6 +180,8 @@ activate_conda() {
 # once_per_run FUNCTION: the first node runs it while the others wait. Once it has succeeded, no attempt repeats it.
 once_per_run() {
   local hpslurm_done=$HPSLURM_RUN_DIR/steps/before.done
+  # In a sweep, one worker starts the script for this alone, and no trial begins until that has succeeded.
+  [[ ${HPSLURM_STAGE:-before} == before ]] || return 0
   if [[ $NODE_RANK == 0 && $SLURM_LOCALID == 0 && ! -e $hpslurm_done ]]; then
     hpslurm_stage=before
     (
@@ -154,6 +192,7 @@ once_per_run() {
     hpslurm_stage=set-up
   fi
   hpslurm_await "$hpslurm_done"
+  [[ ! ${HPSLURM_STAGE-} ]] || exit 0
 }
 
 # With several tasks on a node, each needs the exports of 'setup', but only the first should find work to do.
@@ -167,21 +206,39 @@ release_other_tasks() {
 
 # launch COMMAND...: run the program, report how it ended, and leave.
 launch() {
-  local hpslurm_status
+  local hpslurm_status hpslurm_signal hpslurm_program hpslurm_caught=yes
   type -t -- "$1" >/dev/null ||
     hpslurm_fail "$1 was not found on this node. Name its environment in the job file ('python: {venv: PATH}'), or install it (torchrun comes with 'pip install torch')."
   export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$HPSLURM_RUN_DIR/support/python # for hpslurm.training
+  if [[ ${HPSLURM_STAGE-} == plan ]]; then # a sweep's worker asks what to start, and starts it for each trial
+    trap - EXIT
+    printf '\0%s' "$#" "$@" ''
+    exec /usr/bin/env -0
+  fi
   hpslurm_stage=program
-  trap hpslurm_on_term TERM
   set +e
+  hpslurm_start_canary
+  for hpslurm_signal in TERM USR1 USR2 ABRT; do
+    # shellcheck disable=SC2064
+    trap "hpslurm_relay $hpslurm_signal" "$hpslurm_signal"
+  done
+  # In the background, as bash would hold a trap back until a command in the foreground has ended.
   (
     set -e
+    trap - INT QUIT
     # Waits for the command in hand, which gets its time to save, but starts no further one.
     trap 'exit 143' TERM
     trap : USR1 USR2
     if declare -F -- "$1" >/dev/null; then "$@"; else exec -- "$@"; fi
-  )
-  hpslurm_status=$?
+  ) <&0 {hpslurm_canary}<&- &
+  hpslurm_program=$!
+  while [[ $hpslurm_caught ]]; do
+    hpslurm_caught=
+    wait "$hpslurm_program"
+    hpslurm_status=$?
+  done
+  kill "$hpslurm_canary_pid" 2>/dev/null
+  hpslurm_canary=
   hpslurm_tell task "$hpslurm_status" "$hpslurm_signalled"
   exit "$hpslurm_status"
 }

@@ -38,6 +38,22 @@ class Unlabeller:
             yield from self._pieces.items()
 
 
+class OneTask:
+    """The same for output that has not passed through srun."""
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[int | None, bytes]]:
+        *lines, rest = (self._unfinished + chunk).split(b"\n")
+        if rest and (not chunk or len(rest) >= _LONGEST_LINE_BYTES):
+            lines, rest = [*lines, rest], b""
+        elif len(rest) > _PIECE_BYTES and (redraw := rest.rfind(b"\r")) > 0:
+            lines, rest = [*lines, rest[:redraw]], rest[redraw:]
+        self._unfinished = rest
+        return ((0, line) for line in lines)
+
+
 def as_last_drawn(line: bytes) -> bytes:
     """Of a line that was redrawn with carriage returns, what a terminal would show."""
     return line.rstrip(b"\r").rpartition(b"\r")[2]

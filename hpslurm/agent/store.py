@@ -133,6 +133,10 @@ class RunDir:
     def record(self) -> Json:
         return read_versioned(self.record_file)
 
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.record.get("sweep"))
+
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.attempts_folder / str(number))
 

@@ -12,7 +12,7 @@ from .errors import InputError
 from .lookup import Candidates
 from .main import Request
 from .queueing import NotQueuedError, sbatch_once
-from .state import Queue, describe
+from .state import History, Queue, describe
 from .store import FORMAT, Root, RunDir, now, write_json, write_text
 from .wire import Json
 
@@ -23,7 +23,16 @@ class MistakeError(Exception):
     """A key of the job, its problem and the fix. The client adds the file and line."""
 
 
-def submit(request: Request, run: str, record: Json, job: Json, script: str, code: list[Json], secrets: Json) -> Json:
+def submit(
+    request: Request,
+    run: str,
+    record: Json,
+    job: Json,
+    script: str,
+    code: list[Json],
+    secrets: Json,
+    trials: Json | None,
+) -> Json:
     try:
         warnings, after = check_paths(record), _earlier_runs(request, record["after"])
     except MistakeError as mistake:
@@ -41,13 +50,18 @@ def submit(request: Request, run: str, record: Json, job: Json, script: str, cod
         write_json(draft.job_file, job)
         write_text(draft.script, script)
         write_json(draft.record_file, record)
+        if trials:
+            from .sweep.folder import SweepDir
+
+            SweepDir(draft).lay_out(trials)
         draft.path.rename(final.path)
     except BaseException:
         upload.set_aside(request, draft)
         raise
 
     try:
-        job_id = sbatch_once(final, _dependency(after), secrets)
+        options = _dependency(request, after)
+        job_id = _start_workers(final, options, secrets, warnings) if trials else sbatch_once(final, options, secrets)
     except slurm.CommandFailedError as refusal:
         upload.set_aside(request, final)
         return {"refusal": str(refusal)}
@@ -56,6 +70,18 @@ def submit(request: Request, run: str, record: Json, job: Json, script: str, cod
         raise
     final.add_event("submitted", job_id)
     return {"status": queued(final, job_id), "warnings": warnings}
+
+
+def _start_workers(run: RunDir, options: list[str], secrets: Json, warnings: list[tuple[str, str, str]]) -> int:
+    from .sweep import array
+    from .sweep.folder import SweepDir
+
+    wanted = run.record["sweep"]["workers"]
+    job_id, count = array.start(SweepDir(run), list(range(wanted)), options, secrets)
+    if count < wanted:
+        problem = f"a limit on submitted jobs allows only {count} of {wanted} workers."
+        warnings.append(("sweep.parallel", problem, "They run all trials; 'hpslurm sweep scale' adds more later."))
+    return job_id
 
 
 def queued(run: RunDir, job_id: int) -> Json:
@@ -86,7 +112,8 @@ def settle(request: Request, run: str, draft: str, earlier_job: int | None) -> J
 def rehearse(request: Request, record: Json, script: str) -> Json:
     """Ask Slurm whether it would take the script. Nothing is written."""
     try:
-        warnings, options = check_paths(record), _dependency(_earlier_runs(request, record["after"]))
+        warnings, options = check_paths(record), _dependency(request, _earlier_runs(request, record["after"]))
+        options += ["--array=0"] * bool(record.get("sweep"))  # a limit on submitted jobs would only mean fewer workers
         sbatch = slurm.start("sbatch", "--test-only", *options, piped=True)
         _, answer = slurm.finish(sbatch, script.encode(errors="surrogateescape"))
     except MistakeError as mistake:
@@ -124,10 +151,16 @@ def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
     return earlier
 
 
-def _dependency(earlier: list[Json]) -> list[str]:
+def _dependency(request: Request, earlier: list[Json]) -> list[str]:
     """Not in the script, since Slurm soon forgets a job and would then refuse the script for good."""
-    unfinished = [str(status["job_id"]) for status in earlier if status["state"] != "succeeded"]
-    return ["--dependency=afterok:" + ":".join(unfinished), "--kill-on-invalid-dep=yes"] if unfinished else []
+    conditions = []
+    for status in (each for each in earlier if each["state"] != "succeeded"):
+        if status.get("sweep"):  # no worker's exit speaks for a sweep; the job looks for itself when it starts
+            jobs = History(request.root.run(status["run"]), Queue.load()).live_jobs
+            conditions += [f"afterany:{each}" for each in sorted({job.job_id for job in jobs})]
+        else:
+            conditions.append(f"afterok:{status['job_id']}")
+    return ["--dependency=" + ",".join(conditions), "--kill-on-invalid-dep=yes"] if conditions else []
 
 
 def lay_out(run: RunDir, root: Root) -> None:

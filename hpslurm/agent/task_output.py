@@ -7,10 +7,12 @@ supervisor's random tag; step.sh and rank.py write them.
 import os
 import re
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from .attempt import Attempt, Exit, Task
-from .step_output import Unlabeller, as_last_drawn
-from .store import now
+from .exits import Exit, Exits, Task
+from .step_output import OneTask, Unlabeller, as_last_drawn
+
+AnyAttempt = TypeVar("AnyAttempt", bound=Exits)
 
 _SHORTEST_SECRET = 4  # hiding every "1" would ruin a log and hide nothing
 # Slurm writes these into a task's own output.
@@ -24,17 +26,25 @@ def secret_hider(names: list[str]) -> Callable[[bytes], bytes]:
     return (lambda text: pattern.sub(b"***", text)) if hidden else bytes
 
 
-class TaskOutput:
+class TaskOutput(Generic[AnyAttempt]):
     """Of one srun. HyperPod may run its step again, and `on_rerun` then gives the next attempt."""
 
-    def __init__(self, attempt: Attempt, on_rerun: Callable[[], Attempt], hide_secrets: Callable[[bytes], bytes]):
+    def __init__(
+        self,
+        attempt: AnyAttempt,
+        on_rerun: Callable[[], AnyAttempt],
+        hide_secrets: Callable[[bytes], bytes],
+        tag: str | None = None,
+        is_labelled: bool = True,
+    ) -> None:
+        """Without srun's labels, all is from one task."""
         self.attempt = attempt
-        self.tag = os.urandom(6).hex()
+        self.tag = tag or os.urandom(6).hex()
         self._marker = b"\x1e" + self.tag.encode() + b" "
         self._on_rerun, self._hide_secrets = on_rerun, hide_secrets
         self._launcher = attempt.run.record["launcher"]
         self._tasks_are_ranks = self._launcher in ("srun", "none")
-        self._unlabeller = Unlabeller()
+        self._unlabeller = Unlabeller() if is_labelled else OneTask()
         self._lines: list[bytes] = []
 
     def feed(self, chunk: bytes) -> None:
@@ -53,6 +63,8 @@ class TaskOutput:
             if kind == b"line":
                 rank, _, text = rest.partition(b" ")
                 self._log(task, int(rank), text)
+            elif kind == b"stopping":
+                self.attempt.said_it_stops = True
             else:
                 self._flush()
                 self._on_message(kind.decode(), *rest.decode().split(" "))
@@ -85,8 +97,8 @@ class TaskOutput:
             source = "slurm"
         elif known := self.attempt.tasks.get(task):
             source = known.node if rank is None else f"{known.node} rank {rank}"
-            if rank is not None and not self.attempt.record["first_output_at"]:
-                self.attempt.note(first_output_at=now())
+            if rank is not None:
+                self.attempt.on_output()
         else:
             source = f"task-{task}"
         self._lines.append(b"[%s] %s\n" % (source.encode(), as_last_drawn(self._hide_secrets(text))))

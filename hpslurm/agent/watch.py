@@ -3,10 +3,10 @@
 import time
 
 from .errors import UnreachableError
-from .logs import LogReader
+from .logs import reader_for
 from .lookup import Candidates
 from .main import Request
-from .state import ALIVE, Queue, describe
+from .state import ALIVE, History, Queue, status_of
 from .store import RunDir
 from .wire import Json
 
@@ -17,15 +17,19 @@ _PATIENCE_WITH_STORAGE_SECONDS = 5  # a result written on another node may show 
 def watch(request: Request, run: str | None, logs: Json | None, timeout: float | None) -> Json:
     candidates = Candidates(request)
     found = candidates.for_reading(run)
-    reader = LogReader(found, **logs) if logs else None
+    reader = reader_for(found, **logs) if logs else None
     began = changed = asked = answered = time.monotonic()
     progress = _progress(found)
-    status = describe(found, candidates.queue)
+    queue = candidates.queue
+    history = History(found, queue)
+    status = status_of(history)
     request.send({"status": status, "offsets": reader.offsets if reader else {}})
     was_alive = status["state"] in ALIVE
 
     def goes_on() -> bool:
         if timeout is not None and time.monotonic() - began >= timeout:
+            return False
+        if reader and reader.is_complete(history):
             return False
         if status["state"] == "unknown" and was_alive:
             return time.monotonic() - changed < _PATIENCE_WITH_STORAGE_SECONDS
@@ -38,19 +42,25 @@ def watch(request: Request, run: str | None, logs: Json | None, timeout: float |
         quiet = time.monotonic() - changed
         request.pause(min(0.05 + quiet / 50, 0.5 if reader else 2))
         earlier, progress = progress, _progress(found)
-        if progress == earlier and time.monotonic() - asked < min(0.5 + quiet / 10, 30):
-            continue
-        asked = time.monotonic()
-        try:
-            latest = describe(found, Queue.load())
-        except UnreachableError as error:
-            if asked - answered > _PATIENCE_WITH_SLURM_SECONDS:
-                raise
-            latest = status | {"reason": f"{error} Still trying."}
-        else:
-            answered = asked
+        latest = status
+        if found.is_sweep:  # its counts change all the time, and need no word from Slurm
+            history = History(found, queue, history.ledger)
+            latest = status_of(history)
+        is_news = _outline(latest) != _outline(status)
+        if progress != earlier or is_news or time.monotonic() - asked >= min(0.5 + quiet / 10, 30):
+            asked = time.monotonic()
+            try:
+                queue = Queue.load()
+                history = History(found, queue, history.ledger if found.is_sweep else None)
+                latest, answered = status_of(history), asked
+            except UnreachableError as error:
+                if asked - answered > _PATIENCE_WITH_SLURM_SECONDS:
+                    raise
+                latest = status | {"reason": f"{error} Still trying."}
+        if _outline(latest) != _outline(status):
+            changed = time.monotonic()
         if latest != status:
-            status, changed = latest, time.monotonic()
+            status = latest
             request.send({"status": status})
     if reader:
         reader.send_new(request, final=True)
@@ -60,3 +70,8 @@ def watch(request: Request, run: str | None, logs: Json | None, timeout: float |
 def _progress(run: RunDir) -> list[object]:
     """Changes when an attempt begins or ends, which is worth asking Slurm about at once."""
     return [(each.number, each.record_file.read_bytes()) for each in run.attempts()[-1:]]
+
+
+def _outline(status: Json) -> Json:
+    """Without a sweep's counts."""
+    return status | {"sweep": status["sweep"]["workers"]} if status.get("sweep") else status

@@ -26,6 +26,7 @@ RunArgument = Annotated[
     ),
 ]
 
+TrialOption = Annotated[int | None, typer.Option(metavar="N", help="Only this trial of a sweep.")]
 ProfileOption = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS profile. Also AWS_PROFILE.")]
 RegionOption = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS region. Also AWS_REGION.")]
 SetOption = Annotated[

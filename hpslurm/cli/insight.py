@@ -7,7 +7,7 @@ import typer
 
 from ..agent.errors import InputError
 from . import output, report
-from .common import ClusterOption, JsonOption, RunArgument, SetOption, open_cluster
+from .common import ClusterOption, JsonOption, RunArgument, SetOption, TrialOption, open_cluster
 
 if TYPE_CHECKING:
     from ..client.timeline import Report
@@ -31,6 +31,7 @@ def diagnose(
     ranks: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many ranks NCCL should have joined.")
     ] = None,
+    trial: TrialOption = None,
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -55,7 +56,7 @@ def diagnose(
             raise InputError("--attempt is for a run. Of a file, the last attempt is diagnosed.")
         result = log_files.diagnose("/dev/stdin" if what == "-" else what, ranks=ranks)
     else:
-        result = open_cluster(cluster).run(what).diagnose(attempt=attempt, ranks=ranks)
+        result = open_cluster(cluster).run(what).diagnose(attempt=attempt, ranks=ranks, trial=trial)
     if as_json:
         output.as_json(result)
     else:

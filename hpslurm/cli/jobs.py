@@ -24,6 +24,7 @@ app = typer.Typer()
 FileArgument = Annotated[str, typer.Argument(metavar="FILE", help="A job file.")]
 WaitOption = Annotated[bool, typer.Option("--wait", help="Wait, and exit with the job's result.")]
 FollowOption = Annotated[bool, typer.Option("--follow", "-f", help="Like --wait, and show the log.")]
+UpdateCodeOption = Annotated[bool, typer.Option("--update-code", help="Ship the code folder as it is now.")]
 OfflineOption = Annotated[
     bool, typer.Option("--offline", help="Ask no cluster; assume HyperPod and the instance_type.")
 ]
@@ -56,16 +57,16 @@ def submit(
     if dry_run:
         _dry_run(target, job, as_json)
         return
-    with _shipping() as bar:
+    with shipping() as bar:
         run = target.submit(job, on_warning=output.warning, on_progress=bar)
-    _see_off(run, "Submitted", 0, wait, follow, as_json)
+    see_off(run, "Submitted", 0, wait, follow, as_json)
 
 
 @app.command()
 def resume(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run id, or a prefix or name that fits one run.")],
     settings: SetOption = None,
-    update_code: Annotated[bool, typer.Option("--update-code", help="Ship the code folder as it is now.")] = False,
+    update_code: UpdateCodeOption = False,
     wait: WaitOption = False,
     follow: FollowOption = False,
     cluster: ClusterOption = None,
@@ -79,13 +80,13 @@ def resume(
     """
     found = open_cluster(cluster).run(run, exact=True)
     earlier = len(found.last_status.attempts)
-    with _shipping() as bar:
+    with shipping() as bar:
         found.resume(settings or (), update_code=update_code, on_warning=output.warning, on_progress=bar)
-    _see_off(found, "Resumed", earlier, wait, follow, as_json)
+    see_off(found, "Resumed", earlier, wait, follow, as_json)
 
 
 @contextmanager
-def _shipping() -> Iterator[TransferBar]:
+def shipping() -> Iterator[TransferBar]:
     try:
         with closing(TransferBar("Shipping")) as bar:
             yield bar
@@ -94,7 +95,7 @@ def _shipping() -> Iterator[TransferBar]:
         raise typer.Exit(INTERRUPTED) from None
 
 
-def _see_off(run: "Run", verb: str, earlier_attempts: int, wait: bool, follow: bool, as_json: bool) -> None:
+def see_off(run: "Run", verb: str, earlier_attempts: int, wait: bool, follow: bool, as_json: bool) -> None:
     with detachable(run.id):
         status = run.last_status
         summary = f"{verb} {run.id} as job {status.job_id}: {status.request}."
@@ -103,7 +104,9 @@ def _see_off(run: "Run", verb: str, earlier_attempts: int, wait: bool, follow: b
         else:
             print(summary, flush=True)
         if follow:
-            lines = run.logs(follow=True, after_attempt=earlier_attempts, on_change=report.Progress())
+            # A sweep's logs go by the jobs of its workers, so this leaves out those of earlier rounds.
+            after = status.job_id - 1 if status.sweep and status.job_id else earlier_attempts
+            lines = run.logs(follow=True, after_attempt=after, on_change=report.Progress())
             report.print_lines(lines, sys.stderr if as_json else sys.stdout, promptly=True)
         elif wait and run.wait(on_change=report.Progress()).state == "failed":
             report.show_failure(run)
@@ -125,17 +128,18 @@ def _job_from(words: list[str], settings: list[str], shorthands: dict[str, str |
     for key, value in shorthands.items():
         layers += override_layers({key: value}, f"--{key}") if value is not None else []
     if command:
-        layers += override_layers({"command": _as_command(command)}, "the command after --")
+        parameters = re.findall(r"^sweep\.(?:grid|random\.params)\.(\w+)=", "\n".join(settings), re.MULTILINE)
+        layers += override_layers({"command": _as_command(command, parameters)}, "the command after --")
     return assemble(files[0] if files else None, *layers)
 
 
-def _as_command(words: list[str]) -> str | list[str]:
+def _as_command(words: list[str], parameters: list[str]) -> str | list[str]:
     """The user's shell has had its turn, so a dollar sign is text, except in the name of one of hpslurm's variables."""
     from ..spec.job import NODE_VARIABLES
 
     if len(words) == 1 and " " in words[0] and not os.path.exists(words[0]):
         return words[0]
-    names = "|".join(NODE_VARIABLES)
+    names = "|".join([*NODE_VARIABLES, *parameters])
     # A shell expands them itself, and must not be handed their values as code.
     is_shell = any(re.fullmatch(r"(.*/)?(ba|da|z)?sh", word) for word in words)
     dollar = r"\$" if is_shell else rf"\$(?!({names})\b|\{{({names})\}})"

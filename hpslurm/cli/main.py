@@ -16,6 +16,7 @@ MODULES = {
     "jobs": ("submit", "resume", "render", "validate"),
     "runs": ("list", "status", "logs", "wait", "exec", "cancel", "pull", "delete"),
     "insight": ("diagnose", "report", "doctor"),
+    "sweeps": ("sweep",),
     "nodes": ("nodes",),
     "clusters": ("connect", "use", "disconnect", "ssh-config", "proxy"),
     "access": ("shell", "forward"),

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 import typer
 
 from . import output
+from .sweep_bar import SweepBar
 
 if TYPE_CHECKING:
     from ..client.run import Run
-    from ..client.values import Attempt, Cause, LogLine, Status
+    from ..client.values import Attempt, Cause, LogLine, Status, SweepStatus
     from ..spec.findings import Finding
 
 _LINES_SHOWN_ON_FAILURE = 15
+_KINDS_OF_FAILURE_SHOWN = 5
 
 
 def span(start: datetime | None, end: datetime | None = None) -> str | None:
@@ -54,6 +56,8 @@ def show_status(status: "Status") -> None:
     print(headline(status, sys.stdout))
     placed = status.attempts[-1].nodes if status.attempts and status.state != "pending" else []
     nodes = [f"{node.name} ({_ranks(node.ranks)})" for node in placed] or status.nodes
+    if status.sweep and nodes:
+        nodes = [", ".join(sorted(set(nodes))[:8]) + f" and {len(set(nodes)) - 8} more" * (len(set(nodes)) > 8)]
     has_history = status.attempts[1:] or any(each.state != status.state for each in status.attempts)
     output.fields(
         [
@@ -63,12 +67,42 @@ def show_status(status: "Status") -> None:
             ("commit", status.commit),
             *(("" if index else "nodes", node) for index, node in enumerate(nodes)),
             *((f"attempt {each.number}", outcome(each)) for each in status.attempts if has_history),
+            *(_sweep_fields(status.sweep) if status.sweep else ()),
             ("exit code", status.exit_code),
             ("directory", status.run_dir + (" (deleted, but for its checkpoints)" if status.deleted else "")),
             *(("warning", f"It {text}") for text in status.warnings),
             *_explanation(status),
         ]
     )
+
+
+def counts(sweep: "SweepStatus") -> str:
+    named = {"failed": sweep.failed, "running": sweep.running, "pending": sweep.pending}
+    others = (f"{count:,} {state}" for state, count in named.items() if count)
+    return ", ".join([f"{sweep.succeeded:,} of {sweep.total:,} succeeded", *others])
+
+
+def _time_left(sweep: "SweepStatus") -> str:
+    return f", about {duration(sweep.seconds_left)} left" if sweep.seconds_left else ""
+
+
+def _sweep_fields(sweep: "SweepStatus") -> list[tuple[str, object]]:
+    rate = None
+    if speed := sweep.trials_per_second:
+        scale, unit = (1, "a second") if speed >= 1 else (60, "a minute") if speed >= 1 / 60 else (3600, "an hour")
+        rate = f"{speed * scale:,.1f} trials {unit}{_time_left(sweep)}"
+    workers = f"{sweep.workers}, for up to {sweep.parallel} trials at a time" if sweep.workers else None
+    return [("trials", counts(sweep)), ("rate", rate), ("workers", workers)]
+
+
+def _failure_fields(sweep: "SweepStatus", run: str) -> Iterable[tuple[str, object]]:
+    for each in sweep.failures[:_KINDS_OF_FAILURE_SHOWN]:
+        numbers = ", ".join(map(str, each.trials[:5])) + ", ..." * (each.count > 5)
+        yield f"{each.count:,} failed", f"{each.cause.summary} (trial{'s' * (each.count > 1)} {numbers})"
+        yield "", each.cause.evidence or None
+        yield "", each.cause.fix.replace(" RUN ", f" {run} ").replace("--trial N", f"--trial {each.trials[0]}")
+    if others := sweep.failed - sum(each.count for each in sweep.failures[:_KINDS_OF_FAILURE_SHOWN]):
+        yield f"{others:,} failed", f"in other ways; see 'hpslurm sweep results {run} --state failed --json'"
 
 
 def cause_fields(cause: "Cause", run: str | None) -> list[tuple[str, object]]:
@@ -81,6 +115,10 @@ def cause_fields(cause: "Cause", run: str | None) -> list[tuple[str, object]]:
 
 
 def _explanation(status: "Status") -> list[tuple[str, object]]:
+    if status.sweep:
+        way = "sweep retry" if status.sweep.failed else "resume" if status.sweep.pending else None
+        advice = f"hpslurm {way} {status.run}" if way and not status.is_alive else None
+        return [*_failure_fields(status.sweep, status.run), ("to go on", advice)]
     return [*(cause_fields(status.cause, status.run) if status.cause else ()), ("gave up", status.decision)]
 
 
@@ -101,8 +139,13 @@ class Progress:
     def __init__(self) -> None:
         self._state: tuple[str, str] | None = None
         self._said: set[str] | None = None
+        self._bar = SweepBar()
 
     def __call__(self, status: "Status") -> None:
+        if (sweep := status.sweep) and status.is_alive:
+            self._bar.show(sweep.succeeded + sweep.failed, sweep.total, counts(sweep) + _time_left(sweep))
+        else:
+            self._bar.close()
         earlier = status.attempts if status.is_alive else status.attempts[:-1]
         past = [f"attempt {each.number} {outcome(each)}" for each in earlier if each.ended_at]
         said = set(past) if self._said is None else self._said
@@ -126,6 +169,11 @@ def print_lines(lines: Iterable["LogLine"], stream: TextIO, *, labelled: bool = 
 def show_failure(run: "Run") -> None:
     """The last words of the rank that failed, where one is named, and not its launcher's report of it."""
     status = run.last_status
+    if status.sweep and status.sweep.failures:
+        trial = status.sweep.failures[0].trials[0]
+        output.note(f"The end of a failed trial's log ('hpslurm logs {status.run} --trial {trial}' has it all):")
+        print_lines(run.logs(tail=_LINES_SHOWN_ON_FAILURE, trial=trial), sys.stderr)
+        return
     last = status.attempts[-1] if status.attempts else None
     lines = list(run.logs(tail=_LINES_SHOWN_ON_FAILURE, rank=last.failed_rank, attempt=last.number)) if last else []
     lines = lines or list(run.logs(tail=_LINES_SHOWN_ON_FAILURE))
@@ -141,5 +189,6 @@ def finish(status: "Status", as_json: bool, stream: TextIO) -> NoReturn:
     else:
         sys.stdout.flush()
         print(headline(status, stream), file=stream)
+        output.fields([("trials", status.sweep and counts(status.sweep))], stream)
     output.fields(_explanation(status), sys.stderr if as_json else stream)
     raise typer.Exit(0 if status.state == "succeeded" else 1)

@@ -14,6 +14,7 @@ from .common import (
     ClusterOption,
     JsonOption,
     RunArgument,
+    TrialOption,
     YesOption,
     confirm,
     detachable,
@@ -90,6 +91,7 @@ def logs(
     rank: Annotated[int | None, typer.Option(metavar="N", help="Only this rank's lines, without labels.")] = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node's lines.")] = None,
     attempt: Annotated[int | None, typer.Option(metavar="N", help="Only this attempt's lines.")] = None,
+    trial: TrialOption = None,
     cluster: ClusterOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each line as a JSON object.")] = False,
 ) -> None:
@@ -104,7 +106,8 @@ def logs(
         raise HpslurmError(
             f"Run {found.id} was deleted. Only its checkpoints are left, in {found.last_status.checkpoint_dir}."
         )
-    lines = found.logs(follow=follow, tail=tail, rank=rank, node=node, attempt=attempt, on_change=report.Progress())
+    progress = report.Progress() if trial is None else None
+    lines = found.logs(follow=follow, tail=tail, rank=rank, node=node, attempt=attempt, trial=trial, on_change=progress)
     with detachable(found.id):
         if as_json:
             import msgspec
@@ -114,9 +117,11 @@ def logs(
                 sys.stdout.buffer.flush()
         else:
             report.print_lines(lines, sys.stdout, labelled=rank is None, promptly=follow)
+    if follow and trial is not None:
+        raise typer.Exit(found.diagnose(trial=trial).verdict != "healthy")
     if follow:
         report.finish(found.last_status, False, sys.stderr)
-    if not found.last_status.attempts:
+    if not found.last_status.started_at:
         output.note(report.headline(found.last_status, sys.stderr))
 
 
@@ -198,6 +203,7 @@ def pull(
     paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH...]", help="Only these, inside the run.")] = None,
     to: Annotated[str | None, typer.Option("--to", metavar="FOLDER", help="Where to. Default: ./RUN")] = None,
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="The checkpoints too.")] = False,
+    trial: TrialOption = None,
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -206,6 +212,7 @@ def pull(
     \b
     hpslurm pull train --to results
     hpslurm pull train outputs/model.pt
+    hpslurm pull tune --trial 17
     """
     from ..spec.units import counted, size_in_words
 
@@ -213,12 +220,13 @@ def pull(
         paths = [run, *(paths or ())]
         run = None
     with closing(TransferBar("Pulling")) as bar:
-        pulled = open_cluster(cluster).run(run).pull(to, paths=paths or (), checkpoints=checkpoints, on_progress=bar)
+        found = open_cluster(cluster).run(run)
+        pulled = found.pull(to, paths=paths or (), checkpoints=checkpoints, trial=trial, on_progress=bar)
     if as_json:
         output.as_json(pulled)
     else:
         amount = f"{counted(pulled.files, 'file')} ({size_in_words(pulled.bytes)})"
-        print(f"Pulled {amount} into {os.path.join(pulled.folder, '')}")
+        print(f"Pulled {amount} into {os.path.join(pulled.folder, '' if trial is None else f'trial-{trial}/')}")
     for path in pulled.kept:
         output.note(f"A file that was written here was in the way, and is now {path}")
     if pulled.checkpoints_left:

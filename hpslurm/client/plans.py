@@ -26,6 +26,7 @@ from .snapshot import Snapshot
 from .values import OnProgress, Status
 
 if TYPE_CHECKING:
+    from ..agent.sweep.trials import Trials
     from .cluster import Cluster
 
 JobLike = Job | FilePath
@@ -48,6 +49,7 @@ class Rendered(NamedTuple):
     run_id: str
     script: str
     warnings: list[Finding]
+    trials: "Trials | None"
 
 
 def _as_job(job: JobLike) -> Job:
@@ -72,13 +74,23 @@ def _assumed_facts(job: Job) -> Facts:
     return Facts(root=root.rstrip("/")) if root else Facts()
 
 
+def _trials(job: Job) -> tuple["Trials | None", list[Finding]]:
+    if not job.sweep:
+        return None, []
+    from ..spec import sweeps
+
+    trials = sweeps.trials_of(job)
+    return trials, list(sweeps.warnings(job, trials))
+
+
 def _prepare(job: Job, facts: Facts, *, for_real: bool = False) -> Rendered:
-    plan, notes = make_plan(job, facts)
+    trials, remarks = _trials(job)
+    plan, notes = make_plan(job, facts, trials.total if trials else None)
     # The cluster's clock, so that ids sort by age whoever submits.
     digits = re.sub(r"\D", "", facts.time)
     ending = f"{digits[2:8]}-{digits[8:14]}-{os.urandom(2).hex()}" if for_real else "preview"
     run_id = f"{slug(job.name or '')}-{ending}"
-    return Rendered(plan, run_id, render_script(plan, run_id), rules.warnings(job) + notes)
+    return Rendered(plan, run_id, render_script(plan, run_id), rules.warnings(job) + remarks + notes, trials)
 
 
 def rendered(job: JobLike, cluster: "Cluster | None") -> Rendered:
@@ -105,7 +117,7 @@ def validate(job: JobLike, cluster: "Cluster | None" = None) -> list[Finding]:
                 findings += _rehearse(cluster.link, result, code)[1]
             request = result.plan.summary()
         else:
-            findings += rules.warnings(job)
+            findings += rules.warnings(job) + _trials(job)[1]
             request = "The job file is well formed; with an instance_type or a cluster, more can be checked"
     except JobError as error:
         return findings + error.findings
@@ -142,7 +154,8 @@ def submit(
         record=_record(result.plan, code),
         job=as_values(job),
         script=result.script,
-        secrets={name: os.environ[name] for name in job.secret_names()},
+        trials=result.trials and {"definition": result.trials.definition, "rows": result.trials.rows.decode()},
+        secrets=_secrets(job),
     )
     for finding in unless_refused(findings_in(answer, result.plan)):
         warn(finding)
@@ -156,6 +169,7 @@ def resume(
     update_code: bool,
     on_warning: Callable[[Finding], None] | None,
     on_progress: OnProgress | None,
+    retries: bool = False,
 ) -> Json:
     """The new status. With no change, the stored script is submitted as it is."""
     warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
@@ -166,6 +180,8 @@ def resume(
         if getattr(job, key) != getattr(before, key):
             fix = "Add --update-code." if key == "code" else "Submit a new run."
             problems.append(job.error(key, "cannot change when a run is resumed.", fix))
+    if _defining(job) != _defining(before):
+        problems.append(job.error("sweep", "its trials cannot change when it is resumed.", "Submit a new sweep."))
     if (before.workdir and not job.workdir and not update_code) or (update_code and job.workdir):
         problems.append(job.error("workdir", "a job ships code only if it has none.", "Use --update-code just then."))
     raise_errors(problems)
@@ -173,7 +189,7 @@ def resume(
     plan, change = None, None
     if overrides or update_code:
         facts = msgspec.convert(link.ask("probe"), Facts)
-        plan, notes = make_plan(job, facts)
+        plan, notes = make_plan(job, facts, status.sweep.total if status.sweep else None)
         notes += [*code_checks.errors(job, code), *code_checks.warnings(job, code)] if update_code else []
         for note in raise_errors(rules.warnings(job) + notes):
             warn(note)
@@ -187,13 +203,29 @@ def resume(
         draft=draft,
         change=change,
         ships=update_code,
-        secrets={name: os.environ[name] for name in job.secret_names()},
+        retries=retries,
+        secrets=_secrets(job),
     )
     if answer.get("refusal") or answer.get("mistake") or answer.get("warnings"):
         plan = plan or make_plan(job, msgspec.convert(link.ask("probe"), Facts))[0]
         for finding in unless_refused(findings_in(answer, plan)):
             warn(finding)
     return dict(answer["status"])
+
+
+def _defining(job: Job) -> object:
+    return job.sweep and (job.sweep.grid, job.sweep.trials, job.sweep.random, job.sweep.decimal_comma)
+
+
+def steer(link: Link, run: str, parallel: int | None, retries: bool) -> Json:
+    """New workers need the job's secrets."""
+    job = stored(link.ask("stored_job", run=run, may_live=True), ())
+    raise_errors(job.error("secrets", *each) for each in _missing_secrets(job))
+    return dict(link.ask("steer", run=run, parallel=parallel, retries=retries, secrets=_secrets(job)))
+
+
+def _secrets(job: Job) -> dict[str, str]:
+    return {name: os.environ[name] for name in job.secret_names()}
 
 
 def allocation(job: Job, facts: Facts) -> tuple[list[str], str]:
@@ -242,6 +274,7 @@ def _record(plan: Plan, code: Snapshot) -> Json:
             key: units.seconds(value) if key in ("hang_timeout", "warn_after", "grace") else value
             for key, value in msgspec.to_builtins(job.resume).items()
         },
+        "sweep": plan.workers and plan.workers.settings,
         "notify": msgspec.to_builtins(job.notify),
         **{key: plan.path(path) if path else None for key, path in paths.items()},
     }

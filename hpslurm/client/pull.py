@@ -22,9 +22,10 @@ def pull(
     to: str | os.PathLike[str],
     paths: list[str],
     checkpoints: bool,
+    trial: int | None,
     on_progress: OnProgress | None,
 ) -> Pulled:
-    listing = link.ask("list_results", run=run, paths=paths, checkpoints=checkpoints)
+    listing = link.ask("list_results", run=run, paths=paths, checkpoints=checkpoints, trial=trial)
     folder = Path(to).expanduser()
     try:
         if not folder.is_dir():

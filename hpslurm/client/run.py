@@ -5,14 +5,14 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, get_args
 
 import msgspec
 
 from ..agent.errors import HpslurmError, InputError
 from ..agent.wire import Json, Message
 from .link import Link, relay
-from .values import Deleted, Diagnosis, Executed, LogLine, OnProgress, Pulled, Status
+from .values import Deleted, Diagnosis, Executed, LogLine, OnProgress, Pulled, Status, Trial, TrialState
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
@@ -60,10 +60,14 @@ class Run:
         node: str | None = None,
         attempt: int | None = None,
         after_attempt: int = 0,
+        trial: int | None = None,
         on_change: Callable[[Status], None] | None = None,
     ) -> Iterator[LogLine]:
-        """The lines of all attempts, in order. With `follow`, until the run ends."""
-        for name, number in (("tail", tail), ("rank", rank), ("attempt", attempt)):
+        """The lines of all attempts, in order. With `follow`, until the run ends.
+
+        Of a sweep, they are its workers' accounts of the trials, or one `trial`'s own.
+        """
+        for name, number in (("tail", tail), ("rank", rank), ("attempt", attempt), ("trial", trial)):
             if number is not None and (not isinstance(number, int) or (name == "tail" and number < 0)):
                 raise InputError(f"{name} is {number!r}. Give a whole number, 0 or more.")
         logs: Json = {
@@ -73,6 +77,7 @@ class Run:
             "attempt": attempt,
             "after": after_attempt,
             "offsets": {},
+            "trial": trial,
         }
         blocks = self._watch(logs, None, on_change) if follow else self._read(logs)
         for header, lines in blocks:
@@ -171,6 +176,8 @@ class Run:
             status = self._seen(header["status"])
             if on_change:
                 on_change(status)
+            if status.sweep and status.sweep.workers:
+                return 1
             last = status.attempts[-1] if status.attempts else None
             if status.state == "running" and not status.reason and last and last.state == "running" and last.nodes:
                 return last.number
@@ -194,15 +201,51 @@ class Run:
 
         return self._seen(resume(self._link, self.status(), overrides, update_code, on_warning, on_progress))
 
-    def diagnose(self, *, attempt: int | None = None, ranks: int | None = None) -> Diagnosis:
-        """Of the newest attempt, or another. The log is read on the cluster."""
-        return msgspec.convert(self._link.ask("explain", run=self.id, attempt=attempt, ranks=ranks), Diagnosis)
+    def results(self, *, sort: str | None = None, top: int | None = None, states: Sequence[str] = ()) -> list[Trial]:
+        """A sweep's trials. `sort` names a metric or a parameter: lowest first, or, as "-name", highest."""
+        wanted = [states] if isinstance(states, str) else list(states)
+        if unknown := set(wanted) - set(get_args(TrialState)):
+            raise InputError(f"{unknown.pop()!r} is not a trial's state. They are {', '.join(get_args(TrialState))}.")
+        if top is not None and top < 1:
+            raise InputError(f"top is {top}. Give 1 or more.")
+        with closing(self._link.stream("sweep_results", run=self.id, sort=sort, top=top, states=wanted)) as messages:
+            return [trial for header, _ in messages for trial in msgspec.convert(header["rows"], list[Trial])]
+
+    def retry(
+        self,
+        overrides: "Overrides" = (),
+        *,
+        update_code: bool = False,
+        on_warning: "Callable[[Finding], None] | None" = None,
+        on_progress: OnProgress | None = None,
+    ) -> Status:
+        """Like `resume` for a sweep, and its failed trials run again too. With no change, also while it runs."""
+        from .plans import resume, steer
+
+        if not (status := self.status()).sweep:
+            raise InputError(f"Run {self.id} is not a sweep. To run it again: hpslurm resume {self.id}")
+        if status.is_alive and not overrides and not update_code:
+            return self._seen(steer(self._link, self.id, None, retries=True))
+        return self._seen(resume(self._link, status, overrides, update_code, on_warning, on_progress, retries=True))
+
+    def scale(self, parallel: int) -> Status:
+        """Let a living sweep run so many trials at a time. Workers that are no longer needed finish theirs first."""
+        from .plans import steer
+
+        return self._seen(steer(self._link, self.id, parallel, retries=False))
+
+    def diagnose(self, *, attempt: int | None = None, ranks: int | None = None, trial: int | None = None) -> Diagnosis:
+        """Of the newest attempt, or another; of a sweep's commonest failure, or a `trial`'s."""
+        found = self._link.ask("explain", run=self.id, attempt=attempt, ranks=ranks, trial=trial)
+        return msgspec.convert(found, Diagnosis)
 
     def report(self) -> "Report":
         """Where the run's time went."""
         from .timeline import report
 
-        return report(self.status())
+        if (status := self.status()).sweep:
+            raise InputError(f"Run {self.id} is a sweep. See 'hpslurm status' and 'hpslurm sweep results'.")
+        return report(status)
 
     def pull(
         self,
@@ -210,9 +253,13 @@ class Run:
         *,
         paths: Sequence[str] = (),
         checkpoints: bool = False,
+        trial: int | None = None,
         on_progress: OnProgress | None = None,
     ) -> Pulled:
-        """Copy outputs, logs and what the program wrote beside its code into `to` (default: ./RUN), or only `paths`."""
+        """Copy outputs, logs and what the program wrote beside its code into `to` (default: ./RUN), or only `paths`.
+
+        What is a `trial`'s goes into trial-N there.
+        """
         from .pull import pull
 
         return pull(
@@ -221,6 +268,7 @@ class Run:
             self.id if to is None else to,
             [paths] if isinstance(paths, str) else list(paths),
             checkpoints,
+            trial,
             on_progress,
         )
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 State = Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
+TrialState = Literal["pending", "running", "succeeded", "failed"]
 OnProgress = Callable[[int, int], None]  # bytes that have arrived, of how many
 
 
@@ -56,6 +57,41 @@ class Attempt(Struct, kw_only=True):
     ended_at: datetime | None = None
 
 
+class Failures(Struct):
+    """Trials that failed alike, with the numbers of the first few."""
+
+    count: int
+    trials: list[int]
+    exit_code: int | None
+    cause: Cause
+
+
+class SweepStatus(Struct, kw_only=True):
+    total: int
+    pending: int
+    running: int
+    succeeded: int
+    failed: int
+    parallel: int
+    workers: int
+    trials_per_second: float | None
+    seconds_left: float | None
+    failures: list[Failures]
+
+
+class Trial(Struct, kw_only=True):
+    trial: int
+    state: TrialState
+    params: dict[str, str]
+    metrics: dict[str, Any]
+    attempts: int
+    exit_code: int | None
+    seconds: float | None
+    cause: Cause | None
+    output_dir: str
+    checkpoint_dir: str
+
+
 class Status(Struct, kw_only=True):
     run: str
     name: str
@@ -79,6 +115,7 @@ class Status(Struct, kw_only=True):
     output_dir: str = ""
     checkpoint_dir: str = ""
     deleted: bool = False
+    sweep: SweepStatus | None = None
 
     @property
     def is_alive(self) -> bool:

@@ -52,7 +52,7 @@ def defaults(plan: Plan) -> list[Setting]:
     if plan.launcher in ("torchrun", "accelerate"):
         grace = f"{units.seconds(plan.job.resume.grace or '2m'):.0f}"
         settings.append(Setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", grace, "time to save after SIGTERM", bool))
-    if _hides_gpus(plan):
+    if _hides_gpus(plan) and not (plan.workers and plan.gpus):
         visible = ",".join(map(str, range(plan.gpus)))
         settings.append(Setting("CUDA_VISIBLE_DEVICES", visible, "Slurm does not limit the GPUs", _hides_gpus))
     return [setting for setting in settings if setting.name not in (*plan.job.env, *plan.job.secrets)]

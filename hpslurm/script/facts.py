@@ -45,3 +45,4 @@ class Facts(Struct, kw_only=True):
     schedules_memory: bool = False
     topology: str | None = "tree"
     max_switch_wait: int = 300
+    most_array_tasks: int = 1001

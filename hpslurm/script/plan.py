@@ -7,8 +7,10 @@ from ..spec import instances, options, rules, units, words
 from ..spec.findings import Finding, raise_errors
 from ..spec.job import Job, Launcher
 from ..spec.units import counted
+from . import workers
 from .facts import Facts
 from .placement import Placement, place
+from .workers import Workers, workers_of
 
 
 class Plan(NamedTuple):
@@ -22,6 +24,11 @@ class Plan(NamedTuple):
     exclusive: bool
     cpus: int | None  # for each node; None where only the running job can know
     memory_mib: int | None
+    workers: Workers | None = None  # of a sweep, in which the rest is one trial's
+
+    def resized(self, job: Job) -> "Plan":
+        """On the same kind of node."""
+        return _sized(job, self.facts, self.placement)._replace(launcher=self.launcher)
 
     @property
     def instance(self) -> instances.InstanceType | None:
@@ -50,12 +57,21 @@ class Plan(NamedTuple):
 
     @property
     def auto_resume(self) -> bool:
-        return self.facts.auto_resume and self.exclusive and self.job.resume.auto_resume is not False
+        return self.facts.auto_resume and self.exclusive and self.wants_auto_resume
+
+    @property
+    def wants_auto_resume(self) -> bool:
+        return self.job.resume.auto_resume is not False and not self.job.sweep
 
     def path(self, text: str) -> str:
         return rules.cluster_path(text, self.facts.user, self.facts.home)
 
     def summary(self, with_processes: bool = True) -> str:
+        if self.workers:
+            own, worker = self.workers.settings, self.workers.plan.summary(with_processes=False)
+            trials = f"{counted(own['total'], 'trial')}, {own['parallel']:,} at a time"
+            launcher = f" under {self.launcher}" * (self.launcher != "none")
+            return f"{trials}{launcher}, on {counted(own['workers'], 'worker')} of {worker}"
         job, kind = self.job, self.placement.kind
         nodes = counted(job.nodes, "node" if self.exclusive else "shared node")
         hardware = [kind.instance_type, self.gpus and counted(self.gpus, "GPU") + (" each" if job.nodes > 1 else "")]
@@ -72,14 +88,24 @@ class Plan(NamedTuple):
         return ", ".join(parts)
 
 
-def make_plan(job: Job, facts: Facts) -> tuple[Plan, list[Finding]]:
-    """Raises JobError if the cluster cannot run the job. The findings are warnings."""
-    placement = place(job, facts)
+def make_plan(job: Job, facts: Facts, trials: int | None = None) -> tuple[Plan, list[Finding]]:
+    """Raises JobError if the cluster cannot run the job. The findings are warnings. A sweep has so many `trials`."""
+    plan = _sized(job, facts, place(job, facts))
+    findings = raise_errors([*plan.placement.notes, *_hardware_findings(plan), *_cluster_findings(plan)])
+    if trials:
+        own = workers_of(plan, trials)
+        plan, findings = plan._replace(workers=own), raise_errors([*findings, *workers.findings(plan, own)])
+    return plan, findings
+
+
+def _sized(job: Job, facts: Facts, placement: Placement) -> Plan:
     kind = placement.kind
     gpus = job.gpus_per_node if job.gpus_per_node is not None else kind.gpus or 0
     neuron_cores = kind.known.neuron_cores if kind.known and job.gpus_per_node is None else 0
     processes = job.processes_per_node or gpus or neuron_cores or 1
     launcher = rules.launcher_of(job)
+    if job.sweep and job.nodes * processes == 1 and not (job.launcher or job.launcher_args):
+        launcher = "none"  # torchrun would add seconds to every trial
 
     # Only Slurm can share a node safely, and only what it counts.
     takes_part = gpus < kind.gres_gpus if gpus else not neuron_cores and 0 < (job.cpus_per_node or 0) < kind.cpus
@@ -94,8 +120,7 @@ def make_plan(job: Job, facts: Facts) -> tuple[Plan, list[Finding]]:
     if not (facts.schedules_memory or (job.memory and facts.nodes is None)):
         memory = None
 
-    plan = Plan(job, facts, placement, launcher, gpus, neuron_cores, processes, exclusive, cpus, memory)
-    return plan, raise_errors([*placement.notes, *_hardware_findings(plan), *_cluster_findings(plan)])
+    return Plan(job, facts, placement, launcher, gpus, neuron_cores, processes, exclusive, cpus, memory)
 
 
 def _hardware_findings(plan: Plan) -> Iterator[Finding]:
@@ -139,7 +164,7 @@ def _cluster_findings(plan: Plan) -> Iterator[Finding]:
     limit = units.minutes(job.time) if job.time else plan.placement.default_minutes
     if job.resume.grace and units.seconds(job.resume.grace) > limit * 30:
         yield job.warning("resume.grace", "is over half the time limit, and is cut to that at the limit.")
-    if facts.auto_resume and not plan.exclusive and job.resume.auto_resume is not False:
+    if facts.auto_resume and not plan.exclusive and plan.wants_auto_resume:
         problem = "HyperPod's auto-resume needs whole nodes, so it is left out."
         yield job.warning("exclusive", problem, "Set 'exclusive: true' to have it.")
     if job.topology and not facts.topology:

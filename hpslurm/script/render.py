@@ -62,6 +62,7 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
         "run_dir": run_dir,
         "directives": slurm_options.directives(plan, run_dir, run_id),
         "srun": quoting.wrapped(slurm_options.srun_lines(plan, run_dir, workdir), "    "),
+        "sweep": plan.workers and plan.workers.settings,
         "checks": node_checks(plan),
         "defaults": environment.defaults(plan),
         "exports": _exports(job.env),

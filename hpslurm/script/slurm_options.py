@@ -65,10 +65,11 @@ def directives(plan: Plan, run_dir: str, run_id: str) -> list[str]:
     values: dict[str, object] = {
         "job-name": slug(plan.job.name or "job"),
         "comment": f"hpslurm:{run_id}",
-        **_resources(plan),
+        **_resources(plan.workers.plan if plan.workers else plan),
+        "array": plan.workers and f"0-{plan.workers.settings['workers'] - 1}",
         "requeue": True,
         "chdir": run_dir,
-        "output": f"{run_dir}/slurm.log".replace("%", "%%"),
+        "output": run_dir.replace("%", "%%") + ("/logs/workers/%j.log" if plan.workers else "/slurm.log"),
         "open-mode": "append",
     }
     lines = [directive_word(option) for option in _as_options(values)]
@@ -86,6 +87,8 @@ def srun_lines(plan: Plan, run_dir: str, workdir: str) -> Lines:
     # srun does not inherit --cpus-per-task in every release.
     share = f"$((SLURM_CPUS_ON_NODE / {plan.tasks_per_node}))" if plan.tasks_per_node > 1 else '"$SLURM_CPUS_ON_NODE"'
     cpus = plan.cpus_per_task or share
+    if plan.workers:  # a worker's trials all lie on its CPUs
+        resume, cpus = ["--overlap"], share
     layout = [f"--nodes={job.nodes}", f"--ntasks-per-node={plan.tasks_per_node}", f"--cpus-per-task={cpus}"]
     return [
         ["srun", *resume, "--kill-on-bad-exit=1", "--wait=0", "--label", "--export=ALL"],

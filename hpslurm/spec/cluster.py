@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from .findings import place_of
+
 Role = Literal["controller", "login", "compute"]
 FIRST_UID, LAST_UID = 1001, 59_999  # ubuntu has 1000
 # The file's word for each deep health check, and the API's.
@@ -74,10 +76,7 @@ class ClusterFile(Struct, kw_only=True):
     places: dict[str, str] = {}
 
     def place(self, key: str) -> str:
-        """Where the key was written, else the nearest key around it."""
-        while key and key not in self.places:
-            key = key.rpartition(".")[0]
-        return self.places.get(key, "")
+        return place_of(key, self.places)
 
     def groups_of(self, role: Role) -> list[str]:
         return [name for name, group in self.groups.items() if group.role == role]

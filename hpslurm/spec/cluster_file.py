@@ -5,12 +5,11 @@ import re
 import string
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from ..agent.errors import InputError
-from . import document, instances, units
+from . import convert, document, instances, units
 from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User
 from .convert import Converter, fields_of
 from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
@@ -52,7 +51,7 @@ def load_cluster(path: str | os.PathLike[str]) -> ClusterFile:
     except BadValueError as bad:
         fix = "'hpslurm cluster init' writes a cluster file."
         raise JobError([Finding("yaml", "error", bad.problem, fix, tree.place)]) from None
-    cluster = msgspec.convert(_given(values) | {"places": converter.places | {"": str(path)}}, ClusterFile)
+    cluster = msgspec.convert(convert.given(values) | {"places": converter.places | {"": str(path)}}, ClusterFile)
     _tidy(cluster, file.parent)
     further = [
         Finding(key.partition(".")[0], "error", f"{key}: {problem}", fix, cluster.place(key))
@@ -75,12 +74,6 @@ def starter(name: str, region: str | None, instance_type: str, count: int) -> st
         instance_type=instances.full_name(instance_type),
         count=count,
     )
-
-
-def _given(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _given(each) for key, each in value.items() if each is not None}
-    return [_given(each) for each in value if each is not None] if isinstance(value, list) else value
 
 
 def _follows_from(key: str, unreadable: set[str]) -> bool:

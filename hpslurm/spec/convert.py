@@ -20,6 +20,7 @@ _OTHER_NAMES = {
     "nproc_per_node": "processes_per_node", "tasks_per_node": "processes_per_node", "node_count": "nodes",
     "ntasks_per_node": "processes_per_node", "dependency": "after", "instance_groups": "groups",
     "instance_count": "count", "type": "instance_type", "execution_role": "role", "cluster_name": "name",
+    "samples": "count", "max_retries": "retries", "concurrency": "parallel", "parameters": "params",
 }  # fmt: skip
 
 
@@ -157,3 +158,10 @@ def _whole_number(text: str, limits: Meta) -> int:
     if not digits or not limits.ge <= int(digits[1]) <= limits.le:
         raise BadValueError(f"{shown(text)} is not allowed.", f"Use a whole number from {limits.ge} to {limits.le}.")
     return int(digits[1])
+
+
+def given(value: Any) -> Any:
+    """Without the keys that were set to null."""
+    if isinstance(value, dict):
+        return {key: given(each) for key, each in value.items() if each is not None}
+    return [given(each) for each in value if each is not None] if isinstance(value, list) else value

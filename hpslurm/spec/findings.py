@@ -45,6 +45,13 @@ def raise_errors(findings: Iterable[Finding]) -> list[Finding]:
     return findings
 
 
+def place_of(key: str, places: dict[str, str]) -> str:
+    """Where the key was written, else the nearest key around it."""
+    while key and not places.get(key):
+        key = key.rpartition(".")[0]
+    return places.get(key, "")
+
+
 def in_reading_order(findings: Iterable[Finding]) -> list[Finding]:
     def position(finding: Finding) -> tuple[str, int]:
         file, _, line = finding.place.rpartition(":")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from .findings import Finding
+from .findings import Finding, place_of
 
 Launcher = Literal["torchrun", "accelerate", "srun", "none"]
 Words = str | list[str]
@@ -56,6 +56,35 @@ class Notify(Struct, kw_only=True, omit_defaults=True):
     events: list[str] = []
 
 
+class Distribution(Struct, kw_only=True, omit_defaults=True):
+    """One of these, as its lowest and highest value."""
+
+    uniform: list[str] = []
+    log_uniform: list[str] = []
+    int: list[str] = []
+
+
+class Random(Struct, kw_only=True, omit_defaults=True):
+    """`count` draws of each of `params`: from a range, or from a list."""
+
+    count: Annotated[int, Meta(ge=1, le=10**12 - 1)] = 0
+    seed: Annotated[int, Meta(ge=0, le=10**12 - 1)] = 0
+    params: dict[str, Distribution | list[str]] = {}
+
+
+class Sweep(Struct, kw_only=True, omit_defaults=True):
+    """The trials are the product of `trials`, `random` and `grid`; see docs/sweeps.md."""
+
+    grid: dict[str, list[str]] = {}
+    trials: str | list[dict[str, str]] = []
+    random: Random | None = None
+    decimal_comma: bool | None = None
+    parallel: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    retries: Annotated[int, Meta(ge=0, le=100)] = 0
+    timeout: str | None = None
+    max_failures: Annotated[int, Meta(ge=1, le=10**9)] | None = None
+
+
 class Job(Struct, kw_only=True, omit_defaults=True):
     """A job: the keys of a job file, which docs/job-file.md explains."""
 
@@ -97,6 +126,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     resume: Resume = field(default_factory=Resume)
     notify: Notify | None = None
     doctor: bool = False
+    sweep: Sweep | None = None
 
     sbatch: Words = []
     srun: Words = []
@@ -120,7 +150,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     def _finding(self, level: Literal["error", "warning"], key: str, problem: str, fix: str) -> Finding:
         """`key` may be a path such as `env.PATH` or `sbatch.0`."""
         top = key.partition(".")[0]
-        place = self.places.get(key) or self.places.get(top) or self.places.get("", "")
+        place = place_of(key, self.places)
         label = re.sub(r"(?<!^env)\.\d+$", "", key)
         return Finding(top, level, f"{label}: {problem}", fix, place)
 

@@ -10,10 +10,10 @@ import msgspec
 
 from ..agent.errors import InputError
 from . import document, rules
-from .convert import Converter, fields_of, key_name
+from .convert import Converter, fields_of, given, key_name
 from .document import Node, Pairs
 from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
-from .job import Container, Job, Notify, Python, Resume
+from .job import Container, Job, Notify, Python, Resume, Sweep
 from .text import read_text
 
 FilePath = str | os.PathLike[str]
@@ -74,7 +74,7 @@ def checked(job: Job) -> Job:
 
 
 def _nested(key: str, value: Node) -> Node:
-    for part in reversed(key.split(".", 1)):
+    for part in reversed(key.split(".", -1 if key_name(key).startswith("sweep.") else 1)):
         value = Node(Pairs([(Node(part, value.place), value)]), value.place)
     return value
 
@@ -95,6 +95,16 @@ def _setting(text: str) -> Node:
     ):
         return _nested(key, document.parse(value, place))
     return _nested(key, Node(value or "null", place, bare=True))
+
+
+def _laid_over(below: dict[str, Any], above: dict[str, Any], depth: int = 2) -> dict[str, Any]:
+    """Down to a sweep's single parameters."""
+    return below | {
+        key: _laid_over(below[key], value, depth - 1)
+        if depth and isinstance(value, dict) and isinstance(below.get(key), dict)
+        else value
+        for key, value in above.items()
+    }
 
 
 class _Layers:
@@ -121,6 +131,10 @@ class _Layers:
                 value = os.path.abspath(folder / os.path.expanduser(value))
             elif key in ("env", "container", "resume", "notify") and value:
                 value = (self.values.get(key) or {}) | value
+            elif key == "sweep" and value:
+                if isinstance(value.get("trials"), str):
+                    value["trials"] = os.path.abspath(folder / os.path.expanduser(value["trials"]))
+                value = _laid_over(self.values.get(key) or {}, value)
             elif key in _SINGLE_WORDS and value:
                 value = value.strip()
             self.values[key] = value
@@ -138,15 +152,13 @@ class _Layers:
         self.converter.unreadable.add("command")  # it may have been in that file
 
     def job(self) -> Job:
-        values = _given(self.values)
+        values = given(self.values)
         for key, struct in (("python", Python), ("container", Container), ("resume", Resume), ("notify", Notify)):
             if key in values:
-                values[key] = struct(**_given(values[key]))
+                values[key] = struct(**values[key])
+        if "sweep" in values:
+            values["sweep"] = msgspec.convert(values["sweep"], Sweep)
         job = Job(**values, places=self.converter.places)
         further = rules.errors(job, self.converter.unreadable)
         raise_errors(in_reading_order(self.converter.findings + further))
         return job
-
-
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}

@@ -15,10 +15,16 @@ _BASH_VARIABLES = re.compile(
     r"_|BASH(_.*|OPTS|PID)?|COMP_WORDBREAKS|DIRSTACK|E?UID|EPOCH(REALTIME|SECONDS)|FUNCNAME|GROUPS|HISTCMD|IFS|LINENO"
     r"|OPTIND|PIPESTATUS|PPID|(OLD)?PWD|S?RANDOM|SECONDS|SHELLOPTS|SHLVL|POSIXLY_CORRECT"
 )
-_OWN_VARIABLES = re.compile(r"(LOCAL_)?RANK|LOCAL_WORLD_SIZE|HPSLURM_(TAG|TASK|FIRST_PORT|WORDS?(_\d+)?)|hpslurm_.*")
+_OWN_VARIABLES = re.compile(
+    r"(LOCAL_)?RANK|LOCAL_WORLD_SIZE|HPSLURM_(TAG|TASK|STAGE|STEPS|TRIAL|WORKER|FIRST_PORT|WORDS?(_\d+)?)|hpslurm_.*"
+)
 _SECRET_NAME = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|API_KEY|ACCESS_KEY)")
 _NESTED_SRUN = re.compile(r"^[ \t]*(exec |time )?(\S*/)?srun\s(?!.*--(overlap|jobid|help|version))", re.MULTILINE)
 _LAUNCHERS = re.compile(r"(\S*/)?(torchrun|deepspeed|accelerate launch|python\S* -m torch\.distributed\.\w+|srun)( |$)")
+
+
+def is_reserved(name: str) -> bool:
+    return bool(name in NODE_VARIABLES or _OWN_VARIABLES.fullmatch(name) or _BASH_VARIABLES.fullmatch(name))
 
 
 def launcher_of(job: Job) -> Launcher:
@@ -46,7 +52,7 @@ def errors(job: Job, unreadable: set[str]) -> list[Finding]:
     found = [*_values(job), *_program(job), *_variables(job), *_missing(job, unreadable), *_notices(job, unreadable)]
     if not {"command", "env", "srun", "launcher_args", "launcher_prefix"} & {each.check for each in found}:
         found += [*_launcher(job), *_references(job)]
-    return found
+    return found + list(_sweep(job, unreadable))
 
 
 def warnings(job: Job) -> list[Finding]:
@@ -113,6 +119,7 @@ def _values(job: Job) -> Iterator[Finding]:
     tasks += [(f"env.{name}", words.parse, text) for name, text in job.env.items()]
     tasks += [(f"resume.{key}", _some_time, getattr(job.resume, key)) for key in ("hang_timeout", "warn_after")]
     tasks += [("resume.grace", units.seconds, job.resume.grace)]
+    tasks += [("sweep.timeout", _some_time, job.sweep and job.sweep.timeout)]
     if job.python:
         tasks += [("python.venv", _absolute_path, job.python.venv)]
         tasks += [("python.conda", lambda text: cluster_path(text, "user", "/home"), job.python.conda)]
@@ -218,7 +225,30 @@ def _notices(job: Job, unreadable: set[str]) -> Iterator[Finding]:
             yield job.error(f"notify.events.{index}", f"{shown(event)} is not an event.", f"Use {', '.join(EVENTS)}.")
 
 
+def _sweep(job: Job, unreadable: set[str]) -> Iterator[Finding]:
+    """What shows without its trials. `sweeps` has the rest."""
+    if not (sweep := job.sweep):
+        return
+    if not any(key.startswith("sweep.") for key in unreadable):
+        if not (sweep.grid or sweep.trials or sweep.random):
+            yield job.error("sweep", "has no trials.", "Add 'grid', 'trials' or 'random'.")
+        if sweep.random and not (sweep.random.count and sweep.random.params):
+            fix = "Write {count: 20, params: {lr: {log_uniform: [1e-5, 1e-2]}}}."
+            yield job.error("sweep.random", "needs 'count' and 'params'.", fix)
+        for name in (name for name, values in sweep.grid.items() if not values):
+            yield job.error(f"sweep.grid.{name}", "has no values, so there would be no trial.", "Give it some.")
+    if job.doctor:
+        yield job.error("doctor", "would check the node before every trial.", "Run 'hpslurm doctor' first instead.")
+    if "CUDA_VISIBLE_DEVICES" in job.env and job.gpus_per_node:
+        yield job.error("env.CUDA_VISIBLE_DEVICES", "would put all trials of a node on the same GPUs.", "Remove it.")
+    with suppress(BadValueError):
+        if {"--array", "-a"} & set(map(options.name_of, words.option_words(job.sbatch))):
+            yield job.error("sbatch", "a sweep is a job array already.", "Remove --array, and set sweep.parallel.")
+
+
 def _likely_slips(job: Job) -> Iterator[Finding]:
+    if job.sweep and "resume.max_restarts" in job.places and not job.sweep.retries:
+        yield job.warning("resume.max_restarts", "does not apply to a sweep.", "Set sweep.retries.")
     if job.time and re.fullmatch(r"\d+:\d+", job.time):
         meaning = units.time_in_words(units.minutes(job.time))
         yield job.warning(

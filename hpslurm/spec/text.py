@@ -23,15 +23,15 @@ def _encoding(data: bytes) -> str:
     return "utf-16-be" if data[0:1] == data[2:3] == b"\0" else "utf-8"
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = LIMIT_BYTES) -> str:
     """UTF-8 or UTF-16, with or without a byte-order mark; any line ending becomes a newline."""
     try:
         with path.open("rb") as file:
-            data = file.read(LIMIT_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
-    if len(data) > LIMIT_BYTES:
-        raise InputError(f"{path}: the file is larger than the limit of 1 MiB. Is it the right file?")
+    if len(data) > limit:
+        raise InputError(f"{path}: the file is larger than the limit of {limit >> 20} MiB. Is it the right file?")
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:

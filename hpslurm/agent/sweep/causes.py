@@ -1,0 +1,24 @@
+"""Why a trial failed. A journal keeps the kind and the evidence, and the words are added here."""
+
+from ..signatures import BY_KIND
+from ..wire import Json
+
+MOST_LOSSES = 5
+_OWN = {
+    "timeout": ("The trial ran longer than sweep.timeout", "Raise sweep.timeout."),
+    "time_limit": (
+        "The trial had all of a worker's time, and neither ended nor saved a checkpoint",
+        "Raise 'time', or save into $HPSLURM_CHECKPOINT_DIR and load from there.",
+    ),
+    "signal": ("The trial was stopped by a signal from outside", "Find out who sent it."),
+    "lost": (
+        f"The trial lost its worker {MOST_LOSSES} times",
+        "It may be what brings its node down, as by using all memory.",
+    ),
+}
+
+
+def in_full(cause: Json) -> Json:
+    known = BY_KIND.get(cause["kind"], BY_KIND["unknown"])
+    summary, fix = _OWN.get(cause["kind"]) or (known.summary, known.fix)
+    return cause | {"summary": summary, "fix": fix.replace("--rank N", "--trial N"), "retry": known.retry}

@@ -1,0 +1,96 @@
+"""Every path of a sweep. Those of trials are plain text, since a worker builds thousands a second."""
+
+import json
+import os
+import zlib
+from functools import cached_property
+from pathlib import Path
+
+from ..errors import InputError
+from ..store import RunDir, names_in, read_json, write_json
+from ..wire import Json
+from .trials import Trials
+
+BEFORE = -1  # the job's `before` is claimed and recorded like a trial, under this number
+_PER_FOLDER = 1000
+
+
+def _place(trial: int) -> str:
+    return "before" if trial == BEFORE else f"{trial // _PER_FOLDER:03}/{trial}"
+
+
+class SweepDir:
+    def __init__(self, run: RunDir) -> None:
+        self.run = run
+        self.settings: Json = run.record["sweep"]
+        self.total: int = self.settings["total"]
+        self.path = run.path / "sweep"
+        self.workers = self.path / "workers"
+        self.logs = run.path / "logs"
+        self.worker_logs = self.logs / "workers"
+        self.claims = run.path / "claims"
+        self._outputs = str(run.outputs)
+        self._fixed = run.record["checkpoint_dir"]
+        self._checkpoints = self._fixed or str(run.checkpoints)
+
+    @classmethod
+    def of(cls, run: RunDir) -> "SweepDir":
+        if not run.is_sweep:
+            raise InputError(f"Run {run.id} is not a sweep.")
+        return cls(run)
+
+    def lay_out(self, trials: Json) -> None:
+        for folder in (self.workers, self.worker_logs, self.claims):
+            folder.mkdir(parents=True)
+        write_json(self.path / "trials.json", trials["definition"])
+        (self.path / "rows.jsonl").write_text(trials["rows"], encoding="utf-8")
+        self.give_orders(round=1, retry_round=1, parallel=self.settings["parallel"], workers=self.settings["workers"])
+
+    @cached_property
+    def trials(self) -> Trials:
+        return Trials(read_json(self.path / "trials.json"), (self.path / "rows.jsonl").read_bytes())
+
+    def checked(self, trial: int) -> int:
+        if not 0 <= trial < self.total:
+            raise InputError(f"Run {self.run.id} has no trial {trial}. Its trials are 0 to {self.total - 1}.")
+        return trial
+
+    def orders(self) -> Json:
+        """Written on the head node. A round begins with each submit, resume or retry.
+
+        Trials that failed before `retry_round` are open again.
+        """
+        return read_json(self.path / "orders.json")
+
+    def give_orders(self, **orders: int) -> None:
+        write_json(self.path / "orders.json", orders)
+
+    def halt(self, round_number: int, why: str) -> None:
+        write_json(self.path / f"halted-{round_number}.json", {"why": why})
+
+    def why_halted(self, round_number: int) -> str | None:
+        name = f"halted-{round_number}.json"
+        return read_json(self.path / name)["why"] if name in names_in(self.path) else None
+
+    def claim(self, trial: int, attempt: int) -> str:
+        """A link whose text is its worker's name. One call makes it, or finds it taken."""
+        return f"{self.claims}/{_place(trial)}.{attempt}"
+
+    def log(self, trial: int, attempt: int) -> str:
+        return f"{self.logs}/{_place(trial)}.{attempt}.log"
+
+    def logs_of(self, trial: int) -> dict[int, Path]:
+        """By attempt. One that succeeded without a word has none."""
+        folder, start = os.path.split(self.log(trial, 0).removesuffix("0.log"))
+        names = [name for name in names_in(Path(folder)) if name.startswith(start) and name.endswith(".log")]
+        return dict(sorted((int(name.split(".")[1]), Path(folder, name)) for name in names))
+
+    def output_dir(self, trial: int) -> str:
+        return self._outputs if trial == BEFORE else f"{self._outputs}/{_place(trial)}"
+
+    def checkpoint_dir(self, trial: int) -> str:
+        if trial == BEFORE:
+            return str(self._checkpoints)
+        # A fixed place may serve another sweep, whose trial of the same number has other parameters.
+        mark = f"-{zlib.crc32(json.dumps(self.trials[trial], sort_keys=True).encode()):08x}" if self._fixed else ""
+        return f"{self._checkpoints}/{_place(trial)}{mark}"

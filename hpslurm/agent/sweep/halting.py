@@ -1,0 +1,46 @@
+"""When a sweep stops early, and telling of its end."""
+
+import contextlib
+
+from ..notify import Notifier
+from .claims import Claims
+from .folder import BEFORE
+from .ledger import FAILED, NEW, RUNNING, SUCCEEDED
+
+FIRST_TRIALS = 10
+
+
+def why_to_halt(claims: Claims, failed: int) -> str | None:
+    """A sweep that is halted starts no further trial. Those that are running go on to their end."""
+    ledger = claims.ledger
+    most = ledger.sweep.settings["max_failures"]
+    if failed == BEFORE:
+        return f"its 'before' failed: {ledger.latest[BEFORE]['cause']['evidence']}"
+    if not most and (ledger.successes or len(ledger.failures) > 1):
+        return None
+    claims.catch_up()
+    count = sum(ledger.failures.values())
+    if not ledger.count(NEW) and not claims.first:
+        return None
+    if most:
+        return f"sweep.max_failures ({most}) was reached" if count >= most else None
+    # Trials that fail at once say nothing of those that began with them and are still at work.
+    is_undecided = any(record.get("first") for record in ledger.records_in(RUNNING))
+    if count < FIRST_TRIALS or ledger.successes or len(ledger.failures) > 1 or is_undecided:
+        return None
+    return "its first trials all failed alike (sweep.max_failures overrides this)"
+
+
+def tell_if_ended(claims: Claims, notifier: Notifier, job_id: int, was_cancelled: bool) -> None:
+    """Of the workers that see the end, the first tells."""
+    ledger, sweep = claims.ledger, claims.ledger.sweep
+    halted = sweep.why_halted(ledger.round)
+    if ledger.unfinished and (claims.others() or not (halted or was_cancelled)):
+        return
+    good, bad = ledger.count(SUCCEEDED), ledger.count(FAILED)
+    state = "succeeded" if good == sweep.total else "cancelled" if was_cancelled and ledger.unfinished else "failed"
+    text = f"{state}: {good:,} of {sweep.total:,} trials succeeded, {bad:,} failed"
+    with contextlib.suppress(FileExistsError):
+        (sweep.path / f"told-{ledger.round}").mkdir()
+        told = {"state": state, "job_id": job_id, "number": ledger.round}
+        notifier.tell("ended", text + (f"; stopped, as {halted}" if halted else ""), told)

@@ -1,0 +1,63 @@
+"""From a trial's number to its parameters. The product is never spelt out, so a large one costs nothing."""
+
+import json
+import math
+from functools import cached_property
+
+from ..wire import Json
+
+Parameters = dict[str, str]
+
+
+class Trials:
+    """`definition` has `names` and `rows` (how many) of a list, `random` and `grid`. The grid's last name runs fastest.
+
+    `rows` has a line of JSON for each entry of the list.
+    """
+
+    def __init__(self, definition: Json, rows: bytes = b"") -> None:
+        self.definition, self.rows = definition, rows
+        self._grid: dict[str, list[str]] = definition["grid"]
+        self._random: Json = definition["random"] or {"count": 1, "params": {}}
+        self.names: list[str] = [*definition["names"], *self._random["params"], *self._grid]
+        self.total: int = (definition["rows"] or 1) * self._random["count"] * math.prod(map(len, self._grid.values()))
+
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        return self.rows.splitlines()
+
+    def __getitem__(self, number: int) -> Parameters:
+        found = {}
+        for name, values in reversed(self._grid.items()):
+            number, place = divmod(number, len(values))
+            found[name] = values[place]
+        row, sample = divmod(number, self._random["count"])
+        for name, distribution in self._random["params"].items():
+            found[name] = _draw(distribution, f"{self._random['seed']} {name} {sample}")
+        if self.definition["rows"]:
+            found.update(zip(self.definition["names"], json.loads(self._lines[row]), strict=True))
+        return {name: found[name] for name in self.names}
+
+
+def _draw(distribution: Json, seed: str) -> str:
+    """From a hash, so that every Python gives the same, and a further sample or name changes no other."""
+    import hashlib
+
+    share = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:6], "big") / (1 << 48)
+    ((kind, values),) = distribution.items()
+    if kind == "choice":
+        return str(values[int(share * len(values))])
+    low, high = values
+    if kind == "int":
+        return str(low + int(share * (high - low + 1)))
+    if kind == "log_uniform":
+        return f"{math.exp(math.log(low) + share * (math.log(high) - math.log(low))):.6g}"
+    return f"{low + share * (high - low):.6g}"
+
+
+def flattened(metrics: Json, prefix: str = "") -> Json:
+    """{"val": {"loss": 1}} has the metric val.loss."""
+    flat: Json = {}
+    for name, value in metrics.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat

@@ -1,0 +1,102 @@
+"""Commands for sweeps alone. submit, status, logs, wait, cancel, resume and pull serve them too."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ..agent.errors import InputError
+from . import output, report
+from .common import ClusterOption, JsonOption, RunArgument, SetOption, open_cluster
+from .jobs import FollowOption, UpdateCodeOption, WaitOption, see_off, shipping
+
+app = typer.Typer(
+    name="sweep", help="See a sweep's results, retry its failures, change its size.", no_args_is_help=True
+)
+
+SweepArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run id, or a prefix or name that fits one run.")]
+_WIDEST_CELL = 40
+
+
+def _for_the_eye(value: object) -> str | None:
+    if value is None:
+        return None
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    text = text if text.isprintable() else repr(text)
+    return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
+
+
+@app.command()
+def results(
+    run: RunArgument = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By a metric or a parameter, lowest first; -NAME for highest.")
+    ] = None,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the first N.")] = None,
+    states: Annotated[
+        list[str] | None, typer.Option("--state", metavar="STATE", help="pending, running, succeeded or failed.")
+    ] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each trial's parameters beside its metrics.
+
+    \b
+    hpslurm sweep results --sort loss --top 5
+    hpslurm sweep results tune --sort -accuracy --csv > results.csv
+    """
+    from ..client import sweep
+
+    if as_csv and as_json:
+        raise InputError("Give either --csv or --json.")
+    trials = open_cluster(cluster).run(run).results(sort=sort, top=top, states=states or ())
+    if as_json:
+        output.as_json(trials)
+    elif as_csv:
+        sweep.write_csv(trials, sys.stdout)
+    elif trials:
+        header, rows = sweep.as_table(trials)
+        output.table([str(_for_the_eye(name)) for name in header], ([*map(_for_the_eye, row)] for row in rows))
+    else:
+        output.note("No trial is in that state.")
+
+
+@app.command()
+def retry(
+    run: SweepArgument,
+    settings: SetOption = None,
+    update_code: UpdateCodeOption = False,
+    wait: WaitOption = False,
+    follow: FollowOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the failed trials again, and any that are unfinished.
+
+    \b
+    hpslurm sweep retry tune --update-code --wait
+    """
+    found = open_cluster(cluster).run(run, exact=True)
+    with shipping() as bar:
+        found.retry(settings or (), update_code=update_code, on_warning=output.warning, on_progress=bar)
+    see_off(found, "Retrying", 0, wait, follow, as_json)
+
+
+@app.command()
+def scale(
+    run: SweepArgument,
+    parallel: Annotated[int, typer.Argument(metavar="N", min=1, help="How many trials at a time.")],
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Change how many trials run at a time. No running trial is stopped.
+
+    \b
+    hpslurm sweep scale tune 64
+    """
+    status = open_cluster(cluster).run(run, exact=True, prefer_alive=True).scale(parallel)
+    if as_json:
+        output.as_json(status)
+    elif status.sweep:
+        print(f"{status.run} runs up to {status.sweep.parallel} trials at a time: {report.counts(status.sweep)}.")

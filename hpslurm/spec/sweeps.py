@@ -1,0 +1,131 @@
+"""From a job's `sweep` to its trials, with the mistakes that show on the way."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..agent.errors import InputError
+from ..agent.sweep.trials import Trials
+from ..agent.wire import Json
+from . import rules, trial_files, words
+from .findings import BadValueError, Finding, JobError, closest, raise_errors, shown
+from .job import Distribution, Job, Sweep
+from .trial_files import Table
+
+MOST_TRIALS = 1_000_000
+_OF_THE_SYSTEM = re.compile(r"PATH|HOME|USER|SHELL|TMPDIR|PYTHONPATH|CUDA_VISIBLE_DEVICES|(LD|SLURMD?|HPSLURM)_.*")
+
+
+def _used_variables(job: Job) -> list[str]:
+    given = [*words.command_words(job.command or []), *words.command_words(job.launcher_prefix)]
+    given += [*words.option_words(job.launcher_args), *map(words.parse, job.env.values())]
+    bash = " ".join(filter(None, (job.script, job.setup)))
+    bash += "".join(re.sub(r"\b", "$", sum_) for sum_ in re.findall(r"\(\((.*?)\)\)", bash))  # these need no $
+    return [*words.variables(*given), *re.findall(rf"\$\{{?({words.NAME.pattern})", bash)]
+
+
+def _listed(job: Job, sweep: Sweep) -> Table:
+    try:
+        if isinstance(sweep.trials, str):
+            return trial_files.read(Path(sweep.trials), _used_variables(job), sweep.decimal_comma)
+        rows = ((job.places.get(f"sweep.trials.{at}", f"trial {at}"), row) for at, row in enumerate(sweep.trials))
+        return trial_files.table_of(rows, job.places.get("sweep.trials", "")) if sweep.trials else Table([], [])
+    except JobError:
+        raise
+    except InputError as error:
+        raise JobError([Finding("sweep", "error", str(error))]) from None
+
+
+def _distribution(given: Distribution | list[str]) -> Json:
+    if isinstance(given, list):
+        if not given:
+            raise BadValueError("has nothing to choose from.", "Give it values.")
+        return {"choice": given}
+    kinds = {kind: texts for kind in ("uniform", "log_uniform", "int") if (texts := getattr(given, kind))}
+    try:
+        ((kind, texts),) = kinds.items()
+        low, high = map(int if kind == "int" else float, texts)
+    except ValueError:
+        fix = "Write a list, {uniform: [0, 1]}, {log_uniform: [1e-5, 1e-2]} or {int: [2, 8]}."
+        raise BadValueError("needs one range of two numbers.", fix) from None
+    if not (-1e18 < low <= high < 1e18) or (kind == "log_uniform" and low <= 0):
+        raise BadValueError(
+            f"{low:g} to {high:g} is no such range.", "Put the lower first; log_uniform starts above 0."
+        )
+    return {kind: [low, high]}
+
+
+def _name_errors(job: Job, names: list[tuple[str, str]]) -> Iterator[Finding]:
+    for at, (key, name) in enumerate(names):
+        if not words.NAME.fullmatch(name):
+            yield job.error(
+                key, f"{shown(name)} cannot be a variable.", "Use letters, digits and _, with no digit first."
+            )
+        elif rules.is_reserved(name) or _OF_THE_SYSTEM.fullmatch(name):
+            yield job.error(key, f"a parameter is a variable, and {name} is taken.", "Use another name.")
+        elif name in (*job.env, *job.secret_names(), *(other for _, other in names[:at])):
+            yield job.error(key, f"{name} is set twice in this job.", "Keep one.")
+
+
+def trials_of(job: Job) -> Trials:
+    """Raises JobError."""
+    assert job.sweep
+    sweep, errors, random = job.sweep, [], None
+    table = _listed(job, sweep)
+    names = [("sweep.trials", name) for name in table.names]
+    if sweep.random:
+        params: Json = {}
+        random = {"count": sweep.random.count, "seed": sweep.random.seed, "params": params}
+        for name, given in sweep.random.params.items():
+            names.append((f"sweep.random.params.{name}", name))
+            try:
+                params[name] = _distribution(given)
+            except BadValueError as bad:
+                errors.append(job.error(names[-1][0], bad.problem, bad.fix))
+    names += [(f"sweep.grid.{name}", name) for name in sweep.grid]
+    errors += _name_errors(job, names)
+    sizes = [len(table.rows) or 1, sweep.random.count if sweep.random else 1, *map(len, sweep.grid.values())]
+    if (total := math.prod(sizes)) > MOST_TRIALS:
+        count = f"{total:,}" if total < 10**30 else "over 10^30"
+        errors.append(
+            job.error("sweep", f"has {count} trials, and the limit is {MOST_TRIALS:,}.", "Split it, or use 'random'.")
+        )
+    rows = "".join([f"{json.dumps(row)}\n" for row in table.rows])
+    if "\\u0000" in rows and any("\0" in value for row in table.rows for value in row):
+        errors.append(
+            job.error("sweep.trials", "a value holds a NUL character, which no program can be given.", "Remove it.")
+        )
+    values = (value for row in (*table.rows, *sweep.grid.values()) for value in row if len(value) > 20_000)
+    if any(len(value.encode(errors="replace")) > words.LONGEST_WORD_BYTES for value in values):
+        errors.append(
+            job.error("sweep", f"a value is longer than {words.LONGEST_WORD_BYTES:,} bytes.", "Pass it in a file.")
+        )
+    raise_errors(errors)
+    return Trials({"names": table.names, "rows": len(table.rows), "random": random, "grid": sweep.grid}, rows.encode())
+
+
+def warnings(job: Job, trials: Trials) -> Iterator[Finding]:
+    assert job.sweep
+    used = _used_variables(job)
+    if unused := [name for name in trials.names if name not in used]:
+        strangers = [name for name in used if name not in (*trials.names, *job.env) and not rules.is_reserved(name)]
+        near = closest(unused[0], strangers)
+        fix = (
+            f"Is ${near} meant for it?"
+            if near
+            else f"Add ${{{unused[0]}}} to the command, unless the program reads it from its environment."
+        )
+        yield job.warning("sweep", f"the job never uses {', '.join(unused[:5])}.", fix)
+    for name, values in job.sweep.grid.items():
+        if len(set(values)) < len(values):
+            yield job.warning(f"sweep.grid.{name}", "repeats a value, so trials run twice.")
+        if len(values) == 1 and "," in values[0]:
+            yield job.warning(f"sweep.grid.{name}", f"{shown(values[0])} is one value.", "For several, write [a, b].")
+    lines = trials.rows.splitlines()
+    if repeats := len(lines) - len(set(lines)):
+        yield job.warning("sweep.trials", f"{repeats:,} of its trials repeat an earlier one, and run again.")
+    blanks = (json.loads(line) for line in lines if b'""' in line)
+    if empty := next((trials.names[row.index("")] for row in blanks if "" in row), None):
+        yield job.warning("sweep.trials", f"some trials have an empty {empty}, and get an empty argument.")
