@@ -87,7 +87,8 @@ def path_calls(folder: Path, variables: dict[str, str], count: int) -> int:
             status = json.loads(run(HPSLURM, "submit", job_file(folder, count, "echo"), "--wait", "--json"))
         finally:
             strace.terminate()
-    assert (calls := sum(status["run_dir"] in line for line in trace.read_text().splitlines())), "nothing was traced"
+    calls = sum(status["run_dir"] in line for line in trace.read_text().splitlines())
+    assert calls, "nothing was traced"
     return calls
 
 

@@ -43,7 +43,7 @@ def test_update_shows_the_difference_and_applies_it(aws):
     assert "Nothing was changed" in update(aws).stdout
     aws.keys["groups"]["gpu"] |= {"count": 3, "ebs_gib": 200}
     aws.keys["groups"]["small"] = {"instance_type": "ml.g5.12xlarge"}
-    aws.save(node_recovery="none", tags={"b": "2"}, storage={"fsx_lustre": {"size_gib": 2400}})
+    aws.save(node_recovery="none", tags={"b": "2"}, storage={"fsx_lustre": {"size_gib": 2400, "throughput": 500}})
     writes = aws.cloud.writes
     shown = aws.hpslurm("cluster", "update", status=2).stderr
     printed = aws.json("cluster update", "--dry-run")
@@ -51,7 +51,7 @@ def test_update_shows_the_difference_and_applies_it(aws):
     done = aws.json("cluster update", "--yes")
     assert done["changes"] == [
         "stack: change FSx for Lustre",
-        "storage.fsx_lustre: 2400 GiB",
+        "storage.fsx_lustre: 2400 GiB, throughput 500; it may not answer for some minutes",
         "node_recovery: automatic -> none",
         "groups.gpu.count: 2 -> 3",
         "groups.gpu.ebs_gib: none -> 200 (on new nodes only)",
@@ -105,6 +105,43 @@ def test_a_rollback_is_a_failure_though_the_cluster_ends_in_service(aws, is_unse
     assert len(cluster.nodes) == 4
 
 
+def test_a_cluster_that_is_not_whole_is_never_called_ready(aws):
+    cluster = aws.create()
+    cluster.nodes[-1]["InstanceStatus"]["Status"] = "Failure"
+    assert "lacks working nodes" in aws.hpslurm("cluster", "create", status=1).stderr
+    cluster.nodes.pop()
+    assert "hpslurm cluster nodes research --region us-west-2" in update(aws, status=1).stderr
+    cluster.status = "Failed"
+    aws.keys["groups"]["gpu"]["count"] = 3
+    for verb in ("update", "create"):
+        said = aws.hpslurm("cluster", verb, aws.save(), "--yes", status=1).stderr
+        assert "billed" in said and "hpslurm cluster delete research --region us-west-2" in said
+
+
+def test_update_keeps_what_a_cluster_file_cannot_say(aws):
+    aws.keys["groups"]["gpu"]["ebs_gib"] = 100
+    group = aws.create().groups["gpu"]
+    key = {"VolumeKmsKeyId": "arn:aws:kms:us-west-2:123456789012:key/k"}
+    group["InstanceStorageConfigs"][0]["EbsVolumeConfig"] |= key
+    group["InstanceStorageConfigs"].append({"EbsVolumeConfig": key | {"RootVolume": True}})
+    group["MinCount"] = 2
+    aws.keys["groups"]["gpu"]["count"] = 3
+    assert aws.json("cluster update", aws.save(), "--yes")["changes"] == ["groups.gpu.count: 2 -> 3"]
+    sent = aws.sent("UpdateCluster")[0]["InstanceGroups"][1]
+    volumes = [each["EbsVolumeConfig"] for each in sent["InstanceStorageConfigs"][:2]]
+    assert (volumes, sent["MinInstanceCount"]) == ([key | {"RootVolume": True}, key | {"VolumeSizeInGB": 100}], 2)
+
+
+def test_the_role_still_reads_the_old_bucket_after_a_rollback(aws):
+    aws.create(role=None)
+    aws.hyperpod.failure = SCRIPTS_FAILED, []
+    update(aws, bucket=aws.bucket("sagemaker-new"), status=1)
+    role = json.dumps(aws.cloud.stacks.all[0].template["Resources"]["Role"])
+    assert ":sagemaker-research/" in role and ":sagemaker-new/" in role
+    update(aws)
+    assert "Nothing was changed" in update(aws).stdout
+
+
 def test_a_software_update(aws):
     cluster = aws.create()
     assert "wipes root volumes" in aws.hpslurm("cluster", "update", "--software", "--force", status=2).stderr
@@ -122,10 +159,14 @@ def test_what_would_kill_a_job_names_it_and_refuses(aws, lab):
     job, (busy, idle) = start_job(lab, NODES[0]), cluster.ids("gpu")
     aws.keys["groups"]["gpu"]["count"] = 1
     smaller = aws.save("smaller.yaml")
+    aws.keys["groups"]["gpu"] |= {"count": 2, "partition": "other"}
+    moved = aws.save("moved.yaml")
+    del aws.keys["groups"]["gpu"]["partition"]
     for words in (
         ["replace", "ip-127-0-0-11"],
         ["reboot", "cluster.yaml", idle, busy],
         ["update", smaller],
+        ["update", moved],
         ["update", "--software"],
         ["delete", "cluster.yaml"],
     ):

@@ -51,6 +51,24 @@ def two_threads_without_hyperthreading(aws):
     gpu(aws, instance_type="ml.c8a.16xlarge", threads_per_core=2)
 
 
+@case("other-scripts", "New nodes would run hpslurm's instead")
+def a_cluster_from_the_console(aws):
+    for group in aws.create().groups.values():
+        group["LifeCycleConfig"] = {"SourceS3Uri": "s3://sagemaker-research/theirs/", "OnCreate": "on_create.sh"}
+
+
+@case("new-storage", "Only new nodes will mount /fsx", "warning")
+def a_file_system_for_a_running_cluster(aws):
+    storage = aws.keys["storage"]
+    aws.create(storage=None)
+    aws.keys["storage"] = storage
+
+
+@case("users", "ssm-user usually has uid 1001", "warning")
+def the_uid_of_ssm(aws):
+    aws.keys["users"] = [{"name": "ana", "uid": 1001}]
+
+
 @case("groups", "0 groups are controllers")
 def no_controller(aws):
     del aws.keys["groups"]["head"]["role"]

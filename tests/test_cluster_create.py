@@ -42,6 +42,10 @@ def test_an_empty_account_gets_a_cluster_and_keeps_its_data_until_told(empty):
     assert {each["level"] for each in aws.json("cluster check", named)} == {"ok"}
     assert folder.split("/", 3)[3].startswith("hpslurm/research/")
 
+    assert "would delete" in aws.hpslurm("cluster", "delete", named, "--with-data", "-y", "--force", status=2).stderr
+    aws.cloud.denied.add("cloudformation:*")
+    assert "AWS denies" in aws.json("cluster delete", "cluster.yaml", "--with-data", "-y", status=3)["message"]
+    aws.cloud.denied.clear()
     removed = aws.json("cluster delete", "cluster.yaml", "--yes", "--force")
     assert {f"file system {lustre}", f"bucket {folder.split('/')[2]}"} < set(removed["still_billed"])
     assert (aws.hyperpod.clusters, live_nats(aws), aws.ec2.describe_addresses()["Addresses"]) == ({}, [], [])
@@ -192,7 +196,9 @@ def test_a_stack_that_fails_says_why_and_is_made_anew(empty):
 
 def test_a_refusal_by_hyperpod_is_a_failure_and_not_a_matter_of_reach(aws):
     aws.keys["groups"]["gpu"]["count"] = 65
-    said = aws.hpslurm("cluster", "create", aws.save(), "--yes", "--skip-check=quota", status=1).stderr
+    said = aws.hpslurm("cluster", "create", aws.save(storage=MADE), "--yes", "--skip-check=quota", status=1).stderr
+    assert "is billed for FSx for Lustre. To remove it all: hpslurm cluster delete research --with-data" in said
+    assert "[quota]" in aws.json("cluster create", "--yes", status=1)["message"]
     assert "ResourceLimitExceeded" in said and "hpslurm cluster quota" in said
     aws.env["AWS_ENDPOINT_URL_SAGEMAKER"] = "http://127.0.0.1:0"
     aws.env["AWS_MAX_ATTEMPTS"] = "1"
@@ -238,6 +244,27 @@ def test_someones_own_scripts_get_matching_parameters_and_no_slurm_config(aws):
     assert "does not convert" in aws.hpslurm("cluster", "update", aws.save(lifecycle=None), "--yes", status=1).stderr
 
 
+def test_own_parameters_stay_where_the_file_is_silent_and_a_change_shows_in_the_plan(aws):
+    theirs = {"fsx_dns_name": "fs-1.example", "fsx_mountname": "abc"}
+    theirs["worker_groups"] = [{"instance_group_name": "gpu", "partition_name": "dev"}]
+    aws.write("own/on_create.sh", "true")
+    aws.write("own/provisioning_parameters.json", json.dumps(theirs))
+    aws.create(lifecycle={"directory": "own"}, storage=None)
+    assert theirs.items() <= json.loads(aws.scripts()["provisioning_parameters.json"]).items()
+    aws.keys["groups"]["gpu"]["partition"] = "train"
+    changes = aws.json("cluster update", aws.save(users=[{"name": "bo", "uid": 2002}]), "-y", "--force")["changes"]
+    assert changes[1] == "groups.gpu.partition: dev -> train"
+    assert changes[2].startswith("users: bo, on new nodes only")
+
+
+def test_a_deletion_that_ends_while_it_is_watched_is_a_success(empty):
+    aws = empty
+    aws.create()
+    aws.json("cluster delete", "cluster.yaml", "--yes", "--force")
+    aws.cloud.client("cloudformation").delete_stack(StackName="hpslurm-research")
+    assert aws.json("cluster delete", "cluster.yaml", "--yes", "--with-data")["still_billed"] == []
+
+
 def test_delete_leaves_what_is_not_its_own(aws):
     aws.create()
     removed = aws.json("cluster delete", "cluster.yaml", "--yes", "--force", "--with-data")
@@ -252,7 +279,7 @@ def test_delete_leaves_what_is_not_its_own(aws):
     first = ("cluster delete", "research", "--region=us-west-2", "--yes", "--force")
     assert "as tenant uses the stack" in aws.json(*first)["still_billed"][-1]
     assert len(live_nats(aws)) == 2
-    aws.json("cluster delete", "cluster.yaml", "--yes", "--force")
+    assert "NAT gateway nat-" in aws.json("cluster delete", "cluster.yaml", "--yes", "--force")["still_billed"][-1]
     aws.cloud.stacks.failing["Subnet"] = "It has dependencies"
     assert "Subnet: It has dependencies" in aws.hpslurm("cluster", "delete", *first[1:], status=1).stderr
     aws.cloud.stacks.failing.clear()

@@ -175,8 +175,20 @@ def test_a_user_who_clashes_is_added_nowhere(running):
         (["bo; reboot"], 2, "is not a valid user name"),
         (["bo", "--ssh-key", "ana"], 2, "is a private key"),
         (["bo", "--uid", 1001], 1, "uid 1001 is ssm-user's"),
-        (["docker"], 1, "is the name of a system group"),
+        (["docker"], 2, "is a user or a group of the system"),
+        (["research"], 2, "research is the cluster"),
     ]:
         assert said in aws.hpslurm("cluster", "add-user", *words, status=status).stderr
     assert not aws.sent("UpdateCluster")
     assert all(sum("useradd" in call for call in machine.calls) == 1 for machine in aws.machines.values())
+
+
+def test_a_home_from_an_earlier_cluster_keeps_its_uid(running):
+    aws = running
+    head = next(iter(aws.machines.values()))
+    head.shell("mkdir -p /fsx/old/.ssh && chown -R 2002:2002 /fsx/old")
+    said = aws.hpslurm("cluster", "add-user", "bo", "--uid=2002", status=1).stderr
+    assert "uid 2002 owns the home /fsx/old" in said
+    assert [aws.json("cluster add-user", name)["uid"] for name in ("bo", "old")] == [2003, 2002]
+    plan = aws.hpslurm("cluster", "delete", "cluster.yaml", "--force", status=2).stderr
+    assert "needs the same uids for old (2002), bo (2003)" in plan

@@ -112,6 +112,9 @@ class Account:
             f" --profile {self.given_profile}" if self.given_profile else ""
         )
 
+    def own_command(self, words: str) -> str:
+        return self.command(words, "hpslurm")
+
     @property
     def whose(self) -> str:
         from_variables = os.environ.get("AWS_ACCESS_KEY_ID") and not self.given_profile

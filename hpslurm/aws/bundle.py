@@ -19,10 +19,9 @@ from .live import LEGACY_FILE, SETTINGS_FILE
 
 Files = dict[str, bytes]
 
-ENTRY = "provision.sh"
+ENTRY, USERS_FILE = "provision.sh", "shared_users.txt"
 MOST_FILES, MOST_BYTES = 1000, 100 << 20
 _LEFT_OUT = (".git", "__pycache__", ".DS_Store")
-_LEGACY_KEYS = ("login_group", "fsx_dns_name", "fsx_mountname", "fsx_openzfs_dns_name")
 
 
 class Mount(NamedTuple):
@@ -72,6 +71,7 @@ def local_files(cluster: ClusterFile) -> Files:
         raise InputError(
             f"{scripts.directory} has no {scripts.entry}. Set lifecycle.entry to one of its scripts: {found}."
         )
+    given_parameters(cluster, files)  # a broken one shows among the checks
     return files
 
 
@@ -104,19 +104,33 @@ def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[U
     return local | {SETTINGS_FILE: as_json(settings)}
 
 
-def _legacy_files(cluster: ClusterFile, local: Files, mounts: list[Mount]) -> Files:
-    """HyperPod writes slurm.conf from the first, so its groups must be the request's. Other keys are the set's own."""
+def given_parameters(cluster: ClusterFile, local: Files) -> Json:
+    """Those that someone's own set brings."""
     try:
-        theirs = dict(json.loads(local.get(LEGACY_FILE, "{}")))
+        return dict(json.loads(local.get(LEGACY_FILE, "{}")))
     except (ValueError, TypeError) as error:
         raise InputError(
             f"{cluster.lifecycle.directory}/{LEGACY_FILE} is not a JSON object ({error}). Remove it."
         ) from None
-    parameters = {key: value for key, value in theirs.items() if key not in _LEGACY_KEYS}
+
+
+def partition_of(cluster: ClusterFile, local: Files, group: str) -> str:
+    workers = given_parameters(cluster, local).get("worker_groups")
+    theirs = (
+        each.get("partition_name")
+        for each in (workers if isinstance(workers, list) else ())
+        if isinstance(each, dict) and each.get("instance_group_name") == group
+    )
+    return cluster.groups[group].partition or str(next(theirs, None) or group)
+
+
+def _legacy_files(cluster: ClusterFile, local: Files, mounts: list[Mount]) -> Files:
+    """HyperPod writes slurm.conf from the first, so its groups must be the request's. Other keys are the set's own."""
+    parameters = {key: value for key, value in given_parameters(cluster, local).items() if key != "login_group"}
     parameters |= {"version": "1.0.0", "workload_manager": "slurm"}
     parameters |= {f"{group.role}_group": name for name, group in cluster.groups.items() if group.role != "compute"}
     parameters["worker_groups"] = [
-        {"instance_group_name": name, "partition_name": cluster.partition_of(name)}
+        {"instance_group_name": name, "partition_name": partition_of(cluster, local, name)}
         for name in cluster.groups_of("compute")
     ]
     for each in mounts:
@@ -129,12 +143,10 @@ def _legacy_files(cluster: ClusterFile, local: Files, mounts: list[Mount]) -> Fi
     files = {LEGACY_FILE: as_json(parameters)}
     if cluster.users:  # as AWS's samples read them
         names = [user.name for user in cluster.users]
-        lines = [
-            line for line in local.get("shared_users.txt", b"").decode("utf-8-sig", "replace").splitlines() if line
-        ]
+        lines = [line for line in local.get(USERS_FILE, b"").decode("utf-8-sig", "replace").splitlines() if line]
         lines = [line for line in lines if line.partition(",")[0] not in names]
         lines += [f"{user.name},{user.uid},/fsx/{user.name}" for user in cluster.users]
-        files["shared_users.txt"] = "\n".join([*lines, ""]).encode()
+        files[USERS_FILE] = "\n".join([*lines, ""]).encode()
     return files
 
 

@@ -38,7 +38,7 @@ _CAUSES = {
 
 class Failure(msgspec.Struct):
     name: str
-    status: str
+    status: str | None  # None where the failure is not HyperPod's
     message: str
     stream: str | None
     lines: list[str]

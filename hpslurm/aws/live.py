@@ -61,6 +61,10 @@ class LiveCluster:
             raise InputError(f"{name} runs EKS, and hpslurm is for Slurm. Use AWS's 'hyp' with it.")
         return live
 
+    def command(self, verb: str, rest: str = "") -> str:
+        """For the user to run on this cluster."""
+        return self.account.own_command(f"cluster {verb} {self.name} {rest}".strip())
+
     def nodes(self, group: str | None = None) -> list[Json]:
         # The filter takes any group whose name holds this one's.
         request = {"ClusterName": self.name, "MaxResults": 100} | (

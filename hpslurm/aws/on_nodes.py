@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shlex
 import tarfile
 from typing import NamedTuple
 
@@ -77,6 +78,15 @@ def controller_log(live: LiveCluster, node: HeadNode, count: int) -> list[str]:
     if last != "ends":
         raise HpslurmError(f"The log cannot be read on {node}: {last}")
     return log
+
+
+def folder_owners(live: LiveCluster, node: HeadNode, mounts: list[str]) -> list[tuple[str, int]]:
+    """The name and uid of each folder at the top of the file systems, which may be older than the cluster."""
+    if not mounts:
+        return []
+    script = f"find {shlex.join(mounts)} -mindepth 1 -maxdepth 1 -type d -printf 'owner %U %f\\n'"
+    rows = (line.split(" ", 2) for line in ssm.run_script(live.account, node, script))
+    return [(row[2], int(row[1])) for row in rows if row[0] == "owner" and len(row) == 3 and row[1].isdecimal()]
 
 
 def add_users(live: LiveCluster, node: HeadNode, settings: Json, users: list[Json]) -> None:

@@ -44,16 +44,28 @@ def _network(survey: Survey, group: str | None = None) -> Json:
     }
 
 
+def _volume(group: Json, *, is_root: bool) -> Json:
+    volumes = (each.get("EbsVolumeConfig") for each in group.get("InstanceStorageConfigs", ()))
+    return next((each for each in volumes if each and bool(each.get("RootVolume")) == is_root), {})
+
+
+def _least_count(group: Json, count: int) -> Json:
+    return {"MinInstanceCount": min(group["MinCount"], count)} if group.get("MinCount") else {}
+
+
 def _group(survey: Survey, name: str) -> Json:
     cluster, group, scripts = survey.cluster, survey.cluster.groups[name], survey.cluster.lifecycle
     present = survey.live.groups.get(name, {}) if survey.live else {}
     when = "OnCreate" if scripts.directory or scripts.mode == "full" else "OnInitComplete"
-    storage: list[Json] = [{"EbsVolumeConfig": {"VolumeSizeInGB": group.ebs_gib}}] if group.ebs_gib else []
+    # A cluster file has no word for a volume's key, or for the root volume.
+    root, second = _volume(present, is_root=True), _volume(present, is_root=False)
+    volumes = [root, second | {"VolumeSizeInGB": group.ebs_gib} if group.ebs_gib else {}]
+    storage: list[Json] = [{"EbsVolumeConfig": each} for each in volumes if each]
     slurm: Json = {}
     # Someone's own scripts take all this from provisioning_parameters.json, and HyperPod refuses to have both.
     if not scripts.directory:
         slurm = {"NodeType": group.role.capitalize()}
-        slurm |= {"PartitionNames": [cluster.partition_of(name)]} if group.role == "compute" else {}
+        slurm |= {"PartitionNames": [survey.partition_of(name)]} if group.role == "compute" else {}
         for mount in survey.mounts:
             place: Json = {"DnsName": mount.dns_name, "MountPath": mount.path}
             is_lustre = mount.kind == "fsx_lustre"
@@ -64,13 +76,17 @@ def _group(survey: Survey, name: str) -> Json:
             )
     checks = DEEP_HEALTH_CHECKS if group.deep_health_checks is True else group.deep_health_checks or ()
     usual_threads = present.get("ThreadsPerCore") or instances.most_threads_per_core(group.instance_type)
-    optional = {
-        "SlurmConfig": slurm,
-        "InstanceStorageConfigs": storage,
-        "OnStartDeepHealthChecks": [api for word, api in DEEP_HEALTH_CHECKS.items() if word in checks],
-        "TrainingPlanArn": group.training_plan,
-        "OverrideVpcConfig": group.subnet not in (None, cluster.network.subnet) and _network(survey, name),
-    } | {key: present.get(key) for key in _CARRIED_OVER}
+    optional = (
+        {
+            "SlurmConfig": slurm,
+            "InstanceStorageConfigs": storage,
+            "OnStartDeepHealthChecks": [api for word, api in DEEP_HEALTH_CHECKS.items() if word in checks],
+            "TrainingPlanArn": group.training_plan,
+            "OverrideVpcConfig": group.subnet not in (None, cluster.network.subnet) and _network(survey, name),
+        }
+        | {key: present.get(key) for key in _CARRIED_OVER}
+        | _least_count(present, group.count)
+    )
     return {
         "InstanceGroupName": name,
         "InstanceType": group.instance_type,
@@ -117,7 +133,10 @@ def to_update(live: LiveCluster, groups: list[Json], node_recovery: str | None =
 
 def as_it_is(group: Json) -> Json:
     """A described group in the form of a request."""
-    return {key: group[key] for key in _RESENT if group.get(key)} | {"InstanceCount": group["TargetCount"]}
+    count = group["TargetCount"]
+    return (
+        {key: group[key] for key in _RESENT if group.get(key)} | {"InstanceCount": count} | _least_count(group, count)
+    )
 
 
 def _network_in_words(config: Json | None) -> str | None:
@@ -144,7 +163,7 @@ def _facts(group: Json) -> Json:
         "role": slurm.get("NodeType", "").lower() or None,
         "partition": ", ".join(slurm.get("PartitionNames", ())) or None,
         "threads_per_core": group.get("ThreadsPerCore"),
-        "ebs_gib": storage.get("EbsVolumeConfig", {}).get("VolumeSizeInGB"),
+        "ebs_gib": _volume(group, is_root=False).get("VolumeSizeInGB"),
         "fsx_lustre": mounted("FsxLustreConfig", "/fsx"),
         "fsx_openzfs": mounted("FsxOpenZfsConfig", "/home"),
         "deep_health_checks": ", ".join(sorted(group.get("OnStartDeepHealthChecks", ()))) or None,

@@ -219,6 +219,10 @@ class Survey:
         except InputError as error:
             raise MissingError(str(error)) from None
 
+    def partition_of(self, group: str) -> str:
+        own_set = self.local_files if self.cluster.lifecycle.directory else {}
+        return bundle.partition_of(self.cluster, own_set, group)
+
     @cached_property
     def scripts(self) -> bundle.Files:
         return bundle.build(self.cluster, self.local_files, self.mounts, self.users)

@@ -11,6 +11,7 @@ from .survey import FILE_SYSTEMS, Survey
 Resources = dict[str, Json]
 
 DATA = ("Bucket", *FILE_SYSTEMS.values())
+BILLED = ("Nat", *FILE_SYSTEMS.values())
 # Where a kept file system lives. None of it costs anything.
 _UNDER_FILE_SYSTEMS = ("Vpc", "Subnet", "SecurityGroup", "SelfIn", "SelfOut")
 _KEPT = {"DeletionPolicy": "RetainExceptOnCreate", "UpdateReplacePolicy": "Retain"}
@@ -85,6 +86,10 @@ def _security_group(vpc: Json | str) -> Resources:
 def _role(survey: Survey) -> Json:
     trust = {"Effect": "Allow", "Principal": {"Service": "sagemaker.amazonaws.com"}, "Action": "sts:AssumeRole"}
     statements = role_statements(survey.account, survey.cluster.name, survey.bucket)
+    if made := survey.stack_resources.get("Role"):
+        # An earlier bucket stays readable: after a rollback, new nodes look there again.
+        before = made["Properties"]["Policies"][0]["PolicyDocument"]["Statement"]
+        statements += [each for each in before if each not in statements and each["Action"][0].startswith("s3:")]
     return _resource(
         "IAM::Role",
         AssumeRolePolicyDocument={"Version": "2012-10-17", "Statement": [trust]},

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..agent.errors import InputError
+from ..agent.errors import HpslurmError, InputError
 from . import admin_nodes, output
 from .admin_common import DEFAULT_FILE, ClusterArgument, ForceOption, open_admin
 from .common import AWS_FLAGS, INTERRUPTED, ClusterOption, JsonOption, YesOption
@@ -87,17 +87,18 @@ def _show_rehearsal(rehearsal: "Rehearsal", template: bool) -> None:
 
 
 @contextlib.contextmanager
-def _at_aws(as_json: bool) -> Iterator[None]:
-    from ..aws.failures import ClusterFailedError
+def _at_aws(name: str, as_json: bool) -> Iterator[None]:
+    from ..aws.failures import ClusterFailedError, Failure
 
     try:
         yield
     except KeyboardInterrupt:
         output.note("\nInterrupted. What AWS has begun goes on, and is billed. Run the same command again to carry on.")
         raise typer.Exit(INTERRUPTED) from None
-    except ClusterFailedError as error:
-        if as_json:
-            output.as_json(error.failure)
+    except HpslurmError as error:
+        if as_json and not isinstance(error, InputError):
+            plain = Failure(name, None, str(error), None, [], None)
+            output.as_json(error.failure if isinstance(error, ClusterFailedError) else plain)
         raise
 
 
@@ -119,7 +120,7 @@ def create(
     admin = open_admin(file, yes=yes)
     if dry_run or show_stack:
         _show_rehearsal(admin.rehearse_create(skip_checks=skip or ()), show_stack)
-    with _at_aws(as_json):
+    with _at_aws(admin.name, as_json):
         made = admin.create(skip_checks=skip or ())
     if as_json:
         output.as_json(made)
@@ -153,7 +154,7 @@ def update(
         raise InputError("--software has no dry run. Without --yes it says what it would do, and asks.")
     if dry_run or show_stack:
         _show_rehearsal(admin.rehearse_update(skip_checks=skip or ()), show_stack)
-    with _at_aws(as_json):
+    with _at_aws(admin.name, as_json):
         done = admin.update_software(force=force) if software else admin.update(skip_checks=skip or (), force=force)
     if as_json:
         output.as_json(done)
@@ -183,7 +184,7 @@ def delete(
     if not (which or cluster):
         raise InputError("Name the cluster to delete, or its file. See 'hpslurm cluster list'.")
     admin = open_admin(which or cluster, yes=yes)
-    with _at_aws(as_json):
+    with _at_aws(admin.name, as_json):
         removed = admin.delete(with_data=with_data, force=force)
     if as_json:
         output.as_json(removed)

@@ -97,7 +97,7 @@ def replace(
     """
     which, names = _cluster_and_nodes(words, cluster)
     admin = open_admin(which, yes=yes)
-    then = f"That usually takes 20 to 30 minutes. See: hpslurm cluster nodes {admin.name}"
+    then = f"That usually takes 20 to 30 minutes. See: {admin.command(f'cluster nodes {admin.name}')}"
     _finish(admin.replace(names, force=force), as_json, "replacing", then)
 
 
@@ -116,7 +116,7 @@ def reboot(
     """
     which, names = _cluster_and_nodes(words, cluster)
     admin = open_admin(which, yes=yes)
-    then = f"That usually takes a few minutes. See: hpslurm cluster nodes {admin.name}"
+    then = f"That usually takes a few minutes. See: {admin.command(f'cluster nodes {admin.name}')}"
     _finish(admin.reboot(names, force=force), as_json, "rebooting", then)
 
 
@@ -140,6 +140,10 @@ def add_user(
     if len(words) > (1 if cluster else 2):
         raise InputError("Give one cluster and one user, as in: hpslurm cluster add-user research ana")
     admin = open_admin(words[0] if words[1:] else cluster, yes=yes)
+    if words == [admin.name] and not cluster:
+        raise InputError(
+            f"{admin.name} is the cluster. Add the user's name: hpslurm cluster add-user {admin.name} NAME"
+        )
     added = admin.add_user(words[-1], uid=uid, ssh_keys=ssh_key or (), running_only=running_only)
     missed = [each for each in added.nodes if each.error]
     if as_json:
@@ -152,7 +156,7 @@ def add_user(
         if missed:
             _show_outcomes(missed, "")
         else:
-            print(f"They can run: hpslurm connect {admin.name} --user {added.name}")
+            print(f"They can run: {admin.command(f'connect {admin.name} --user {added.name}')}")
     if missed:
         output.note("Run the same command again when those nodes answer.")
         raise typer.Exit(1)

@@ -81,9 +81,6 @@ class ClusterFile(Struct, kw_only=True):
     def groups_of(self, role: Role) -> list[str]:
         return [name for name, group in self.groups.items() if group.role == role]
 
-    def partition_of(self, group: str) -> str:
-        return self.groups[group].partition or group
-
     @property
     def file_systems(self) -> dict[str, FileSystem]:
         named = {"fsx_lustre": self.storage.fsx_lustre, "fsx_openzfs": self.storage.fsx_openzfs}

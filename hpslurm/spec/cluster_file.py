@@ -38,7 +38,15 @@ _FORMS = {
 }
 # In MB/s for each TiB on Lustre, and in MB/s on OpenZFS. The second is the default.
 THROUGHPUTS = {"fsx_lustre": (125, 250, 500, 1000), "fsx_openzfs": (64, 128, 256, 512, 1024, 2048, 3072, 4096)}
-_SYSTEM_USERS = ("root", "ubuntu", "slurm", "munge", "ssm-user", "nobody")
+# The users and groups of Ubuntu and of HyperPod's image. Each user gets a group of the same name.
+_SYSTEM_USERS = """
+    root ubuntu slurm munge ssm-user nobody nogroup docker admin adm backup bin daemon sys sync games man lp mail news
+    uucp proxy www-data list irc sudo users staff operator src shadow disk tty video audio render input kvm lxd syslog
+    sshd mysql ssh crontab netdev plugdev dialout cdrom floppy tape dip fax voice utmp sasl kmem
+""".split()  # noqa: SIM905
+_SYSTEM_FOLDERS = (
+    r"/(bin|boot|dev|etc|lib\w*|proc|root|run|sbin|sys|usr|opt/(slurm|ml|amazon|aws))(/.*)?|/(opt|var|tmp)"
+)
 _MOST_TAGS = 49  # a stack takes 50, and gets one of hpslurm's
 
 
@@ -154,10 +162,16 @@ def _network(cluster: ClusterFile) -> Iterator[Mistake]:
         yield "network.zone", "is for a subnet that is to be made.", "Remove it, or network.subnet."
 
 
+def _mount_point(key: str, path: str | None) -> Iterator[Mistake]:
+    yield from _form(key, path, "mount point")
+    if path and re.fullmatch(_SYSTEM_FOLDERS, path):
+        yield key, f"a file system at {path} would hide what the node needs.", "Choose another, such as /fsx."
+
+
 def _file_system(kind: str, given: FileSystem) -> Iterator[Mistake]:
     key = f"storage.{kind}"
     yield from _form(f"{key}.id", given.id, "file system")
-    yield from _form(f"{key}.mount", given.mount, "mount point")
+    yield from _mount_point(f"{key}.mount", given.mount)
     yield from _form(f"{key}.mount_name", given.mount_name, "mount name")
     if bool(given.id) == bool(given.size_gib):
         yield key, "needs either id or size_gib.", "Give the id of one that exists, or a size to have one made."
@@ -180,7 +194,7 @@ def _user(key: str, user: User, folder: Path) -> Iterator[Mistake]:
     """Also puts the keys in the place of their files."""
     yield from _form(f"{key}.name", user.name, "user name")
     if user.name in _SYSTEM_USERS:
-        yield f"{key}.name", f"{user.name} is on every node already.", "Choose another name."
+        yield f"{key}.name", f"{user.name} is a user or a group of the system.", "Choose another name."
     if not FIRST_UID <= user.uid <= LAST_UID:
         yield f"{key}.uid", "needs a number.", f"Give one from {FIRST_UID} to {LAST_UID} that no other user has."
     try:

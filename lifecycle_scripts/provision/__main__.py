@@ -51,7 +51,8 @@ def main() -> int:
             signal.alarm(seconds)
             step(node)
     except OutOfTime as error:
-        problem = f"it was not done after {seconds} s (lifecycle.step_timeout). {error}"
+        setting = "" if settings["mode"] == "users" else " (lifecycle.step_timeout)"
+        problem = f"it was not done after {seconds} s{setting}. {error}"
     except Exception as error:
         problem = str(error) if isinstance(error, StepError | OSError) else repr(error)
     else:

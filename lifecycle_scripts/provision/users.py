@@ -27,12 +27,26 @@ def _find(name: str) -> pwd.struct_passwd | None:
         return None
 
 
+def _refuse_former_uid(node: Node, name: str, uid: int) -> None:
+    """A file system may outlive its cluster. A new user with an old one's uid would get that one's files."""
+    homes = [
+        keys.parent
+        for each in node.settings["mounts"]
+        for keys in Path(each["path"]).glob("*/.ssh")
+        if keys.parent.lstat().st_uid == uid
+    ]
+    if homes and all(home.name != name for home in homes):
+        raise StepError(f"uid {uid} owns the home {homes[0]}, so {name} needs another")
+
+
 def _account(node: Node, name: str, uid: int) -> pwd.struct_passwd:
     if (found := _find(name)) and found.pw_uid != uid:
         raise StepError(f"user {name} exists with uid {found.pw_uid}, not {uid}")
     if not found:
         with contextlib.suppress(KeyError):
             raise StepError(f"uid {uid} is {pwd.getpwuid(uid).pw_name}'s, so {name} needs another")
+        if node.role == "controller":
+            _refuse_former_uid(node, name, uid)
         try:
             grp.getgrnam(name)
         except KeyError:

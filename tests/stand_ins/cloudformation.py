@@ -147,7 +147,8 @@ class CloudFormation:
 
     def _alter(self, kind, made, old, new):
         if kind == "AWS::FSx::FileSystem":
-            assert old | {"StorageCapacity": 0} == new | {"StorageCapacity": 0}, "the file system would be replaced"
+            old_text, new_text = (re.sub(r'(Capacity|Throughput)": \d+', "", json.dumps(each)) for each in (old, new))
+            assert old_text == new_text, "the file system would be replaced"
             self.cloud.fsx.file_systems[made]["StorageCapacity"] = new["StorageCapacity"]
         else:
             assert kind == "AWS::IAM::Role", f"{kind} would be replaced"

@@ -2,8 +2,10 @@
 
 import difflib
 import re
+import shlex
 
 from ...spec import instances
+from ...spec.cluster import FIRST_UID
 from .. import request
 from ..stack import NEVER_MADE, USABLE
 from ..survey import FILE_SYSTEMS, MissingError, Survey
@@ -70,7 +72,12 @@ def scripts(survey: Survey) -> Problems:
         yield "error", "lifecycle", str(error), ""
     if cluster.lifecycle.directory and any(user.ssh_key for user in cluster.users):
         message = "Your own scripts get the users in shared_users.txt, which has no place for keys."
-        yield "warning", "users", message, f"Have each run: hpslurm connect {cluster.name} --user NAME"
+        yield (
+            "warning",
+            "users",
+            message,
+            f"Have each run: {survey.account.own_command(f'connect {cluster.name} --user NAME')}",
+        )
     for kind, given in cluster.file_systems.items():
         if cluster.lifecycle.directory and given.mount:
             yield "error", f"storage.{kind}.mount", "Your own scripts choose the mount point.", "Remove mount."
@@ -84,10 +91,13 @@ def name(survey: Survey) -> Problems:
     if live.runs_eks:
         yield "error", "name", f"{taken}, and runs EKS.", "Choose another name."
     elif live.status == "Deleting":
-        yield "error", "name", f"{taken}, and is being deleted.", f"Wait with: hpslurm cluster delete {live.name}"
+        yield "error", "name", f"{taken}, and is being deleted.", f"Wait with: {live.command('delete')}"
+    elif live.status == "Failed":
+        yield "error", "name", f"{taken}, and has failed. Its nodes are billed.", f"Run: {live.command('delete')}"
     elif differing := request.changes(live, request.to_create(survey)):
         keys = ", ".join(change.key for change in differing[:4])
-        fix = f"Choose another name, or run: hpslurm cluster update {survey.cluster.place('')}"
+        update = survey.account.own_command(f"cluster update {shlex.quote(survey.cluster.place(''))}")
+        fix = f"Choose another name, or run: {update}"
         yield "error", "name", f"{taken}, and differs from this file in {keys}.", fix
 
 
@@ -114,9 +124,21 @@ def immutable(survey: Survey) -> Problems:
             yield "error", f"{change.key}.count", f"New group {change.group} is empty.", "Give it a node at first."
 
 
+@rule("No one else's lifecycle scripts would be replaced.")
+def other_scripts(survey: Survey) -> Problems:
+    live = survey.live if survey.updating and not survey.cluster.lifecycle.directory else None
+    if live and live.has_slurm_config and live.script_folders and not live.settings:
+        message = f"{live.name} runs the scripts in {live.script_folders[0]}. New nodes would run hpslurm's instead."
+        yield "error", "lifecycle", message, "Put what they do in lifecycle.hooks, then add --skip-check other-scripts."
+
+
 @rule("The users agree with those that the cluster has.")
 def users(survey: Survey) -> Problems:
     named = {user.name for user in survey.cluster.users}
+    for index, user in enumerate(survey.cluster.users):
+        if user.uid == FIRST_UID and user not in survey.present_users:
+            message = f"ssm-user usually has uid {FIRST_UID}, and then the nodes fail."
+            yield "warning", f"users.{index}.uid", message, "Use one from 2001."
     for present in survey.present_users:
         for index, user in enumerate(survey.cluster.users):
             if (user.name == present.name) != (user.uid == present.uid):
@@ -139,7 +161,8 @@ def stack(survey: Survey) -> Problems:
         fix = f"Run: {survey.account.command(f'cloudformation {mend} --stack-name {found.name}')}"
         yield "error", "name", f"Stack {found.name} is {found.status}.", fix
     if cluster.network.zone not in (None, survey.settled_zone):
-        fix = f"Remove network.zone, or give up the stack's data: hpslurm cluster delete {cluster.name} --with-data"
+        removal = survey.account.own_command(f"cluster delete {cluster.name} --with-data")
+        fix = f"Remove network.zone, or give up the stack's data: {removal}"
         yield "error", "network.zone", f"The stack's subnet is in {survey.settled_zone}.", fix
     for kind, resource in FILE_SYSTEMS.items():
         made, wanted = survey.stack_resources.get(resource), cluster.file_systems.get(kind)

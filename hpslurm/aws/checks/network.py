@@ -34,7 +34,7 @@ def one_zone(survey: Survey) -> Problems:
     cluster = survey.cluster
     first: dict[str, str] = {}
     for name in cluster.groups_of("compute"):
-        kind, partition = cluster.groups[name].instance_type, cluster.partition_of(name)
+        kind, partition = cluster.groups[name].instance_type, survey.partition_of(name)
         if not instances.efa_devices(kind) or (other := first.setdefault(partition, name)) == name:
             continue
         both, fix = f"Groups {other} and {name} share partition {partition}", "Give them a partition each."

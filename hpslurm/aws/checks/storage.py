@@ -3,6 +3,7 @@
 import ipaddress
 
 from ...agent.wire import Json
+from .. import bundle
 from ..survey import MissingError, Survey
 from .rule import Problems, rule
 
@@ -12,9 +13,26 @@ _PORTS = {"fsx_lustre": ((988, 988), (1018, 1023)), "fsx_openzfs": ((2049, 2049)
 
 @rule("The nodes share a file system.")
 def shared_storage(survey: Survey) -> Problems:
-    if not survey.cluster.file_systems and not survey.cluster.lifecycle.directory:
+    cluster = survey.cluster
+    theirs = bundle.given_parameters(cluster, survey.local_files) if cluster.lifecycle.directory else {}
+    if not cluster.file_systems and not any(theirs.get(key) for key in ("fsx_dns_name", "fsx_openzfs_dns_name")):
         message = "The nodes share no file system, and hpslurm needs one to run jobs."
         yield "warning", "storage", message, "Add 'storage: {fsx_lustre: {size_gib: 1200}}'."
+
+
+@rule("The running nodes have every file system.")
+def new_storage(survey: Survey) -> Problems:
+    if not survey.updating or not (live := survey.live) or not live.settings:
+        return
+    present = [each["path"] for each in live.settings["mounts"]]
+    for path in (each.path for each in survey.mounts if each.path not in present):
+        message = f"Only new nodes will mount {path}. The running ones will not, and the controller is never replaced."
+        yield (
+            "warning",
+            "storage",
+            message,
+            f"After this update, provision all again: {live.command('update', '--software')}",
+        )
 
 
 @rule("No file system is missing, unready or in another VPC.")

@@ -93,6 +93,10 @@ class ClusterAdmin:
             survey.updating = bool(found and not (found.runs_eks or found.never_started or found.status == "Deleting"))
         return survey
 
+    def command(self, words: str) -> str:
+        """An hpslurm command for the user to run, with this profile and region."""
+        return self._context.account.own_command(words)
+
     def check(self, *, skip_checks: Sequence[str] = ()) -> list[Finding]:
         return checks.run(self._survey(None), skip_checks)
 
@@ -116,7 +120,7 @@ class ClusterAdmin:
         return update.update_software(self._context, force)
 
     def delete(self, *, with_data: bool = False, force: bool = False) -> Removed:
-        return delete.delete(self._context, with_data, force)
+        return delete.delete(self._context, self._file, with_data, force)
 
     def describe(self) -> ClusterInfo:
         return values.info(self._context.live())

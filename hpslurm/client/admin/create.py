@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...agent.errors import HpslurmError
 from ...agent.wire import Json
-from ...aws import failures, request, s3
+from ...aws import request, s3, template
 from ...aws.account import AwsError
 from ...aws.live import LiveCluster
 from ...aws.survey import Survey
@@ -21,7 +21,7 @@ def _plan(survey: Survey) -> list[str]:
     cluster = survey.cluster
     groups = [
         f"  {name}: {group.count} x {group.instance_type}, "
-        + (f"partition {cluster.partition_of(name)}" if group.role == "compute" else group.role)
+        + (f"partition {survey.partition_of(name)}" if group.role == "compute" else group.role)
         for name, group in cluster.groups.items()
     ]
     return [
@@ -45,21 +45,15 @@ def _send(context: Context, wanted: Json, has_new_role: bool) -> None:
             if live and not request.changes(live, wanted):
                 return
             if error.code == "ResourceLimitExceeded":
-                raise HpslurmError(f"{error} See 'hpslurm cluster quota'.") from None
+                raise HpslurmError(f"{error} See: {context.account.own_command('cluster quota')}") from None
             if error.code != "ValidationException" or "role" not in str(error).lower() or time.monotonic() > deadline:
                 raise
         time.sleep(3)
 
 
-def _made(context: Context, cluster: ClusterFile) -> LiveCluster:
-    for live, _ in steps.watch_living(context):
-        if live.status == "InService" or live.status == "Failed":
-            break
-    if live.status == "Failed":
-        advice = f"Mend that and run the same command again, or remove it all: hpslurm cluster delete {cluster.name}"
-        raise failures.explain(live, f"{live.name} failed", set(), advice)
-    if not steps.has_all_nodes(live):
-        raise failures.explain(live, f"{live.name} lacks nodes", set(), f"See: hpslurm cluster nodes {cluster.name}")
+def _made(context: Context) -> LiveCluster:
+    live = next(live for live, _ in steps.watch_living(context) if live.status in ("InService", "Failed"))
+    steps.require_whole(live)
     return live
 
 
@@ -78,7 +72,14 @@ def create(context: Context, cluster: ClusterFile, skip_checks: Sequence[str]) -
                 steps.remove_cluster(context, survey.namesake)
             has_new_role = not survey.role
             survey = steps.with_stack(context, survey)
-            s3.upload(context.account, survey.script_folder, survey.scripts)
-            _send(context, request.to_create(survey), has_new_role)
-            context.note("HyperPod usually takes 10 to 25 minutes.")
-        return info(_made(context, cluster))
+        try:
+            if not survey.live:
+                s3.upload(context.account, survey.script_folder, survey.scripts)
+                _send(context, request.to_create(survey), has_new_role)
+                context.note("HyperPod usually takes 10 to 25 minutes.")
+            return info(_made(context))
+        except HpslurmError:
+            if billed := [template.IN_WORDS[each] for each in template.BILLED if each in survey.stack_resources]:
+                removal = context.account.own_command(f"cluster delete {cluster.name} --with-data")
+                context.note(f"The stack stays, and is billed for {' and '.join(billed)}. To remove it all: {removal}")
+            raise

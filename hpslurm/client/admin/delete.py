@@ -4,11 +4,12 @@ from functools import partial
 
 from ...agent.errors import HpslurmError, InputError
 from ...aws import cloudwatch, s3, template
-from ...aws.account import DeniedError
+from ...aws.account import AwsError, DeniedError
 from ...aws.live import LiveCluster, all_clusters
 from ...aws.stack import Stack, name_for
 from ...aws.survey import FILE_SYSTEMS
 from ...aws.waiting import Commentary, looks
+from ...spec.cluster import ClusterFile
 from . import steps
 from .jobs import spare_jobs
 from .steps import Context
@@ -70,25 +71,66 @@ def _delete_data(context: Context, stack: Stack) -> None:
         s3.delete_bucket(context.account, bucket)
 
 
-def _own_stack(context: Context) -> tuple[Stack | None, list[str]]:
-    """With what may be billed unseen."""
+def _nat_gateways(live: LiveCluster) -> list[str]:
+    """Those that the cluster's VPC routes to."""
     try:
-        stack = Stack.find(context.account, name_for(context.name))
-    except DeniedError as denial:
-        return None, [f"stack {name_for(context.name)}, if there is one. {denial}"]
-    stack = stack.settled(context.note) if stack and stack.is_busy else stack
-    return stack if stack and stack.is_own else None, []
+        subnets = live.described.get("VpcConfig", {}).get("Subnets", [])[:1]
+        found = list(live.account.items("ec2", "describe_subnets", "Subnets", SubnetIds=subnets)) if subnets else []
+        return sorted(
+            {
+                route["NatGatewayId"]
+                for subnet in found
+                for table in live.account.items(
+                    "ec2",
+                    "describe_route_tables",
+                    "RouteTables",
+                    Filters=[{"Name": "vpc-id", "Values": [subnet["VpcId"]]}],
+                )
+                for route in table["Routes"]
+                if "NatGatewayId" in route and route.get("State") != "blackhole"
+            }
+        )
+    except AwsError:
+        return []  # a denied look-up must not keep a cluster alive
 
 
-def delete(context: Context, with_data: bool, force: bool) -> Removed:
+def _users_beside(live: LiveCluster, cluster: ClusterFile | None) -> list[str]:
+    """Those whom the file lacks, and whose homes stay."""
+    try:
+        users = live.settings.get("users", []) if live.file_system_ids else []
+    except AwsError:
+        return []
+    named = [user.name for user in cluster.users] if cluster else []
+    return [f"{user['name']} ({user['uid']})" for user in users if user["name"] not in named]
+
+
+def _refuse_named_data(cluster: ClusterFile, data: dict[str, str]) -> None:
+    named = [cluster.bucket, *(each.id for each in cluster.file_systems.values())]
+    if words := [data[each] for each in named if each in data]:
+        raise InputError(
+            f"{cluster.place('')} names {' and '.join(words)}, which --with-data would delete. "
+            "Leave --with-data out, or give the cluster's name in the place of the file."
+        )
+
+
+def delete(context: Context, cluster: ClusterFile | None, with_data: bool, force: bool) -> Removed:
     account, name = context.account, context.name
-    stack, unseen = _own_stack(context)
-    live = context.live() if not stack or LiveCluster.find(account, name) else None
+    try:
+        found, unseen = Stack.find(account, name_for(name)), []
+    except DeniedError as denial:
+        if with_data:
+            raise
+        found, unseen = None, [f"stack {name_for(name)}, if there is one. {denial}"]
+    stack = found.settled(context.note) if found and found.is_busy else found
+    stack = stack if stack and stack.is_own else None
+    live = None if found and found.is_own and not LiveCluster.find(account, name) else context.live()
     made = set(stack.outputs.values()) if stack else set()
     tenants = [each.name for each in all_clusters(account) if each.name != name and _uses(each) & made] if made else []
     if tenants and with_data:
         raise InputError(f"{', '.join(tenants)} uses what the stack of {name} has made. Leave --with-data out.")
     data = _data(stack)
+    if cluster and with_data:
+        _refuse_named_data(cluster, data)
     resources = stack.resources if stack else {}
     kept = resources if tenants else template.kept_resources(resources) if data and not with_data else {}
     going = [
@@ -106,6 +148,8 @@ def delete(context: Context, with_data: bool, force: bool) -> Removed:
     still_billed += [f"the NAT gateway of stack {name_for(name)}, as {', '.join(tenants)} uses the stack"] * (
         "Nat" in kept
     )
+    if live and "Nat" not in resources:
+        still_billed += [f"NAT gateway {each}, which is not this cluster's own" for each in _nat_gateways(live)]
     staying = name_for(name) if kept else None
     if not deleted:
         return Removed(name, [], still_billed, staying)
@@ -115,6 +159,8 @@ def delete(context: Context, with_data: bool, force: bool) -> Removed:
             spare_jobs(live, "deleting the cluster")
 
     plan = [f"delete {each}" for each in deleted] + [f"keep {each}" for each in still_billed]
+    if live and (kept or not data) and (users := _users_beside(live, cluster)):
+        plan.append(f"a later cluster on these file systems needs the same uids for {', '.join(users)}")
     context.agree(plan, f"Delete {name}{' and its data' * bool(with_data and data)}? This cannot be undone.", guard)
     with steps.under_way():
         if live:

@@ -45,5 +45,5 @@ def spare_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None 
             for job in jobs[:_MOST_NAMED]
         ]
         lines += [f"  and {len(jobs) - _MOST_NAMED} more"] * (len(jobs) > _MOST_NAMED)
-        first = f"Nothing was changed: {doing} could kill {counted(len(jobs), 'running job')}."
+        first = f"The cluster was not changed: {doing} could kill {counted(len(jobs), 'running job')}."
         raise HpslurmError("\n".join([first, *lines, "Wait for them or cancel them, or add --force."]))

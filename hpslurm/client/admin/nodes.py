@@ -68,7 +68,7 @@ def find(live: LiveCluster, names: Sequence[str]) -> list[Json]:
             known |= {name: at[each] for name, own in addresses.items() for each in reversed(own) if each in at}
     if unknown := [name for name in wanted if name not in known]:
         shown = ", ".join(unknown[:5])
-        raise InputError(f"{live.name} has no node {shown}. See 'hpslurm cluster nodes {live.name}'.{hint}")
+        raise InputError(f"{live.name} has no node {shown}. See: {live.command('nodes')}{hint}")
     return list({known[name]["InstanceId"]: known[name] for name in wanted}.values())
 
 
@@ -80,7 +80,7 @@ def repair(
         raise InputError(f"Name the nodes to {action}, by Slurm's name or by instance id.")
     if action == "replace" and any(live.roles.get(each["InstanceGroupName"]) == "controller" for each in nodes):
         raise InputError(
-            "HyperPod does not replace a controller. Reboot it, or use 'hpslurm cluster update --software'."
+            f"HyperPod does not replace a controller. Reboot it, or run: {live.command('update', '--software')}"
         )
     outcomes = {each["InstanceId"]: NodeOutcome(each["InstanceId"], host_name(each)) for each in nodes}
     plan = [f"{action} {each['InstanceId']} ({host_name(each)}) of group {each['InstanceGroupName']}" for each in nodes]

@@ -15,18 +15,23 @@ from .values import NodeOutcome
 _AT_ONCE = 6  # an account may start three sessions a second, and each lasts a few
 
 
+def controller(live: LiveCluster, nodes: list[Json]) -> HeadNode:
+    if not (controllers := on_nodes.reachable(live, nodes, "controller")):
+        raise HpslurmError(f"{live.name} has no running controller. See: {live.command('nodes')}")
+    return controllers[0]
+
+
 def add(context: Context, live: LiveCluster, settings: Json, users: list[Json]) -> list[NodeOutcome]:
     """The controller comes first, as it makes the homes. If it fails, no other node is touched."""
     nodes = [each for each in live.nodes() if each["InstanceStatus"]["Status"] != "ShuttingDown"]
-    if not (controllers := on_nodes.reachable(live, nodes, "controller")):
-        raise HpslurmError(f"{live.name} has no running controller. See 'hpslurm cluster nodes {live.name}'.")
+    first = controller(live, nodes)
     context.note(f"Setting up {', '.join(user['name'] for user in users)} on {counted(len(nodes), 'node')}.")
 
     def set_up(node: Json) -> NodeOutcome:
         outcome = NodeOutcome(node["InstanceId"], host_name(node))
         if (status := node["InstanceStatus"]["Status"]) not in ("Running", "DeepHealthCheckInProgress"):
             outcome.error = f"It is {status}."
-        elif node["InstanceId"] != controllers[0].instance_id:
+        elif node["InstanceId"] != first.instance_id:
             try:
                 on_nodes.add_users(
                     live, HeadNode(live.id, node["InstanceGroupName"], node["InstanceId"]), settings, users
@@ -36,7 +41,7 @@ def add(context: Context, live: LiveCluster, settings: Json, users: list[Json]) 
         return outcome
 
     try:
-        on_nodes.add_users(live, controllers[0], settings, users)
+        on_nodes.add_users(live, first, settings, users)
     except HpslurmError as error:
         raise type(error)(f"On the controller: {error}\nNo other node was touched.") from None
     pool = ThreadPoolExecutor(_AT_ONCE)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...agent.errors import HpslurmError, InputError, UnreachableError
 from ...agent.wire import Json
-from ...aws import checks, template
+from ...aws import checks, failures, template
 from ...aws.account import Account, AwsError, DeniedError
 from ...aws.live import LiveCluster
 from ...aws.stack import NEVER_MADE, Stack
@@ -89,6 +89,8 @@ def stack_changes(survey: Survey) -> list[str]:
     zone = f", in zone {survey.new_zone}" if "Subnet" in new and "Subnet" not in old else ""
     sizes = [
         f"storage.{kind}: {each.size_gib} GiB"
+        + f", throughput {each.throughput}" * bool(each.throughput)
+        + "; it may not answer for some minutes" * (FILE_SYSTEMS[kind] in old)
         for kind, each in survey.cluster.file_systems.items()
         if each.size_gib and new[FILE_SYSTEMS[kind]] != old.get(FILE_SYSTEMS[kind])
     ]
@@ -143,6 +145,19 @@ def settled(context: Context) -> LiveCluster:
 
 def has_all_nodes(live: LiveCluster) -> bool:
     return all(each.get("CurrentCount", 0) == each.get("TargetCount", 0) for each in live.groups.values())
+
+
+def advice_after_failure(live: LiveCluster) -> str:
+    if live.status == "Failed" and not live.never_started:
+        return f"Its nodes are billed. Mend that, delete it, and create it again: {live.command('delete')}"
+    return "Mend that, and run the same command again."
+
+
+def require_whole(live: LiveCluster) -> None:
+    if live.status == "Failed":
+        raise failures.explain(live, f"{live.name} failed", set(), advice_after_failure(live))
+    if not has_all_nodes(live) or any(each["InstanceStatus"]["Status"] == "Failure" for each in live.nodes()):
+        raise failures.explain(live, f"{live.name} lacks working nodes", set(), f"See: {live.command('nodes')}")
 
 
 def remove_cluster(context: Context, live: LiveCluster) -> None:

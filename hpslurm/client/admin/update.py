@@ -50,7 +50,7 @@ def send(context: Context, before: LiveCluster, wanted: Json) -> LiveCluster:
         if is_as_asked and not rolled_back
         else "was rolled back"
     )
-    advice = f"{live.name} is {live.status}. Mend that, and run the same command again."
+    advice = f"{live.name} is {live.status}. {steps.advice_after_failure(live)}"
     raise failures.explain(live, f"The update {outcome}", known, advice)
 
 
@@ -72,6 +72,27 @@ def _in_words(changes: list[request.Change]) -> list[str]:
     return lines
 
 
+def _for_own_scripts(survey: Survey, live: LiveCluster) -> list[str]:
+    """What changes in the files that hpslurm writes for someone's own scripts."""
+    if not survey.cluster.lifecycle.directory or not live.script_folders:
+        return []
+    lines = [
+        f"groups.{name}.partition: {before} -> {survey.partition_of(name)}"
+        for name in survey.cluster.groups_of("compute")
+        if name in live.groups and (before := live.partition_of(name)) not in (None, survey.partition_of(name))
+    ]
+    old, new = (
+        set(each.splitlines())
+        for each in (
+            s3.read(live.account, live.script_folders[0], bundle.USERS_FILE) or b"",
+            survey.scripts.get(bundle.USERS_FILE, b""),
+        )
+    )
+    if names := sorted(line.partition(b",")[0].decode(errors="replace") for line in new - old):
+        lines.append(f"users: {', '.join(names)}, on new nodes only. For running ones, use add-user --running-only")
+    return lines
+
+
 def _shrinks(change: request.Change) -> bool:
     return not change.new if change.what == "group" else change.what == "count" and change.new < change.old  # type: ignore[operator]
 
@@ -82,20 +103,30 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
     live = survey.live or context.live()
     changes, tags = request.changes(live, wanted_request(survey)), _tags_to_set(context, live, cluster.tags)
     users = [user for user in cluster.users if user not in survey.present_users] if live.settings else []
-    plan = steps.stack_changes(survey) + _in_words(changes)
+    plan = steps.stack_changes(survey) + _in_words(changes) + _for_own_scripts(survey, live)
     plan += [f"users: set up {user.name} ({user.uid}), on running nodes too" for user in users]
     plan += [f"tags.{key}: set to {value!r}" for key, value in tags.items()]
-    if not plan:
+    if not plan or live.status == "Failed":
+        steps.require_whole(live)
         return Updated(info(live), [])
     shrinking = [change.group for change in changes if _shrinks(change)]
+    moved = [
+        name
+        for name in cluster.groups_of("compute")
+        if name in live.groups and live.partition_of(name) not in (None, survey.partition_of(name))
+    ]
 
     def guard() -> None:
+        if moved and not force:
+            nodes = [node["InstanceId"] for group in moved for node in live.nodes(group)]
+            spare_jobs(live, f"moving {' and '.join(moved)} to another partition", nodes)
         if shrinking and not force:
             nodes = [node["InstanceId"] for group in shrinking for node in live.nodes(group)]
             spare_jobs(live, f"taking nodes, which HyperPod picks at random, from {' and '.join(shrinking)}", nodes)
 
     context.agree(plan, f"Update {live.name}?" + " The disks of removed nodes are lost." * bool(shrinking), guard)
     with steps.under_way():
+        has_waited = bool(steps.stack_changes(survey) or users)
         survey = steps.with_stack(context, survey)
         # Before the update, which is the only record that they were set up.
         outcomes = running_users.add(context, live, live.settings, bundle.stored_users(users)) if users else []
@@ -103,11 +134,13 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
             context.account.call("sagemaker", "add_tags", ResourceArn=live.arn, Tags=request.tag_list(tags))
         if request.changes(live, wanted := wanted_request(survey)):
             s3.upload(context.account, survey.script_folder, survey.scripts)
+            if has_waited:  # for the stack or the users, which can take many minutes
+                guard()
             live = send(context, live, wanted)
     remaining = {node["InstanceId"] for node in live.nodes()} if any(each.error for each in outcomes) else ()
     if missed := [each for each in outcomes if each.error and each.instance_id in remaining]:
         lines = [f"  {each.name or each.instance_id}: {each.error}" for each in missed]
-        fix = f"Run for each: hpslurm cluster add-user {live.name} NAME"
+        fix = f"Run for each: {live.command('add-user', 'NAME')}"
         raise HpslurmError("\n".join([f"{live.name} is updated, but some nodes lack the new users.", *lines, fix]))
     return Updated(info(live), plan)
 
@@ -134,6 +167,11 @@ def update_software(context: Context, force: bool) -> Updated:
         has_failed = has_begun and any(status in _SOFTWARE_FAILURES for _, status in _images(live))
         if rolled_back or has_failed or live.status == "Failed":
             raise failures.explain(live, "The software update failed", set(), f"{live.name} is {live.status}.")
+        if not has_begun and any(each.get("ImageVersionStatus") == "UpdateAvailable" for each in live.groups.values()):
+            raise HpslurmError(
+                f"HyperPod took the request, but has not begun after {_SECONDS_TO_BEGIN} s. It may still do so. "
+                f"See: {live.command('describe')}"
+            )
     return Updated(info(live), plan[:1] if has_begun else [])
 
 

@@ -1,5 +1,6 @@
 """Add one user: to the running nodes, and to the settings from which future nodes are provisioned."""
 
+import itertools
 from collections.abc import Sequence
 
 import msgspec
@@ -7,9 +8,9 @@ import msgspec
 from ...agent.errors import InputError
 from ...agent.store import FORMAT
 from ...agent.wire import Json
-from ...aws import bundle, request, s3
+from ...aws import bundle, on_nodes, request, s3
 from ...aws.live import SETTINGS_FILE, LiveCluster
-from ...spec.cluster import User
+from ...spec.cluster import FIRST_UID, LAST_UID, User
 from ...spec.cluster_file import checked_user
 from . import running_users, steps, update
 from .steps import Context
@@ -37,10 +38,20 @@ def _settings_for_other_scripts(live: LiveCluster) -> Json:
     return {"format": FORMAT, "roles": live.roles, "mounts": mounts}
 
 
-def _merged(present: list[User], name: str, uid: int | None, ssh_keys: Sequence[str]) -> User:
+def _chosen_uid(live: LiveCluster, present: list[User], name: str) -> int:
+    """One who had a home on an earlier cluster gets its uid back, and nobody else does."""
+    taken = {user.name: user.uid for user in present}
+    if name in taken:
+        return taken[name]
+    mounts = [each["path"] for each in live.settings["mounts"]]
+    owners = on_nodes.folder_owners(live, running_users.controller(live, live.nodes()), mounts)
+    earlier = (uid for folder, uid in owners if folder == name and FIRST_UID <= uid <= LAST_UID)
+    used = {*taken.values(), *(uid for _, uid in owners)}
+    return next(earlier, None) or next(uid for uid in itertools.count(_FIRST_CHOSEN_UID) if uid not in used)
+
+
+def _merged(present: list[User], name: str, uid: int, ssh_keys: Sequence[str]) -> User:
     known = next((user for user in present if user.name == name), None)
-    if uid is None:
-        uid = known.uid if known else max([_FIRST_CHOSEN_UID - 1, *(user.uid for user in present)]) + 1
     user = checked_user(User(name=name, uid=uid, ssh_key=list(ssh_keys)))
     for other in present:
         if (other.name == name) != (other.uid == uid):
@@ -65,13 +76,14 @@ def _record(context: Context, live: LiveCluster, users: list[User]) -> LiveClust
 def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[str], running_only: bool) -> AddedUser:
     live = steps.settled(context)
     present = msgspec.convert(live.settings.get("users", []), list[User])
-    user = _merged(present, name, uid, ssh_keys)
+    checked_user(User(name=name, uid=_FIRST_CHOSEN_UID if uid is None else uid, ssh_key=list(ssh_keys)))
     if not live.settings and not (running_only and uid):
         raise InputError(
             f"{live.name} does not run hpslurm's lifecycle scripts, so its future nodes would lack {name}. Add the "
             f"user to its own (for AWS's samples, a line '{name},UID,/fsx/{name}' in shared_users.txt), "
             "then run this with --uid UID --running-only."
         )
+    user = _merged(present, name, uid or _chosen_uid(live, present, name), ssh_keys)
     with steps.under_way():
         settings = live.settings or _settings_for_other_scripts(live)
         outcomes = running_users.add(context, live, settings, bundle.stored_users([user]))

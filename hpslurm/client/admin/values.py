@@ -64,7 +64,7 @@ def info(live: LiveCluster) -> ClusterInfo:
         file_systems=live.file_system_ids,
         scripts=live.script_folders,
         groups=groups,
-        connect=None if live.runs_eks else live.account.command(f"connect {live.name}", "hpslurm"),
+        connect=None if live.runs_eks else live.account.own_command(f"connect {live.name}"),
     )
 
 
