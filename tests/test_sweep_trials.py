@@ -103,6 +103,7 @@ def test_a_decimal_comma_is_never_guessed(tmp_path):
         ("t.csv", "lr,opt\n", "no trial under its header"),
         ("t.csv", "lr,opt\n1,a\nlr,opt\n", "t.csv:3: the header is repeated"),
         ("t.csv", "lr,opt\n1,a\nTotal,\n", "t.csv:3: this looks like a line of totals"),
+        ("t.csv", "lr,opt,wait\n-,,[s]\n1,a,2\n", "t.csv:2: this looks like a line of units"),
         ("t.csv", "lr,opt\n#DIV/0!,a\n", "a spreadsheet's error"),
         ("t.csv", "lr,opt\n1,caf\xe9\n".encode("latin-1"), "Save the file as UTF-8"),
         ("t.csv", "lr,PATH\n1,a\n", "PATH is taken"),

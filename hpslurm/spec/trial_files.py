@@ -19,6 +19,8 @@ _DELIMITERS = ",;\t|"
 _LINES_ABOVE_THE_HEADER = 20
 # 0,001 and 1,000 are numbers to a spreadsheet, and something else to a program.
 _HAS_COMMA = re.compile(r"[+-]?\d+(\.\d{3})*,\d+([eE][+-]?\d+)?|[+-]?\d{1,3}(,\d{3})+(\.\d+)?")
+_UNIT = re.compile(r"|[-\u2013\u2014%]|[(\[][^\d,]{1,12}[)\]]|[mµn]?s|min|h|[KMGT]i?B")
+_BLANK = {"", "-", "[-]", "(-)"}  # what a column without a unit has
 _NOT_SPACE = re.compile(r"\S")
 _CELL_ERROR = re.compile(r"#(N/A|REF!|DIV/0!|VALUE!|NAME\?|NUM!|NULL!|##+)")
 
@@ -144,6 +146,8 @@ def _csv_table(text: str, source: str, used: Collection[str], decimal_comma: boo
             if any(cell != cell.strip() for cell in cells):  # spaces count only inside quotes
                 raw = "\n".join(lines[first:last])
                 cells = [cell if f'"{cell.replace(chr(34), chr(34) * 2)}"' in raw else cell.strip() for cell in cells]
+            if not table.rows and any(cells) and all(map(_UNIT.fullmatch, cells)) and {*cells} & _BLANK:
+                raise InputError(f"{source}:{first + 1}: this looks like a line of units. Remove it.")
             if any(cells):
                 table.rows.append(_row(cells, header, columns, f"{source}:{first + 1}", decimal_comma))
     except csv.Error as error:
