@@ -21,6 +21,7 @@ import hpslurm
 HPSLURM = str(Path(sys.executable).with_name("hpslurm"))
 EXAMPLE = Path(__file__).parent.parent / "examples/ddp/train.yaml"
 BASELINE = "import typer, jinja2, yaml"
+HELD_WITH_VENV = ("--set", "sbatch=--hold", "--set", "python.requirements=[numpy]")
 TARGETS = {"--help": 1.5, "status": 1.5, "submit": 2.5}
 
 
@@ -57,6 +58,7 @@ def measure(folder: Path, rounds: int) -> dict[str, list[float]]:
         "--help": lambda: seconds(HPSLURM, "--help"),
         # Held, so that training does not take the processors from the next command.
         "submit": lambda: seconds(HPSLURM, "submit", str(EXAMPLE), "--set", "sbatch=--hold"),
+        "submit, venv built": lambda: seconds(HPSLURM, "submit", str(EXAMPLE), *HELD_WITH_VENV),
         "status": lambda: seconds(HPSLURM, "status"),
         "list, 1,000 runs": lambda: seconds(HPSLURM, "list", **many),
     }
@@ -88,7 +90,9 @@ def main() -> int:
     for command, median in medians.items():
         print(f"{command:<28}{median * 1000:>6.0f}{ratios[command]:>8.2f}{TARGETS.get(command, ''):>8}")
     print(f"\nsqueue calls for each list: {squeues:g}")
-    met = all(ratios[command] <= target for command, target in TARGETS.items())
+    added = medians["submit, venv built"] - medians["submit"]
+    print(f"requirements that are built add {added * 1000:.0f} ms to a submit (target: 1,000)")
+    met = added < 1 and all(ratios[command] <= target for command, target in TARGETS.items())
     return 0 if met and squeues == 1 and medians["sandbox up"] < 3 else 1
 
 

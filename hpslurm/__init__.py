@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .sandbox.control import Sandbox
     from .script.facts import Node
     from .spec.findings import Finding, JobError
-    from .spec.job import Container, Distribution, Job, Notify, Python, Random, Resume, Sweep
+    from .spec.job import Container, Distribution, Job, Notify, Python, Random, Resume, Storage, Sweep
     from .spec.load import load_job
     from .transport.base import Prompts
 
@@ -31,8 +31,8 @@ __all__ = [
     "Attempt", "Cause", "Cluster", "ClusterAdmin", "ClusterFailedError", "Connected", "Container", "Deleted",
     "Diagnosis", "Distribution", "DryRun", "Executed", "Finding", "HpslurmError", "InputError", "Job", "JobError",
     "LogLine", "Node", "Notify", "Prompts", "Pulled", "Python", "Random", "Report", "Resume", "Run", "Sandbox",
-    "Status", "Sweep", "Trial", "UnreachableError", "connect", "diagnose", "list_clusters", "load_job", "quotas",
-    "render", "use", "validate",
+    "Status", "Storage", "Sweep", "Trial", "UnreachableError", "connect", "diagnose", "list_clusters", "load_job",
+    "quotas", "render", "use", "validate",
 ]  # fmt: skip
 
 _MODULES = {
@@ -50,7 +50,7 @@ _MODULES = {
     "sandbox.control": ("Sandbox",),
     "script.facts": ("Node",),
     "spec.findings": ("Finding", "JobError"),
-    "spec.job": ("Container", "Distribution", "Job", "Notify", "Python", "Random", "Resume", "Sweep"),
+    "spec.job": ("Container", "Distribution", "Job", "Notify", "Python", "Random", "Resume", "Storage", "Sweep"),
     "spec.load": ("load_job",),
     "transport.base": ("Prompts",),
 }

@@ -98,6 +98,14 @@ class AwsLab(Lab):
         )
         return self
 
+    def add_weka(self, subnet=None, groups=None, **keys):
+        """Two backends, by default in the nodes' subnet and security group."""
+        network, backends = self.keys["network"], ["10.1.0.5", "10.1.0.6"] if not subnet else ["10.1.16.5"]
+        for address in backends:
+            place = {"SubnetId": subnet or network["subnet"], "Groups": groups or network["security_groups"]}
+            self.ec2.create_network_interface(PrivateIpAddress=address, **place)
+        self.keys["storage"]["weka"] = {"backends": backends} | keys
+
     def user(self, name, uid):
         make_key(self.project / name)
         return {"name": name, "uid": uid, "ssh_key": f"{name}.pub"}

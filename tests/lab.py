@@ -33,7 +33,7 @@ def wait_for(condition, what):
 
 def clean_environment(home):
     """Nothing of the developer's own cluster or settings can reach a test."""
-    own = ("HPSLURM_", "SLURM", "SBATCH_", "AWS_", "SSH_")
+    own = ("HPSLURM_", "SLURM", "SBATCH_", "AWS_", "SSH_", "WEKA_", "HF_HOME", "HF_TOKEN", "TRITON_", "TORCHINDUCTOR_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     return kept | {
         "PATH": f"{BIN}:{kept['PATH']}",

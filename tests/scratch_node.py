@@ -48,12 +48,17 @@ StoragePass=${SLURM_DB_PASSWORD}
 
 
 class ScratchNode:
-    def __init__(self, folder, address, groups):
+    def __init__(self, folder, address, groups, types=None):
         """`groups` has each group's addresses."""
         self.root, self.shared, self.address = folder / address, folder / "shared", address
         self.owners = folder / "owners"
-        places = "usr dev proc run srv tmp failures home/ubuntu var/log var/lib/mysql var/spool/slurmctld etc/munge"
-        for place in [*(self.root / each for each in places.split()), self.shared / "lustre", self.shared / "nfs"]:
+        places = (
+            "usr dev proc run srv tmp active failures home/ubuntu var/log var/lib/mysql var/spool/slurmctld etc/munge"
+        )
+        for place in [
+            *(self.root / each for each in places.split()),
+            *(self.shared / each for each in ("lustre", "nfs", "wekafs")),
+        ]:
             place.mkdir(parents=True, exist_ok=True)
         (self.root / "tmp").chmod(0o1777)
         (self.root / "var/spool/slurmctld").chmod(0o777)
@@ -65,7 +70,11 @@ class ScratchNode:
         slurm = 401 if IS_ROOT else 0  # the daemons run outside fakeroot
         controller = groups["head"][0]
         instances = [
-            {"Name": name, "Instances": [{"CustomerIpAddress": each} for each in addresses] or None}
+            {
+                "Name": name,
+                "InstanceType": (types or {}).get(name, "ml.g5.12xlarge"),
+                "Instances": [{"CustomerIpAddress": each} for each in addresses] or None,
+            }
             for name, addresses in groups.items()
         ]
         for name, text in {
@@ -133,10 +142,12 @@ class ScratchNode:
         assert result.returncode == status, result.stdout.decode()
         return result.stdout.decode()
 
-    def provision(self, files, status=0, then=":"):
+    def provision(self, files, status=0, first=":", then=":"):
         """As HyperPod does: the prefix is copied, with no execute bits, and the entry script is run from there."""
         for name, data in files.items():
             self.write(f"tmp/bucket/prefix/{name}", data)
         munge = "mkdir /run/munge /run/mysqld; LD_PRELOAD= munged --force --log-file=/tmp/munge --seed-file=/tmp/seed"
-        script = f"{munge} 2>/dev/null; cd /tmp/bucket/prefix && bash provision.sh && bash -c {shlex.quote(then)}"
+        script = (
+            f"{first}\n{munge} 2>/dev/null; cd /tmp/bucket/prefix && bash provision.sh && bash -c {shlex.quote(then)}"
+        )
         return self.shell(script, status).splitlines()

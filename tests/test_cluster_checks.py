@@ -69,6 +69,36 @@ def the_uid_of_ssm(aws):
     aws.keys["users"] = [{"name": "ana", "uid": 1001}]
 
 
+@case("weka", "Nothing in us-west-2 of this account has the address 10.9.0.5")
+def a_backend_that_is_not_running(aws):
+    aws.add_weka(backends=["10.1.0.5", "10.9.0.5"])
+
+
+@case("weka", "and group head is not")
+def a_backend_in_another_subnet(aws):
+    aws.add_weka(aws.subnet("10.1.16.0/20"))
+
+
+@case("weka", "the nodes would be in another VPC")
+def a_backend_in_another_vpc(aws):
+    vpc = aws.ec2.create_vpc(CidrBlock="10.1.0.0/16")["Vpc"]["VpcId"]
+    aws.add_weka(aws.subnet("10.1.16.0/20", vpc=vpc), [aws.security_group("weka", vpc=vpc)])
+
+
+@case("weka-ports", "UDP 15000-15100 of the backends is closed to the nodes")
+def a_closed_range_of_weka(aws):
+    backends, (nodes,) = aws.security_group("weka"), aws.keys["network"]["security_groups"]
+    for group, protocol, last in (
+        (backends, "tcp", 15100),
+        (backends, "udp", 14100),
+        (nodes, "tcp", 14100),
+        (nodes, "udp", 14100),
+    ):
+        rule = {"IpProtocol": protocol, "FromPort": 14000, "ToPort": last, "CidrIp": "10.1.0.0/16"}
+        aws.ec2.authorize_security_group_ingress(GroupId=group, **rule)
+    aws.add_weka(groups=[backends])
+
+
 @case("groups", "0 groups are controllers")
 def no_controller(aws):
     del aws.keys["groups"]["head"]["role"]

@@ -112,7 +112,13 @@ def test_the_dry_run_prints_the_very_request_and_writes_nothing(aws):
 def test_cfn_lint_passes_on_every_shape_of_the_stack(aws):
     both = MADE | {"fsx_openzfs": {"size_gib": 256}}
     subnet = {"subnet": aws.keys["network"]["subnet"]}
-    shapes = [{"storage": both}, {"network": subnet}, {"role": None}, {"bucket": None, "network": None}]
+    weka = {"weka": {"backends": "weka.example"}}
+    shapes = [
+        {"storage": both},
+        {"network": subnet, "storage": both | weka},
+        {"role": None, "storage": both},
+        {"bucket": None, "network": None},
+    ]
     for index, changes in enumerate(shapes):
         aws.write(f"{index}.json", aws.hpslurm("cluster", "create", aws.save(**changes), "--show-stack").stdout)
     aws.json("cluster delete", aws.create().name, "--region=us-west-2", "--yes", "--force")

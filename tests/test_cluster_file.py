@@ -54,6 +54,12 @@ def test_a_file_and_its_keys_read_the_same_however_they_were_saved(tmp_path, enc
         ("storage: {fsx_lustre: {id: fs-01, size_gib: 1200}}", "needs either id or size_gib"),
         ("storage: {fsx_lustre: {id: fs-01, mount: /a b}}", "not a valid mount point"),
         ("storage: {fsx_lustre: {id: fs-01, mount: /home}, fsx_openzfs: {id: fs-02}}", "the same mount point"),
+        ("storage: {fsx_lustre: {id: fs-01}, weka: {backends: b, mount: /fsx/weka}}", "inside that of fsx_lustre"),
+        ("storage: {weka: {backends: ['10.1.0.5:14000']}}", "with no port"),
+        ("storage: {weka: {backends: b}}", "Give their subnet as network.subnet"),
+        ("storage: {weka: {backends: b, dpdk: {p5.48xlarge: {cores: [0], nics: [a]}}}}", "from 1 to"),
+        ("storage: {weka: {backends: b, dpdk: {p5.48xlarge: {cores: [96], nics: [a]}}}}", "has 96 cores"),
+        ("storage: {weka: {backends: b, dpdk: {p5.48xlarge: {cores: [1, 2], nics: [a]}}}}", "a NIC of its own"),
         ("users: [{name: ana}]", "users.0.uid: needs a number"),
         ("users: [{name: ubuntu, uid: 2001}]", "a user or a group of the system"),
         ("users: [{name: docker, uid: 2001}]", "a user or a group of the system"),
@@ -72,7 +78,7 @@ def test_a_file_and_its_keys_read_the_same_however_they_were_saved(tmp_path, enc
 )
 def test_a_mistake_is_named_once_with_its_line(tmp_path, line, said):
     with pytest.raises(JobError) as caught:
-        load(tmp_path, BASE + line)
+        load(tmp_path, BASE + line + "\nnetwork: {subnet: subnet-01}" * ("weka" in line and "subnet" not in said))
     (finding,) = caught.value.findings
     assert finding.place.endswith("cluster.yaml:5")
     assert said in str(finding)

@@ -33,12 +33,14 @@ def test_the_page_on_clusters_has_a_valid_file_and_every_key_and_check(tmp_path)
     make_key(tmp_path / "ana")
     (tmp_path / "cluster.yaml").write_text(blocks(page, "yaml")[0])
     assert load_cluster(tmp_path / "cluster.yaml").users[0].ssh_key
+    (tmp_path / "cluster.yaml").write_text(blocks(weka := page.with_name("weka.md"), "yaml")[0])
+    assert load_cluster(tmp_path / "cluster.yaml").storage.weka
     structs = [
         each for each in vars(cluster).values() if isinstance(each, type) and each.__module__ == cluster.__name__
     ]
     commands = typer.main.get_command(make_app("cluster")).commands["cluster"].commands
     names = {*RULES, *commands, *(key for struct in structs for key in fields_of(struct))}
-    assert names <= set(re.findall(r"`([\w-]+)[ `]", page.read_text()))
+    assert names <= set(re.findall(r"`([\w-]+)[ `]", page.read_text() + weka.read_text()))
 
 
 def test_every_key_is_documented():

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from disks import make_image
 from lab import BIN, NODES, REPOSITORY, STAND_INS
 
 SHOW_GPUS = 'echo "[${CUDA_VISIBLE_DEVICES-unset}] $GPUS_PER_NODE $WORLD_SIZE ${STAND_IN_AUTO_RESUME-off}"'
@@ -172,16 +173,6 @@ def test_a_workdir_and_a_fixed_checkpoint_dir_are_used_as_they_are(lab):
     assert (lab.project / "out/checkpoints/last").read_text() == "weights\n"
     assert lab.json("delete", run["run"], "--yes", "--checkpoints")["kept"] == places["checkpoint_dir"]
     assert Path(places["checkpoint_dir"], "last").exists()
-
-
-def make_image(lab, name, programs, **variables):
-    lab.stand_in("srun", "srun_with_pyxis")
-    lab.env["STAND_IN_IMAGES"] = str(lab.folder / "images")
-    image = lab.folder / "images" / name
-    (image / "bin").mkdir(parents=True)
-    for program in programs:
-        (image / "bin" / Path(program).name).symlink_to(program)
-    (image / "variables.json").write_text(json.dumps(variables))
 
 
 def test_a_container_needs_only_bash_and_the_jobs_variables_beat_the_images(hyperpod):

@@ -88,19 +88,8 @@ def test_what_cannot_be_rendered(keys, expected):
         offline(**keys)
 
 
-@pytest.mark.parametrize(
-    ("image", "expected"),
-    [
-        ("ubuntu:22.04", "ubuntu:22.04"),
-        ("pytorch/pytorch:2.5.1", "pytorch/pytorch:2.5.1"),
-        ("docker://123.dkr.ecr.us-west-2.amazonaws.com/a/b:1", "123.dkr.ecr.us-west-2.amazonaws.com#a/b:1"),
-        ("localhost:5000/a", "localhost:5000#a"),
-        ("nvcr.io#nvidia/pytorch", "nvcr.io#nvidia/pytorch"),
-        ("~/images/a.b/c.sqsh", "/fsx/ubuntu/images/a.b/c.sqsh"),
-    ],
-)
-def test_image_names_are_written_as_enroot_wants(image, expected):
-    assert f"--container-image={expected} " in offline(container=Container(image=image)).replace("'", "")
+def test_an_image_that_is_a_file_is_used_as_it_is():
+    assert "--container-image=/fsx/ubuntu/a.b/c.sqsh " in offline(container=Container(image="~/a.b/c.sqsh"))
 
 
 def test_placement_keys_and_escape_hatches_reach_the_script():

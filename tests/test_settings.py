@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from lab import NODES
 
-from hpslurm.agent import sharing
+from hpslurm.agent.storage import mounts
 
 only_openssh = pytest.mark.parametrize("client", ["openssh"])
 
@@ -88,7 +88,7 @@ def test_a_root_that_no_node_is_free_to_look_for_is_a_warning(laptop):
 
 
 def test_the_innermost_mount_names_the_file_system():
-    assert sharing.file_system_of("/proc/self/fd") == "proc"
+    assert mounts.mount_of("/proc/self/fd/none").kind == "proc"
 
 
 @only_openssh

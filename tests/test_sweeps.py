@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from disks import make_image
 from lab import NODES, REPOSITORY, Terminal, wait_for
 from sweeping import AWAITS_GO, await_starts, counts, go, is_running, start_counts, starts, sweep_of, widest_folder
-from test_environments import make_image
 
 from hpslurm import Job, Sweep
 
@@ -181,6 +181,39 @@ def test_a_broken_sweep_stops_itself(lab):
     # Quick failures do not condemn a sweep whose slow first trials are still at work.
     run = sweep_of(lab, f'[ "$1" = 0 ] || exit 1\n{AWAITS_GO}', 40, sweep={"parallel": 2}, cpus_per_node=1)
     wait_for(lambda: counts(lab.json("status")) == {"running": 1, "failed": 39}, "all the others")
+
+
+def test_failures_that_quote_their_own_parameters_are_alike(lab):
+    lab.write("load.py", "import sys; open(f'/no/{sys.argv[1]}_{sys.argv[2]}.bin')")
+    grid = {"lr": [f"{n}e-5" if n % 2 else f"0.{n}" for n in range(40)], "model": ["bert", "gpt-j"]}
+    run = lab.finish(status=1, command="load.py $model $lr", sweep={"grid": grid, "parallel": 2})
+    (failures,) = run["sweep"]["failures"]
+    assert failures["count"] < 20 and "hpslurm sweep retry RUN --update-code" in failures["cause"]["fix"]
+
+
+def test_a_parameter_is_never_replaced_by_a_default(private):
+    keys = {"command": "a.py", "nodes": 2, "sweep": {"grid": {"n": [1]}}}
+    for kind in ("ml.trn1.32xlarge", "ml.p5.48xlarge"):
+        script = private.hpslurm("render", private.job(instance_type=kind, **keys), "--offline").stdout
+        names = re.findall(r"export (\w+)=", script)
+        job = private.job(command="true", instance_type=kind, sweep={"grid": {name: [1] for name in names}})
+        assert len(private.json("validate", job, "--offline", status=1)) == len(set(names)) > 10
+
+
+def test_resume_takes_a_size_that_scale_had_changed(lab):
+    run = sweep_of(lab, AWAITS_GO, 12, sweep={"parallel": 2}, cpus_per_node=1)
+    assert "6 at a time" in lab.json("sweep scale", "job", 6)["request"]
+    lab.json("cancel", "job")
+    go(run)
+    assert lab.json("resume", "job", "--set=sweep.parallel=2", "--wait")["sweep"]["parallel"] == 2
+
+
+def test_metrics_that_cannot_be_used_are_named_and_never_spoil_the_json(lab):
+    program = """[ "$1" = 0 ] && text='{"loss": 1e999}' || text='{"loss":'; """
+    program += 'echo "$text" >"$HPSLURM_OUTPUT_DIR/metrics.json"'
+    run = sweep_of(lab, program, 2, "--wait")
+    assert [each["metrics"] for each in lab.json("sweep results")] == [{"loss": None}, {}]
+    assert "metrics.json is left out" in lab.log(run, "--trial=1")
 
 
 def test_before_runs_once_for_all_workers_and_its_failure_stops_them(lab):

@@ -37,4 +37,4 @@ def cause_of(kind: str, line: Line | None = None, evidence: str | None = None, *
 
 def likeness(text: str) -> str:
     """The same for two messages that differ only in their numbers."""
-    return re.sub(r"0x[\da-f]+|\d+", "", text)[:300]
+    return re.sub(r"0x[\da-f]+|\d+(\.\d+)?([eE][+-]?\d+)?", "", text)[:300]

@@ -13,11 +13,15 @@ _MOST_FILES = 20_000  # Lustre takes about a millisecond for each
 _UNFINISHED = (".tmp", ".draft", ".part", ".partial", ".lock")
 
 
+def is_unfinished(name: str) -> bool:
+    return name.startswith((".", "tmp-")) or name.endswith(_UNFINISHED)
+
+
 def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     """The last names first, as checkpoints are numbered. A save that never ends is no progress."""
     with contextlib.suppress(OSError):
         for entry in sorted(os.scandir(folder), key=lambda entry: (len(entry.name), entry.name), reverse=True):
-            if not entry.name.startswith((".", "tmp-")) and not entry.name.endswith(_UNFINISHED):
+            if not is_unfinished(entry.name):
                 with contextlib.suppress(OSError):
                     if entry.is_dir(follow_symlinks=False):
                         yield from _files(entry.path)

@@ -62,7 +62,7 @@ def delete(request: Request, run: str, checkpoints: bool) -> Json:
         return {"kept": None if inside else fixed}
     found.add_event("deleted", None, by=request.user)
     holder = found.path / own.relative_to(os.path.realpath(found.path)).parts[0]
-    records = {found.record_file, found.events_folder, found.attempts_folder, found.path / "sweep"}
+    records = {found.record_file, found.events_folder, found.attempts_folder, found.delivery, found.path / "sweep"}
     for path in set(found.path.iterdir()) - {holder, *records}:
         files.remove(path)
     for attempt in found.attempts():

@@ -18,9 +18,18 @@ def _read(path: Path) -> Any:
         return {}
 
 
+def _config() -> Path:
+    return Path(os.environ.get("SAGEMAKER_RESOURCE_CONFIG_PATH", "/opt/ml/config/resource_config.json"))
+
+
+def region() -> str | None:
+    arn = _read(_config()).get("ClusterConfig", {}).get("ClusterArn", "")
+    return next(iter(arn.split(":")[3:4]), None)
+
+
 def instances() -> dict[str, Instance]:
     """By every name that Slurm may know an instance under. Empty on other clusters."""
-    config = Path(os.environ.get("SAGEMAKER_RESOURCE_CONFIG_PATH", "/opt/ml/config/resource_config.json"))
+    config = _config()
     roles = _read(config.with_name("provisioning_parameters.json"))
     service_groups = {roles.get("controller_group"), roles.get("login_group")} - {None}
     found = {}

@@ -13,6 +13,7 @@ from .errors import HpslurmError
 from .store import Root
 from .wire import Json, Message
 
+_OF_WEKA = ("tier", "snapshot", "list_snapshots", "restore", "rebuild")
 # Operation -> the module with a function of that name. Only that module is loaded.
 OPERATIONS = {
     "probe": "probe",
@@ -31,14 +32,20 @@ OPERATIONS = {
     "execute": "execute",
     "list_results": "results",
     "fetch": "results",
-    "check_root": "sharing",
+    "check_root": "storage.sharing",
+    "check_storage": "storage.check",
+    "make_ahead": "storage.needs",
+    "prefetch": "storage.prefetch",
+    "sync": "storage.delivery",
+    **dict.fromkeys(("old_runs", "clear_cache"), "storage.usage"),
+    **dict.fromkeys(("weka_file_system", "running_jobs", *_OF_WEKA), "storage.snapshots"),
     "plan_shell": "shells",
     "tunnel": "tunnel",
     "steer": "sweep.steering",
     "sweep_results": "sweep.results",
 }
-# These hand the agent's environment on to the user's programs.
-_LOGGED_IN = ("submit", "resume", "rehearse", "execute", "steer")
+# These hand the agent's environment on to the user's programs, or need programs that a profile may set up.
+_LOGGED_IN = ("submit", "resume", "rehearse", "execute", "steer", "make_ahead", "prefetch", "sync", *_OF_WEKA)
 
 
 class Request:
@@ -108,6 +115,10 @@ def main(arguments: list[str]) -> int:
         from .sweep.keeper import keep
 
         return keep(arguments[1:])
+    if arguments[0] == "build":
+        from .storage.builder import build
+
+        return build(arguments[1])
     if arguments[0] == "relay":
         from .relay import serve_port
 

@@ -11,7 +11,7 @@ from .queueing import sbatch_once
 from .results import written_beside_the_code
 from .state import History, Queue
 from .store import RunDir, names_in, read_json, write_json, write_text
-from .submit import MistakeError, check_paths, lay_out, queued
+from .submit import MistakeError, check_paths, lay_out, pin_needs, queued
 from .sweep import steering
 from .wire import Json
 
@@ -51,7 +51,7 @@ def resume(
     record |= {"secrets": sorted(secrets)} | ({} if ships else {key: found.record[key] for key in ("commit", "source")})
     new = RunDir(request.root.uploads / draft)
     try:
-        warnings = check_paths(record)
+        warnings = check_paths(record, request.root)
         if change:
             slurm.finish(
                 slurm.start("sbatch", "--test-only", piped=True), change["script"].encode(errors="surrogateescape")
@@ -67,9 +67,11 @@ def resume(
             upload.set_aside(request, new)
             raise
         _take_over(found, spare, record, change, ships)
+        pin_needs(found, request.root, record)
         attempts = len(found.attempts())
         if found.is_sweep:
             is_resized = record["sweep"]["parallel"] != found.record["sweep"]["parallel"]
+            is_resized |= bool(change and change["names_parallel"])  # 'sweep scale' may have changed it since
             parallel = record["sweep"]["parallel"] if is_resized else None
             job_id = steering.begin_round(History(found, Queue([])), retries, parallel, secrets)
         else:

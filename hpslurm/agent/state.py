@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from . import hostlist, reasons, slurm
 from .errors import HpslurmError
 from .slurm import WAITING_STATES, QueuedJob
+from .storage import outcome
 from .store import RunDir, as_text
 from .wire import Json
 
@@ -79,7 +80,10 @@ class History:
         if job.state in WAITING_STATES:
             return True
         # A job that has given its verdict is only being cleaned up.
-        return job.state not in slurm.ENDED_STATES and not _is_final(self.latest.get(job.own_id, {}))
+        attempt = self.latest.get(job.own_id, {})
+        return job.state not in slurm.ENDED_STATES and (
+            not _is_final(attempt) or (self.run.delivers and not outcome.has_ended(self.run, attempt["number"]))
+        )
 
     def event(self, kind: str, job_id: int | None = None) -> Json | None:
         matches = (each for each in self.events if each["kind"] == kind and job_id in (None, each["job_id"]))
@@ -127,7 +131,7 @@ def status_of(history: History) -> Json:
         _settled(attempt, history, verdict["state"]) | {"saved_at": _saved_at(attempt, following)}
         for attempt, following in zip_longest(history.attempts, history.attempts[1:])
     ]
-    return {
+    status = {
         "run": run.id,
         "name": record["name"],
         "job_id": history.job_id,
@@ -149,6 +153,12 @@ def status_of(history: History) -> Json:
         "deleted": history.event("deleted") is not None,
         **verdict,
     }
+    return outcome.with_delivery(history, status) if run.delivers else status
+
+
+def has_done_its_work(status: Json) -> bool:
+    """Its program has succeeded, whatever became of its copy to S3."""
+    return (status["state"], status["exit_code"]) in (("succeeded", 0), ("failed", 0))
 
 
 def while_alive(history: History) -> Json:
@@ -225,7 +235,7 @@ def unmet_dependency(run: RunDir) -> str | None:
         earlier = RunDir(run.path.with_name(name))
         with contextlib.suppress(OSError, HpslurmError):
             status = describe(earlier, Queue([]))
-            if status["state"] != "succeeded" and not status["deleted"]:
+            if not has_done_its_work(status) and not status["deleted"]:
                 return str(name)
     return None
 

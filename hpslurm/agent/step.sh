@@ -163,6 +163,19 @@ activate_venv() {
   source "$1/bin/activate"
 }
 
+# Print a folder on this node's own disk for this job's compiler caches, which race on shared storage.
+node_cache() {
+  local own=/tmp/hpslurm-$UID other
+  [[ ! -w /opt/dlami/nvme ]] || own=/opt/dlami/nvme/hpslurm-$UID
+  [[ ! -e $own || (-O $own && ! -L $own) ]] || own+=-$HPSLURM_TAG
+  for other in "$own"/job-*; do # those of jobs that have left this node
+    if [[ -d $other && $other != "$own/job-$SLURM_JOB_ID" ]] && type -P grep rm >/dev/null; then
+      grep -qszx "SLURM_JOB_ID=${other##*-}" /proc/[0-9]*/environ || rm -rf -- "$other" 2>/dev/null || :
+    fi
+  done
+  echo "$own/job-$SLURM_JOB_ID"
+}
+
 # A batch shell has not read the start-up file that defines 'conda activate'.
 activate_conda() {
   local hpslurm_conda hpslurm_hook
@@ -237,7 +250,7 @@ launch() {
     wait "$hpslurm_program"
     hpslurm_status=$?
   done
-  kill "$hpslurm_canary_pid" 2>/dev/null
+  kill -KILL "$hpslurm_canary_pid" 2>/dev/null # one that has only just started would miss a TERM
   hpslurm_canary=
   hpslurm_tell task "$hpslurm_status" "$hpslurm_signalled"
   exit "$hpslurm_status"

@@ -112,6 +112,8 @@ class RunDir:
     checkpoints = _Entry("checkpoints")
     support = _Entry("support")
     steps = _Entry("steps")
+    pinned = _Entry("pinned")
+    delivery = _Entry("delivery")
     earlier = _Entry("earlier")
     attempts_folder = _Entry("attempts")
     events_folder = _Entry("events")
@@ -136,6 +138,11 @@ class RunDir:
     @property
     def is_sweep(self) -> bool:
         return bool(self.record.get("sweep"))
+
+    @property
+    def delivers(self) -> bool:
+        """Whether it owes a copy in S3 or a snapshot."""
+        return any(self.record.get("storage", {}).get(key) for key in ("sync_to", "snapshot"))
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.attempts_folder / str(number))
@@ -162,16 +169,17 @@ class Root:
 
     def __init__(self, path: str | None) -> None:
         if path is None:
-            shared = Path("/fsx", login_name())
-            path = str((shared if os.access(shared, os.W_OK) else Path.home()) / "hpslurm")
+            shared = (Path(mount, login_name()) for mount in ("/fsx", "/mnt/weka"))
+            path = str(next((each for each in shared if os.access(each, os.W_OK)), Path.home()) / "hpslurm")
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.runs = self.path / "runs"
         self.agents = self.path / "agents"
         self.uploads = self.path / "uploads"
+        self.cache = self.path / "cache"
 
     def create(self) -> None:
         try:
-            for folder in (self.runs, self.agents, self.uploads):
+            for folder in (self.runs, self.agents, self.uploads, self.cache):
                 if not folder.is_dir():
                     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                     # A root inside a project must not be shipped with the project's code.

@@ -12,7 +12,7 @@ from .errors import InputError
 from .lookup import Candidates
 from .main import Request
 from .queueing import NotQueuedError, sbatch_once
-from .state import History, Queue, describe
+from .state import ALIVE, History, Queue, describe, has_done_its_work
 from .store import FORMAT, Root, RunDir, now, write_json, write_text
 from .wire import Json
 
@@ -32,14 +32,20 @@ def submit(
     code: list[Json],
     secrets: Json,
     trials: Json | None,
+    look: Json | None,
 ) -> Json:
+    """`look` has the arguments of `check_root`, where the nodes are other machines."""
     try:
-        warnings, after = check_paths(record), _earlier_runs(request, record["after"])
+        warnings, after = check_paths(record, request.root), _earlier_runs(request, record["after"])
     except MistakeError as mistake:
         return {"mistake": mistake.args}
     record = {"format": FORMAT, "submitted_by": request.user, "submitted_at": now(), **record}
     record |= {"after": [status["run"] for status in after], "secrets": sorted(secrets)}
     request.root.create()
+    if look:
+        from .storage.sharing import check_root
+
+        warnings += [("root", doubt[0], doubt[1])] if (doubt := check_root(request, **look)["doubt"]) else []
 
     # Built elsewhere, so that an interrupted upload is never taken for a run.
     draft, final = RunDir(request.root.uploads / run), request.root.run(run)
@@ -50,6 +56,7 @@ def submit(
         write_json(draft.job_file, job)
         write_text(draft.script, script)
         write_json(draft.record_file, record)
+        pin_needs(draft, request.root, record)
         if trials:
             from .sweep.folder import SweepDir
 
@@ -112,7 +119,10 @@ def settle(request: Request, run: str, draft: str, earlier_job: int | None) -> J
 def rehearse(request: Request, record: Json, script: str) -> Json:
     """Ask Slurm whether it would take the script. Nothing is written."""
     try:
-        warnings, options = check_paths(record), _dependency(request, _earlier_runs(request, record["after"]))
+        warnings, options = (
+            check_paths(record, request.root),
+            _dependency(request, _earlier_runs(request, record["after"])),
+        )
         options += ["--array=0"] * bool(record.get("sweep"))  # a limit on submitted jobs would only mean fewer workers
         sbatch = slurm.start("sbatch", "--test-only", *options, piped=True)
         _, answer = slurm.finish(sbatch, script.encode(errors="surrogateescape"))
@@ -126,14 +136,32 @@ def rehearse(request: Request, record: Json, script: str) -> Json:
     return {"start": forecast and forecast[1], "nodes": forecast and forecast[2], "warnings": warnings}
 
 
-def check_paths(record: Json) -> list[tuple[str, str, str]]:
-    """Refuse a missing working directory. Only warn of a missing venv, which compute nodes may still have."""
+def check_paths(record: Json, root: Root) -> list[tuple[str, str, str]]:
+    """Refuse what is missing for certain. Only warn of a venv or a program, which compute nodes may still have."""
+    storage, warnings = record.get("storage", {}), []
     if record["workdir"] and not os.path.isdir(record["workdir"]) and not record["container"]:
         problem = f"{record['workdir']} is not a folder on the cluster."
         raise MistakeError("workdir", problem, "Correct it, or use 'code' to ship a folder.")
+    for path in storage.get("prefetch", ()):
+        if not os.path.exists(path) and not record["after"]:  # else an earlier run may write it
+            raise MistakeError("storage.prefetch", f"{path} is not on the cluster.", "Correct it.")
+    if storage.get("snapshot"):
+        from .storage.delivery import weka_file_systems
+
+        if not weka_file_systems(record, root.path):
+            raise MistakeError("storage.snapshot", f"{root.path} is not on WEKA.", "Remove it, or use storage.sync_to.")
+    if storage.get("sync_to") and not shutil.which("aws"):
+        warnings.append(("storage.sync_to", "the head node has no aws program.", "The compute nodes need it."))
     if record["venv"] and not record["container"] and not os.path.isfile(record["venv"] + "/bin/activate"):
-        return [("python.venv", f"{record['venv']}/bin/activate is not on the head node.", "Check the path.")]
-    return []
+        warnings.append(("python.venv", f"{record['venv']}/bin/activate is not on the head node.", "Check the path."))
+    return warnings
+
+
+def pin_needs(run: RunDir, root: Root, record: Json) -> None:
+    if record.get("needs"):
+        from .storage.needs import pin_what_is_made
+
+        pin_what_is_made(run, root, record["needs"])
 
 
 def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
@@ -145,7 +173,7 @@ def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
     except InputError as error:
         raise MistakeError("after", str(error), "") from None
     for status in earlier:
-        if status["state"] not in ("pending", "running", "succeeded"):
+        if status["state"] not in ALIVE and not has_done_its_work(status):
             problem = f"run {status['run']} is {status['state']}, so this job would never start."
             raise MistakeError("after", problem, "Submit that run again first, or take it out of 'after'.")
     return earlier
@@ -154,7 +182,7 @@ def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
 def _dependency(request: Request, earlier: list[Json]) -> list[str]:
     """Not in the script, since Slurm soon forgets a job and would then refuse the script for good."""
     conditions = []
-    for status in (each for each in earlier if each["state"] != "succeeded"):
+    for status in (each for each in earlier if not has_done_its_work(each)):
         if status.get("sweep"):  # no worker's exit speaks for a sweep; the job looks for itself when it starts
             jobs = History(request.root.run(status["run"]), Queue.load()).live_jobs
             conditions += [f"afterany:{each}" for each in sorted({job.job_id for job in jobs})]

@@ -3,6 +3,7 @@
 Nothing is restarted inside the step, so that HyperPod sees every failure first.
 """
 
+import contextlib
 import os
 import select
 import signal
@@ -16,6 +17,9 @@ from .notify import Notifier
 from .own_job import OwnJob
 from .state import unmet_dependency
 from .step import Step
+from .storage import needs
+from .storage.delivery import Delivery
+from .storage.once import Waiter
 from .store import RunDir
 from .task_output import TaskOutput, secret_hider
 from .wire import Json
@@ -30,6 +34,7 @@ class Supervisor:
         self._job = OwnJob(self._settings.get("grace"))
         self._hide_secrets = secret_hider(run.record["secrets"])
         self._notifier = Notifier(run, self._hide_secrets)
+        self._delivery = Delivery(run, self._say) if run.delivers else None
         self._signals, alarm = os.pipe()
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm)
@@ -45,13 +50,19 @@ class Supervisor:
         try:
             return self._attempts(command)
         finally:
+            if self._delivery:
+                self._delivery.stop_watching(at_once=True)  # the next job goes on with it
             self._notifier.finish()
 
     def _attempts(self, command: list[str]) -> int:
         if obstacle := self._obstacle():
             self._attempt.conclude("failed", None, obstacle)
             return self._end_run("")
+        if not self._meet_needs():
+            return self._end_run("")
         self._tell_if_requeued()
+        if self._delivery:
+            self._delivery.watch_run()
         while True:
             output = TaskOutput(self._attempt, self._on_rerun, self._hide_secrets)
             self._conclude(Step(self._job, output, self._signals, self._tell).run(command))
@@ -73,6 +84,40 @@ class Supervisor:
         if earlier := unmet_dependency(self._run):
             return f"run {earlier}, which it comes after, has not succeeded"
         return None
+
+    def _say(self, text: str) -> None:
+        """From any thread, and after the attempt has ended too."""
+        lines = "".join(f"[hpslurm] {line}\n" for line in text.splitlines())
+        with contextlib.suppress(OSError), self._attempt.folder.log.open("ab") as log:
+            log.write(self._hide_secrets(lines.encode(errors="replace")))
+
+    def _is_signalled(self, seconds: float = 0) -> bool:
+        return bool(select.select([self._signals], [], [], seconds)[0])
+
+    def _pause(self, seconds: float) -> None:
+        if self._is_signalled(seconds) or self._run.is_cancelled(self._job.job_id):
+            raise InterruptedError
+
+    def _meet_needs(self) -> bool:
+        """If not, the attempt has its verdict."""
+        attempt = self._attempt
+        try:
+            needs.meet(self._run, self._job.job_id, Waiter(self._say, self._pause))
+        except InterruptedError:
+            is_cancelled = self._run.is_cancelled(self._job.job_id)
+            attempt.note(stop="cancelled" if is_cancelled else self._job.why_it_stops() or "signal")
+            attempt.conclude(*attempt.outcome(0))
+        except (HpslurmError, OSError) as error:
+            self._say(str(error))
+            attempt.conclude("failed", None, str(error).partition("\n")[0])
+        return bool(attempt.record["state"] == "running")
+
+    def _deliver(self, delivery: Delivery) -> list[str]:
+        """After the verdict, which must be safe whenever Slurm ends this job."""
+        while self._is_signalled():
+            os.read(self._signals, 64)
+        delivery.should_stop = self._is_signalled
+        return delivery.finish(self._attempt.folder.number, self._attempt.record["state"] == "succeeded")
 
     def _tell_if_requeued(self) -> None:
         """By the new supervisor, as the old one may have died with its node."""
@@ -99,7 +144,7 @@ class Supervisor:
         state, exit_code, reason = attempt.outcome(srun_status)
         if state == "failed" and not why:
             # A restart needs the controller, and it may know a better reason for the failure.
-            while not self._job.refresh() and not select.select([self._signals], [], [], 5)[0]:
+            while not self._job.refresh() and not self._is_signalled(5):
                 pass
             if why := "cancelled" if self._run.is_cancelled(self._job.job_id) else self._job.why_it_stops():
                 attempt.record["stop"] = why
@@ -168,9 +213,14 @@ class Supervisor:
         self._attempt.end(None, why.removesuffix("; "))
         if record["state"] != reasons.STOPS["requeued"][0]:
             story = f": {self._story()}" if record["state"] == "failed" else ""
-            self._tell(
-                "ended", f"{record['state']}{story}" + (f" ({record['decision']})" if record["decision"] else "")
+            story += f" ({record['decision']})" if record["decision"] else ""
+            problems = self._deliver(self._delivery) if self._delivery else []
+            state = "failed" if problems and record["state"] == "succeeded" else record["state"]
+            story += (
+                f"{'; also' if state == record['state'] else ': the program succeeded, but'} {'; '.join(problems)}"
+                * bool(problems)
             )
+            self._notifier.tell("ended", state + story, record | {"state": state})
         return 0 if record["state"] == "succeeded" else record["exit_code"] or 1
 
 

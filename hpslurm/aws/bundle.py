@@ -12,7 +12,7 @@ import msgspec
 from ..agent.errors import InputError
 from ..agent.store import FORMAT
 from ..agent.wire import Json
-from ..spec import units
+from ..spec import units, weka
 from ..spec.cluster import ClusterFile, User
 from ..spec.text import read_text, shipped_folder
 from .live import LEGACY_FILE, SETTINGS_FILE
@@ -86,7 +86,7 @@ def stored_users(users: list[User]) -> list[Json]:
 def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[User]) -> Files:
     if cluster.lifecycle.directory:
         return local | _legacy_files(cluster, local, mounts)
-    settings = {
+    settings: Json = {
         "format": FORMAT,
         "mode": cluster.lifecycle.mode or "extend",
         "step_seconds": round(units.seconds(cluster.lifecycle.step_timeout)),
@@ -101,6 +101,9 @@ def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[U
         "users": stored_users(users),
         "hooks": [name for name in local if name.startswith("hooks/")],
     }
+    if given := cluster.storage.weka:
+        settings["weka"] = weka.node_settings(given)
+        settings["mounts"].append({"type": "wekafs", "path": given.mount})
     return local | {SETTINGS_FILE: as_json(settings)}
 
 

@@ -22,6 +22,8 @@ _CAUSES = {
     r"ResourceLimitExceeded|service limit|\bquota": "A quota is too low. See 'hpslurm cluster quota'.",
     r"step mounts failed|mount\.(lustre|nfs)": "A file system does not answer. It must be in the cluster's VPC, with "
     "TCP 988 and 1018-1023 open for Lustre, or 2049 for OpenZFS.",
+    "step weka failed": "WEKA's backends do not answer, or its client did not start. 'hpslurm cluster check' looks at "
+    "their subnet and ports.",
     "step hooks failed": "One of lifecycle.hooks failed. Its output is in the log.",
     "step users failed": "A user's name, uid or home clashes with one that exists. The log's last line says which.",
     r"step \w+ failed": "A step of hpslurm's scripts failed. The log's last line says why.",

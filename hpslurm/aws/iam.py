@@ -34,6 +34,17 @@ def role_statements(account: Account, cluster: str, bucket: str) -> list[Json]:
     return statements
 
 
+def job_statements(account: Account, bucket: str) -> list[Json]:
+    """For storage.sync_to under the bucket's results/, and for images in the account's own ECR."""
+    partition, number = account.identity
+    allowed = [
+        (["s3:PutObject", "s3:GetObject", "s3:AbortMultipartUpload"], f"arn:{partition}:s3:::{bucket}/results/*"),
+        (["ecr:GetAuthorizationToken"], "*"),
+        (["ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"], f"arn:{partition}:ecr:*:{number}:repository/*"),
+    ]
+    return [{"Effect": "Allow", "Action": actions, "Resource": on} for actions, on in allowed]
+
+
 def listed(value: object) -> list[Any]:
     """A policy may give one value in the place of a list."""
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -5,7 +5,7 @@ import copy
 from ..agent.wire import Json
 from ..spec.cluster import FileSystem
 from ..spec.cluster_file import THROUGHPUTS
-from .iam import role_statements
+from .iam import job_statements, role_statements
 from .survey import FILE_SYSTEMS, Survey
 
 Resources = dict[str, Json]
@@ -83,9 +83,25 @@ def _security_group(vpc: Json | str) -> Resources:
     }
 
 
+def _open_to_weka(backends: str) -> Resources:
+    """The backends call their clients too."""
+    return {
+        f"Weka{protocol.capitalize()}In": _resource(
+            "EC2::SecurityGroupIngress",
+            GroupId=_ref("SecurityGroup"),
+            IpProtocol=protocol,
+            FromPort=14000,
+            ToPort=14100,
+            CidrIp=backends,
+        )
+        for protocol in ("tcp", "udp")
+    }
+
+
 def _role(survey: Survey) -> Json:
     trust = {"Effect": "Allow", "Principal": {"Service": "sagemaker.amazonaws.com"}, "Action": "sts:AssumeRole"}
     statements = role_statements(survey.account, survey.cluster.name, survey.bucket)
+    statements += job_statements(survey.account, survey.bucket)
     if made := survey.stack_resources.get("Role"):
         # An earlier bucket stays readable: after a rollback, new nodes look there again.
         before = made["Properties"]["Policies"][0]["PolicyDocument"]["Statement"]
@@ -147,6 +163,8 @@ def wanted_resources(survey: Survey) -> Resources:
         resources |= _network(cluster.name, survey.account.region, survey.new_zone)
     if not network.security_groups:
         resources |= _security_group(survey.subnet(network.subnet)["VpcId"] if network.subnet else _ref("Vpc"))
+        if cluster.storage.weka and network.subnet:
+            resources |= _open_to_weka(survey.subnet(network.subnet)["CidrBlock"])
     if not cluster.role:
         resources["Role"] = _role(survey)
     if not cluster.bucket:

@@ -17,6 +17,7 @@ MODULES = {
     "runs": ("list", "status", "logs", "wait", "exec", "cancel", "pull", "delete"),
     "insight": ("diagnose", "report", "doctor"),
     "sweeps": ("sweep",),
+    "storage": ("storage",),
     "nodes": ("nodes",),
     "clusters": ("connect", "use", "disconnect", "ssh-config", "proxy"),
     "access": ("shell", "forward"),

@@ -70,10 +70,17 @@ def show_status(status: "Status") -> None:
             *(_sweep_fields(status.sweep) if status.sweep else ()),
             ("exit code", status.exit_code),
             ("directory", status.run_dir + (" (deleted, but for its checkpoints)" if status.deleted else "")),
+            *_storage_fields(status),
             *(("warning", f"It {text}") for text in status.warnings),
             *_explanation(status),
         ]
     )
+
+
+def _storage_fields(status: "Status") -> list[tuple[str, object]]:
+    if not (storage := status.storage):
+        return []
+    return [("copied to" if storage.is_copied else "copies to", storage.copied_to), ("snapshot", storage.snapshot)]
 
 
 def counts(sweep: "SweepStatus") -> str:
@@ -118,6 +125,7 @@ def _explanation(status: "Status") -> list[tuple[str, object]]:
     if status.sweep:
         way = "sweep retry" if status.sweep.failed else "resume" if status.sweep.pending else None
         advice = f"hpslurm {way} {status.run}" if way and not status.is_alive else None
+        advice = advice and advice + "; after an edit, add --update-code" * bool(status.sweep.failed)
         return [*_failure_fields(status.sweep, status.run), ("to go on", advice)]
     return [*(cause_fields(status.cause, status.run) if status.cause else ()), ("gave up", status.decision)]
 
@@ -190,5 +198,7 @@ def finish(status: "Status", as_json: bool, stream: TextIO) -> NoReturn:
         sys.stdout.flush()
         print(headline(status, stream), file=stream)
         output.fields([("trials", status.sweep and counts(status.sweep))], stream)
+        output.fields(_storage_fields(status), stream)
+    output.fields([("warning", f"It {text}") for text in status.warnings], sys.stderr)
     output.fields(_explanation(status), sys.stderr if as_json else stream)
     raise typer.Exit(0 if status.state == "succeeded" else 1)

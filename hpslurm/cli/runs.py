@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import closing
 from enum import Enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -23,6 +23,9 @@ from .common import (
     split_command,
 )
 from .progress import TransferBar
+
+if TYPE_CHECKING:
+    from ..client.cluster import Cluster
 
 app = typer.Typer()
 
@@ -45,6 +48,7 @@ def list_runs(
     states: Annotated[list[State] | None, typer.Option("--state", help="Only runs in this state.")] = None,
     mine: Annotated[bool, typer.Option("--mine", help="Only runs that you submitted.")] = False,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="Only the newest N.")] = None,
+    size: Annotated[bool, typer.Option("--size", help="With the room that each takes, which is slower.")] = False,
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -53,12 +57,29 @@ def list_runs(
     \b
     hpslurm list --state running --mine
     """
-    runs = open_cluster(cluster).runs(limit=limit, states=[state.value for state in states or ()], mine=mine)
+    runs = open_cluster(cluster).runs(
+        limit=limit, states=[state.value for state in states or ()], mine=mine, sizes=size
+    )
     statuses = [run.last_status for run in runs]
     if as_json:
         output.as_json(statuses)
     elif not statuses:
         output.note("No runs.")
+    elif size:
+        from ..spec.units import size_in_words
+
+        cells = [
+            (
+                each.run,
+                "deleted" if each.deleted else each.state,
+                size_in_words(each.bytes or 0),
+                report.span(each.submitted_at),
+                each.submitted_by,
+            )
+            for each in statuses
+        ]
+        output.table(("RUN", "STATE", "SIZE", "AGE", "BY"), cells)
+        output.note(f"{size_in_words(sum(each.bytes or 0 for each in statuses))} in all.")
     else:
         rows = (
             (each.run, each.job_id, each.state, report.runtime(each), report.span(each.submitted_at), each.submitted_by)
@@ -235,7 +256,13 @@ def pull(
 
 @app.command()
 def delete(
-    run: ExactRunArgument,
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="A run id, or a prefix or name that fits one run.")
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Instead, all your runs that ended so long ago.")
+    ] = None,
+    everyone: Annotated[bool, typer.Option("--everyone", help="With --older-than: whoever submitted them.")] = False,
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Delete its checkpoints too.")] = False,
     yes: YesOption = False,
     cluster: ClusterOption = None,
@@ -245,7 +272,13 @@ def delete(
 
     \b
     hpslurm delete train-261225-091500-3f2a --checkpoints
+    hpslurm delete --older-than 30d
     """
+    if bool(run) == bool(older_than) or (run and everyone):
+        raise InputError("Name one run, or give --older-than, as in: hpslurm delete --older-than 30d")
+    if older_than:
+        _delete_old(open_cluster(cluster), older_than, checkpoints, everyone, yes, as_json)
+        return
     found = open_cluster(cluster).run(run, exact=True)
     if found.last_status.is_alive:
         raise HpslurmError(
@@ -259,3 +292,20 @@ def delete(
         output.as_json(deleted)
     else:
         print(f"Deleted {found.id}." + (f" Its checkpoints stay in {deleted.kept}." if deleted.kept else ""))
+
+
+def _delete_old(cluster: "Cluster", age: str, checkpoints: bool, everyone: bool, yes: bool, as_json: bool) -> None:
+    from ..spec.units import counted
+
+    cleared = cluster.delete_older_than(
+        age, checkpoints=checkpoints, everyone=everyone, confirm=None if yes else confirm
+    )
+    if as_json:
+        output.as_json(cleared)
+        return
+    print(f"Deleted {counted(len(cleared.runs), 'run')}, and {len(cleared.caches)} of the venvs and images.")
+    if kept := sum(bool(each.kept) for each in cleared.runs):
+        print(
+            f"The checkpoints of {counted(kept, 'run')} stay"
+            + ("." if checkpoints else "; --checkpoints deletes them.")
+        )

@@ -57,7 +57,7 @@ else:
 def _archive() -> tuple[str, dict[str, str]]:
     """The agent's files, and the name that their content gives them."""
     folder = Path(agent.__file__).parent
-    listed = [inner + name for inner in ("", "sweep/") for name in os.listdir(folder / inner)]
+    listed = [inner + name for inner in ("", "sweep/", "storage/") for name in os.listdir(folder / inner)]
     names = sorted(name for name in listed if name.endswith((".py", ".sh")))
     files = {f"hpslurm_agent/{name}": (folder / name).read_text(encoding="utf-8") for name in names}
     files["training.py"] = folder.with_name("training.py").read_text(encoding="utf-8")

@@ -11,12 +11,13 @@ from ..transport.base import Prompts
 from . import settings, target
 from .link import Link
 from .run import Run
-from .values import OnProgress, State, Status
+from .values import Cleared, OnProgress, State, Status
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
     from ..spec.job import Job
     from .plans import DryRun, JobLike
+    from .storage import ClusterStorage, Confirm
 
 
 class Cluster:
@@ -37,6 +38,7 @@ class Cluster:
         found = target.resolve(name, root, prompts, profile, region)
         self.name = found.name
         self.is_fallback = found.is_fallback
+        self.region = region or found.region
         self.user = settings.submitter()
         self.link = Link(found.transport, found.root, self.user, prompts)
 
@@ -65,7 +67,7 @@ class Cluster:
             job, code = with_code(job)
         finally:
             facts = msgspec.convert(probe(), Facts)
-        return submit(self.link, facts, job, code, on_warning, on_progress)
+        return submit(self.link, facts, job, code, on_warning, on_progress, is_one_machine=self.name == "sandbox")
 
     def dry_run(self, job: "JobLike") -> "DryRun":
         """Everything but submitting: Slurm is asked whether it would take the job, and nothing is left behind."""
@@ -82,12 +84,31 @@ class Cluster:
         text = None if run is None else str(run)
         return Run(self.link, self.link.ask("status", run=text, exact=exact, prefer_alive=prefer_alive))
 
-    def runs(self, *, limit: int | None = None, states: Sequence[State] = (), mine: bool = False) -> list[Run]:
-        """Newest first, each with its `last_status`."""
+    def runs(
+        self, *, limit: int | None = None, states: Sequence[State] = (), mine: bool = False, sizes: bool = False
+    ) -> list[Run]:
+        """Newest first, each with its `last_status`. `sizes` adds `bytes`, and runs that were deleted in part."""
         wanted = [states] if isinstance(states, str) else list(states)
         if unknown := set(wanted) - set(get_args(State)):
             raise InputError(f"{unknown.pop()!r} is not a state. The states are {', '.join(get_args(State))}.")
-        return [Run(self.link, each) for each in self.link.ask("list_runs", limit=limit, states=wanted, mine=mine)]
+        return [
+            Run(self.link, each)
+            for each in self.link.ask("list_runs", limit=limit, states=wanted, mine=mine, sizes=sizes)
+        ]
+
+    def delete_older_than(
+        self, age: str, *, checkpoints: bool = False, everyone: bool = False, confirm: "Confirm" = None
+    ) -> Cleared:
+        """One's own runs that ended so long ago, such as "30d", and the venvs and images that no run holds."""
+        from .cleaning import delete_older_than
+
+        return delete_older_than(self.link, age, checkpoints, everyone, confirm)
+
+    @property
+    def storage(self) -> "ClusterStorage":
+        from .storage import ClusterStorage
+
+        return ClusterStorage(self)
 
     def doctor(
         self,

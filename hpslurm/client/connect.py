@@ -11,7 +11,7 @@ import msgspec
 from ..agent.errors import HpslurmError, InputError
 from ..script.facts import Facts
 from ..script.plan import make_plan
-from ..script.slurm_options import placement_options
+from ..script.slurm_options import look_at_root
 from ..spec.findings import Finding, JobError
 from ..spec.job import Job
 from ..transport.base import Prompts
@@ -143,16 +143,8 @@ def _open_hyperpod(remote: Remote, agree: Callable[[str], None], note: Callable[
 
 def _check_root(link: Link, facts: Facts) -> tuple[str, list[Finding]]:
     try:
-        placement = placement_options(make_plan(Job(command="true"), facts)[0])
+        look = look_at_root(make_plan(Job(command="true"), facts)[0])
     except JobError:
-        placement = []  # a cluster with no compute node yet can be saved all the same
-    answer = link.ask("check_root", placement=placement)
-    place = f"{facts.root} is on the head node's own disk ({answer['file_system']})"
-    fix = "Give 'connect' a --root on storage that the compute nodes mount, such as /fsx/USER/hpslurm."
-    if answer["shared"] is None:
-        return answer["file_system"], [
-            Finding("root", "warning", f"{place}, and no node was free to look for it.", fix)
-        ]
-    if not answer["shared"]:
-        raise HpslurmError(f"{place}, and node {answer['seen_by']} does not see it. {fix}")
-    return answer["file_system"], []
+        look = {"placement": [], "has_free_node": False}  # a cluster with no compute node yet can be saved all the same
+    answer = link.ask("check_root", **look)
+    return answer["file_system"], [Finding("root", "warning", *answer["doubt"])] if answer["doubt"] else []

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from .plans import JobLike
 
 _SLOW_SHARE = 0.6  # of the usual bandwidth
-_UNUSABLE = re.compile(r"down|drain|fail|not_responding|maint|inval")
 _REPLACE = "Have the node rebooted or replaced, and keep jobs off it with 'exclude'."
 _FIXES = {
     "storage": "Check the mount on that node, and the free space.",
@@ -54,7 +53,7 @@ def examine(
     plan, _ = make_plan(
         msgspec.structs.replace(job, command=job.command or "true", script=None, nodes=count or 1), facts
     )
-    broken = [node for node in plan.placement.nodes if _UNUSABLE.search(node.state)]
+    broken = [node for node in plan.placement.nodes if not node.is_usable]
     usable = [node for node in plan.placement.nodes if node not in broken]
     idle = [node for node in usable if not node.cpus_in_use]
     findings = [Finding("nodes", "error", f"{node.name} is {node.state}: {node.reason}.", _REPLACE) for node in broken]

@@ -61,6 +61,10 @@ class Link:
     def ask(self, operation: str, **arguments: object) -> Any:
         return self.begin(operation, **arguments)()
 
+    def ask_aloud(self, operation: str, **arguments: object) -> Any:
+        """For what takes long, and says how far it has come."""
+        return relay(self.stream(operation, **arguments), lambda header, _: self.note(header["note"]))
+
     def begin(self, operation: str, **arguments: object) -> Callable[[], Any]:
         """Sends the request at once. What it returns waits for the result."""
         stream = self.stream(operation, **arguments)

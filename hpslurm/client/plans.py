@@ -11,9 +11,10 @@ import msgspec
 
 from ..agent.wire import Json
 from ..script.facts import Facts
+from ..script.needs import needs_of
 from ..script.plan import Plan, make_plan
 from ..script.render import render_script
-from ..script.slurm_options import salloc_options
+from ..script.slurm_options import look_at_root, salloc_options
 from ..spec import rules, units, words
 from ..spec.findings import Finding, JobError, raise_errors
 from ..spec.job import Job, slug
@@ -141,11 +142,14 @@ def submit(
     code: Snapshot,
     on_warning: Callable[[Finding], None] | None,
     on_progress: OnProgress | None,
+    is_one_machine: bool,
 ) -> Run:
     warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
     result, notes = _get_ready(facts, job, code, for_real=True)
     for note in notes:
         warn(note)
+    look = None if is_one_machine else look_at_root(result.plan)
+    _make_ahead(link, result.plan, result.run_id, look, warn)
     answer = upload.submit(
         link,
         upload.Submission("submit", result.run_id, result.run_id, None),
@@ -156,10 +160,18 @@ def submit(
         script=result.script,
         trials=result.trials and {"definition": result.trials.definition, "rows": result.trials.rows.decode()},
         secrets=_secrets(job),
+        look=look,
     )
     for finding in unless_refused(findings_in(answer, result.plan)):
         warn(finding)
     return Run(link, answer["status"])
+
+
+def _make_ahead(link: Link, plan: Plan, run: str, look: Json | None, warn: Callable[[Finding], None]) -> None:
+    """The venv and the image, while no GPU is held."""
+    if needs := needs_of(plan):
+        for each in link.ask_aloud("make_ahead", needs=needs, secrets=_secrets(plan.job), run=run, look=look):
+            warn(plan.job.warning(*each))
 
 
 def resume(
@@ -186,14 +198,17 @@ def resume(
         problems.append(job.error("workdir", "a job ships code only if it has none.", "Use --update-code just then."))
     raise_errors(problems)
     code = snapshot.take(job) if update_code else Snapshot(Path(), [], None)
-    plan, change = None, None
+    plan = None
+    change: Json | None = None
     if overrides or update_code:
         facts = msgspec.convert(link.ask("probe"), Facts)
         plan, notes = make_plan(job, facts, status.sweep.total if status.sweep else None)
         notes += [*code_checks.errors(job, code), *code_checks.warnings(job, code)] if update_code else []
         for note in raise_errors(rules.warnings(job) + notes):
             warn(note)
+        _make_ahead(link, plan, status.run, None, warn)
         change = {"record": _record(plan, code), "job": as_values(job), "script": render_script(plan, status.run)}
+        change["names_parallel"] = job.places.get("sweep.parallel") != before.places.get("sweep.parallel")
     draft = f"{status.run}.{os.urandom(4).hex()}"
     answer = upload.submit(
         link,
@@ -276,6 +291,15 @@ def _record(plan: Plan, code: Snapshot) -> Json:
         },
         "sweep": plan.workers and plan.workers.settings,
         "notify": msgspec.to_builtins(job.notify),
+        "needs": needs_of(plan),
+        "storage": {
+            "prefetch": [plan.path(path) for path in job.storage.prefetch],
+            "sync_to": job.storage.sync_to and plan.path(job.storage.sync_to),
+            "sync_every": units.seconds(job.storage.sync_every),
+            "snapshot": job.storage.snapshot,
+        }
+        if job.storage
+        else {},
         **{key: plan.path(path) if path else None for key, path in paths.items()},
     }
 
@@ -283,3 +307,12 @@ def _record(plan: Plan, code: Snapshot) -> Json:
 def _rehearse(link: Link, result: Rendered, code: Snapshot) -> tuple[Json, list[Finding]]:
     answer = link.ask("rehearse", record=_record(result.plan, code), script=result.script)
     return answer, findings_in(answer, result.plan)
+
+
+def sync(link: Link, run: str) -> Json:
+    """Such of the job's secrets as are set here go along, since the copy or the snapshot may need them."""
+    from .storage import weka_login
+
+    names = stored(link.ask("stored_job", run=run, may_live=True), ()).secret_names()
+    secrets = weka_login() | {name: os.environ[name] for name in names if name in os.environ}
+    return dict(link.ask_aloud("sync", run=run, secrets=secrets))

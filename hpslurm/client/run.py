@@ -272,6 +272,12 @@ class Run:
             on_progress,
         )
 
+    def sync(self) -> Status:
+        """Make up, from the head node, for an ended run's failed copy to S3 or its snapshot."""
+        from .plans import sync
+
+        return self._seen(sync(self._link, self.id))
+
     def delete(self, *, checkpoints: bool = False) -> Deleted:
         """Remove an ended run's files. Its checkpoints stay unless `checkpoints` is set."""
         return Deleted(self.id, self._link.ask("delete", run=self.id, checkpoints=checkpoints)["kept"])

@@ -18,6 +18,7 @@ class Target(NamedTuple):
     transport: Transport
     root: str | None
     is_fallback: bool = False
+    region: str | None = None
 
 
 def has_local_slurm() -> bool:
@@ -46,7 +47,7 @@ def resolve(name: str | None, root: str | None, prompts: Prompts, profile: str |
         from . import routes
 
         remote = routes.named(name, profile, region)
-        return Target(name, routes.transport_to(remote, name, prompts), root or remote.root)
+        return Target(name, routes.transport_to(remote, name, prompts), root or remote.root, region=remote.region)
     if not has_local_slurm():
         raise UnreachableError(
             "No Slurm controller is configured on this machine. Use 'hpslurm connect', or '--cluster sandbox'."

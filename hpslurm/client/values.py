@@ -92,6 +92,14 @@ class Trial(Struct, kw_only=True):
     checkpoint_dir: str
 
 
+class Delivered(Struct):
+    """What has become of a job's storage.sync_to and storage.snapshot."""
+
+    copied_to: str | None
+    is_copied: bool
+    snapshot: str | None
+
+
 class Status(Struct, kw_only=True):
     run: str
     name: str
@@ -116,6 +124,8 @@ class Status(Struct, kw_only=True):
     checkpoint_dir: str = ""
     deleted: bool = False
     sweep: SweepStatus | None = None
+    storage: Delivered | None = None
+    bytes: int | None = None  # only where sizes were asked for
 
     @property
     def is_alive(self) -> bool:
@@ -152,3 +162,9 @@ class Pulled(Struct):
 class Deleted(Struct):
     run: str
     kept: str | None  # where its checkpoints still are
+
+
+class Cleared(Struct):
+    runs: list[Deleted]
+    spared: dict[str, str]  # why, by run
+    caches: list[str]  # venvs and images that no run held

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..spec import units
 from .plan import Plan
+from .quoting import quote
 
 
 class Setting(NamedTuple):
@@ -56,3 +57,24 @@ def defaults(plan: Plan) -> list[Setting]:
         visible = ",".join(map(str, range(plan.gpus)))
         settings.append(Setting("CUDA_VISIBLE_DEVICES", visible, "Slurm does not limit the GPUs", _hides_gpus))
     return [setting for setting in settings if setting.name not in (*plan.job.env, *plan.job.secrets)]
+
+
+def shared_caches(plan: Plan) -> dict[str, str]:
+    """Their folders, by variable. A home that holds the runs is shared, and may have models in it already."""
+    root, home = plan.facts.root, plan.facts.home
+    models = f"{home}/.cache/huggingface" if root.startswith(f"{home}/") else f"{root}/cache/huggingface"
+    folders = {"HF_HOME": models} | ({"NEURON_COMPILE_CACHE_URL": f"{root}/cache/neuron"} if plan.neuron_cores else {})
+    return {name: folder for name, folder in folders.items() if name not in plan.job.env}
+
+
+def cache_lines(plan: Plan) -> list[str]:
+    """Each gives way to a value from the submitter's shell, or from the image."""
+    shared = shared_caches(plan)
+    local = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+    values = {name: f"$(node_cache)/{folder}" for name, folder in local.items() if name not in plan.job.env}
+    lines = [f"export {name}=${{{name}:-{value}}}" for name, value in values.items()]
+    if shared.get("HF_HOME", "").startswith(f"{plan.facts.root}/cache/"):
+        lines.append(
+            "[[ ${HF_HOME-} ]] || export HF_TOKEN_PATH=${HF_TOKEN_PATH:-~/.cache/huggingface/token}  # keeps a login"
+        )
+    return lines + [f"export {name}=${{{name}:-{quote(folder)}}}" for name, folder in shared.items()]

@@ -1,5 +1,7 @@
 """What rendering knows of a cluster: probed, or assumed for HyperPod when there is no cluster to ask."""
 
+import re
+
 from msgspec import Struct
 
 
@@ -20,6 +22,15 @@ class Node(Struct, kw_only=True):
     gpus: int = 0
     gpus_in_use: int = 0
     gpu_model: str | None = None
+
+    @property
+    def is_usable(self) -> bool:
+        return not re.search(r"down|drain|fail|not_responding|maint|inval", self.state)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether a job of one CPU could start there now."""
+        return self.is_usable and self.cpus_in_use < self.cpus and not re.search("power|reserved|complet", self.state)
 
 
 class Partition(Struct, kw_only=True):

@@ -12,7 +12,7 @@ from ..spec.findings import Finding, JobError
 from ..spec.job import NODE_VARIABLES
 from ..spec.text import read_text, shipped_folder
 from ..spec.words import Variable, Word
-from . import environment, launchers, quoting, slurm_options
+from . import environment, launchers, needs, quoting, slurm_options
 from .plan import Plan
 
 DEFAULT_TEMPLATE = "job.sbatch.j2"
@@ -65,6 +65,9 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
         "sweep": plan.workers and plan.workers.settings,
         "checks": node_checks(plan),
         "defaults": environment.defaults(plan),
+        "caches": environment.cache_lines(plan),
+        "mounted_caches": list(environment.shared_caches(plan).values()) if job.container else [],
+        "venv": needs.venv(plan),
         "exports": _exports(job.env),
         "required": _to_be_checked(arguments, set(job.env)),
         "command": quoting.wrapped(launchers.command_lines(plan), "    "),

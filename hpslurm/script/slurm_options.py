@@ -5,6 +5,7 @@ import re
 from ..spec import options, units, words
 from ..spec.findings import JobError
 from ..spec.job import slug
+from . import environment, needs
 from .launchers import Lines
 from .plan import Plan
 from .quoting import directive_word, quote, shell_word
@@ -51,8 +52,11 @@ def _as_options(values: dict[str, object]) -> list[str]:
     ]
 
 
-def placement_options(plan: Plan) -> list[str]:
-    return _as_options(_placement(plan))
+def look_at_root(plan: Plan) -> dict[str, object]:
+    """How the agent asks one of the job's nodes whether it sees the root."""
+    rights = {key: getattr(plan.job, key) for key in ("account", "qos", "reservation")}
+    has_free_node = any(node.is_free for node in plan.placement.nodes)
+    return {"placement": _as_options(_placement(plan) | rights), "has_free_node": has_free_node}
 
 
 def salloc_options(plan: Plan) -> list[str]:
@@ -93,7 +97,7 @@ def srun_lines(plan: Plan, run_dir: str, workdir: str) -> Lines:
     return [
         ["srun", *resume, "--kill-on-bad-exit=1", "--wait=0", "--label", "--export=ALL"],
         [*layout, "--distribution=block"],
-        *([quote(option)] for option in _container_options(plan, run_dir, workdir)),
+        *([option] for option in _container_options(plan, run_dir, workdir)),
         [shell_word(word) for word in extra],
         ["bash", '"$script"', "on-each-node"],
     ]
@@ -107,6 +111,7 @@ def _container_options(plan: Plan, run_dir: str, workdir: str) -> list[str]:
     mounts = [mount if mount[1:] else mount * 2 for mount in mounts]
     # Checkpoints that are written inside the container would vanish with it.
     given = [plan.path(path) for path in (job.workdir, job.checkpoint_dir) if path]
+    given += environment.shared_caches(plan).values()
     uncovered = [
         path for path in given if not any(f"{path}/".startswith(f"{mount[1].rstrip('/')}/") for mount in mounts)
     ]
@@ -115,18 +120,13 @@ def _container_options(plan: Plan, run_dir: str, workdir: str) -> list[str]:
             problem = f"Pyxis cannot mount {path!r}, which holds a comma, a colon or a line break."
             raise JobError([job.error("container", problem, "Use another folder.")])
         mounts.append([path, path])
+    image = quote(f"--container-image={plan.path(job.container.image).strip()}")
+    if need := needs.image(plan):  # imported once, for each kind of processor
+        image = f'--container-image="$HPSLURM_RUN_DIR/pinned/{need["pin"]}-$HOSTTYPE.sqsh"'
     found = [
-        f"--container-image={_enroot_name(plan.path(job.container.image))}",
         f"--container-mounts={','.join(':'.join(mount) for mount in mounts)}",
         f"--container-workdir={workdir}",
     ]
     # An image's own value would win over the job's. All else is exported inside the container.
-    return found + ([f"--container-env={','.join(job.secrets)}"] if job.secrets else [])
-
-
-def _enroot_name(image: str) -> str:
-    """Enroot wants REGISTRY#repo:tag, and would look for REGISTRY/repo:tag on Docker Hub."""
-    image = image.strip().removeprefix("docker://")
-    registry, slash, rest = image.partition("/")
-    is_registry = slash and "#" not in image and re.search(r"\w[.:]\w|^localhost$", registry)
-    return f"{registry}#{rest}" if is_registry else image
+    found += [f"--container-env={','.join(job.secrets)}"] if job.secrets else []
+    return [image, *map(quote, found)]

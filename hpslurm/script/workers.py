@@ -62,6 +62,8 @@ def workers_of(trial: "Plan", total: int) -> Workers:
     assert job.sweep
     fit, is_sizeless = _fit(trial)
     places = (len(trial.placement.nodes) or _NODES_ASSUMED_OFFLINE * job.nodes) // job.nodes
+    if job.nodes > 1 and trial.uses_gres and not trial.exclusive:  # Slurm puts several such workers on a node
+        places *= trial.placement.kind.gres_gpus // trial.gpus
     holds = fit * places if facts.nodes is not None or not job.sweep.parallel else job.sweep.parallel
     parallel = min(job.sweep.parallel or (places if is_sizeless else holds), holds, total)
     slots = -(-parallel // -(-parallel // fit))

@@ -40,9 +40,25 @@ class FileSystem(Struct, kw_only=True):
     mount_name: str | None = None
 
 
+class Dpdk(Struct, kw_only=True):
+    """The cores that WEKA's client gets on one instance type, and a NIC for each. With none, it uses UDP."""
+
+    cores: list[Annotated[int, Meta(ge=1, le=1023)]] = []  # WEKA forbids core 0
+    nics: list[str] = []
+
+
+class Weka(Struct, kw_only=True):
+    backends: list[str] = []
+    filesystem: str = "default"
+    mount: str = "/mnt/weka"
+    memory_gib: Annotated[int, Meta(ge=0, le=1024)] = 5
+    dpdk: dict[str, Dpdk] = {}
+
+
 class Storage(Struct, kw_only=True):
     fsx_lustre: FileSystem | None = None
     fsx_openzfs: FileSystem | None = None
+    weka: Weka | None = None
 
 
 class User(Struct, kw_only=True):
@@ -88,3 +104,8 @@ class ClusterFile(Struct, kw_only=True):
 
     def mount_of(self, kind: str) -> str:
         return self.file_systems[kind].mount or {"fsx_lustre": "/fsx", "fsx_openzfs": "/home"}[kind]
+
+    @property
+    def mount_points(self) -> dict[str, str]:
+        points = {kind: self.mount_of(kind) for kind in self.file_systems}
+        return points | ({"weka": self.storage.weka.mount} if self.storage.weka else {})

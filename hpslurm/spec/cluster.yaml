@@ -17,6 +17,7 @@ groups:
 
 storage:
   fsx_lustre: {size_gib: 1200}    # made for you, at /fsx; or {id: fs-0123456789abcdef0}
+  # weka: {backends: [10.1.0.5, 10.1.0.6], filesystem: default, mount: /mnt/weka}
 
 # What you leave out here is made by one CloudFormation stack.
 # network: {subnet: subnet-0123456789abcdef0, security_groups: [sg-0123456789abcdef0]}

@@ -1,5 +1,6 @@
 """Read a cluster file, and find the mistakes that need no look at AWS."""
 
+import itertools
 import os
 import re
 import string
@@ -9,10 +10,11 @@ from pathlib import Path
 import msgspec
 
 from ..agent.errors import InputError
-from . import convert, document, instances, units
+from . import convert, document, instances, units, weka
 from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User
 from .convert import Converter, fields_of
 from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
+from .job import BUCKET
 from .keys import public_key
 from .text import read_text
 
@@ -26,7 +28,7 @@ _FORMS = {
     "security group": (r"sg-[\da-z]{1,17}", "Write an id such as sg-0123456789abcdef0."),
     "zone id": (r"[a-z\d-]+-az\d+", "Write one such as usw2-az2; names such as us-west-2a differ between accounts."),
     "role": (r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+", "Write arn:aws:iam::ACCOUNT:role/NAME."),
-    "bucket": (r"[a-z\d][a-z\d.-]{1,61}[a-z\d]", "Write the bucket's name alone, with no folder."),
+    "bucket": (BUCKET, "Write the bucket's name alone, with no folder."),
     "training plan": (
         r"arn:aws[a-z-]*:sagemaker:[a-z\d-]+:\d{12}:training-plan/[a-zA-Z\d-]+",
         "Write its ARN, as 'aws sagemaker list-training-plans' shows it.",
@@ -117,8 +119,13 @@ def _mistakes(cluster: ClusterFile, folder: Path) -> Iterator[Mistake]:
     yield from _network(cluster)
     for kind, each in cluster.file_systems.items():
         yield from _file_system(kind, each)
-    if len({cluster.mount_of(kind) for kind in cluster.file_systems}) < len(cluster.file_systems):
-        yield "storage", "both file systems have the same mount point.", "Give one another mount."
+    if cluster.storage.weka:
+        yield from _mount_point("storage.weka.mount", cluster.storage.weka.mount)
+        yield from weka.mistakes(cluster, cluster.storage.weka)
+    for (one, outer), (other, inner) in itertools.permutations(cluster.mount_points.items(), 2):
+        if inner.startswith(f"{outer}/") or (inner == outer and one < other):
+            clash = "the same mount point as" if inner == outer else "its mount point inside that of"
+            yield f"storage.{other}", f"has {clash} {one}, {outer}.", "Give one of them another mount."
     for index, user in enumerate(cluster.users):
         yield from _user(f"users.{index}", user, folder)
         for what in ("name", "uid"):

@@ -139,8 +139,9 @@ def _pairs(children: list[Node]) -> Pairs:
 
 def from_python(value: object, place: str) -> Node:
     """The tree for values that come from a program instead of a file."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # as numpy's arrays and numbers have
     if isinstance(value, Mapping):
         return Node(Pairs([(Node(str(key), place), from_python(each, place)) for key, each in value.items()]), place)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return Node([from_python(each, place) for each in value], place)
     return Node("null", place, bare=True) if value is None else Node(str(value), place)

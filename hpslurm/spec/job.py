@@ -18,14 +18,17 @@ NODE_VARIABLES = (
     "PROCESSES_PER_NODE", "HPSLURM_HOSTS", "HPSLURM_RUN_DIR", "HPSLURM_OUTPUT_DIR", "HPSLURM_CHECKPOINT_DIR",
     "HPSLURM_ATTEMPT", "HPSLURM_STOP_FILE",
 )  # fmt: skip
+BUCKET = r"[a-z\d][a-z\d.-]{1,61}[a-z\d]"
 EVENTS = ("ended", "restarted", "stalled", "degraded")
 
 
 class Python(Struct, kw_only=True, omit_defaults=True):
-    """An environment that exists on the cluster. Give one of the two."""
+    """A `venv` or a `conda` environment on the cluster, or `requirements` to build one from with an `interpreter`."""
 
     venv: str | None = None
     conda: str | None = None
+    requirements: str | list[str] = []
+    interpreter: str | None = None
 
 
 class Container(Struct, kw_only=True, omit_defaults=True):
@@ -54,6 +57,15 @@ class Notify(Struct, kw_only=True, omit_defaults=True):
     sns: str | None = None
     command: str | None = None
     events: list[str] = []
+
+
+class Storage(Struct, kw_only=True, omit_defaults=True):
+    """Data to warm first, a place in S3 for the run's files, and a snapshot at its end; see docs/storage.md."""
+
+    prefetch: list[str] = []
+    sync_to: str | None = None
+    sync_every: str = "1m"
+    snapshot: bool = False
 
 
 class Distribution(Struct, kw_only=True, omit_defaults=True):
@@ -122,6 +134,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     code: str | None = None
     workdir: str | None = None
     checkpoint_dir: str | None = None
+    storage: Storage | None = None
 
     resume: Resume = field(default_factory=Resume)
     notify: Notify | None = None

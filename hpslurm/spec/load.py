@@ -13,7 +13,8 @@ from . import document, rules
 from .convert import Converter, fields_of, given, key_name
 from .document import Node, Pairs
 from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
-from .job import Container, Job, Notify, Python, Resume, Sweep
+from .job import Container, Job, Notify, Python, Resume, Storage, Sweep
+from .requirements import requirements_of
 from .text import read_text
 
 FilePath = str | os.PathLike[str]
@@ -129,8 +130,10 @@ class _Layers:
                 self.values.pop(_ALTERNATIVES[key], None)
             if key in ("code", "template") and value:
                 value = os.path.abspath(folder / os.path.expanduser(value))
-            elif key in ("env", "container", "resume", "notify") and value:
+            elif key in ("env", "container", "resume", "notify", "storage") and value:
                 value = (self.values.get(key) or {}) | value
+            elif key == "python" and value:
+                value = self._python(value, folder)
             elif key == "sweep" and value:
                 if isinstance(value.get("trials"), str):
                     value["trials"] = os.path.abspath(folder / os.path.expanduser(value["trials"]))
@@ -138,6 +141,18 @@ class _Layers:
             elif key in _SINGLE_WORDS and value:
                 value = value.strip()
             self.values[key] = value
+
+    def _python(self, value: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """The files of requirements are read here, so that a stored job needs none of them."""
+        if value.get("requirements"):
+            try:
+                value["requirements"] = requirements_of(value["requirements"], folder)
+            except InputError as error:
+                place = self.converter.places["python.requirements"]
+                self.converter.findings.append(Finding("python", "error", f"python.requirements: {error}", "", place))
+        earlier = self.values.get("python") or {}
+        is_built = earlier.get("requirements") and not (value.get("venv") or value.get("conda"))
+        return earlier | value if is_built else value
 
     def _extend(self, file: Path, chain: list[str], place: str) -> None:
         try:
@@ -153,7 +168,8 @@ class _Layers:
 
     def job(self) -> Job:
         values = given(self.values)
-        for key, struct in (("python", Python), ("container", Container), ("resume", Resume), ("notify", Notify)):
+        structs = {"python": Python, "container": Container, "resume": Resume, "notify": Notify, "storage": Storage}
+        for key, struct in structs.items():
             if key in values:
                 values[key] = struct(**values[key])
         if "sweep" in values:

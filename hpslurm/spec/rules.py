@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..agent import hostlist
 from . import instances, options, units, words
 from .findings import BadValueError, Finding, closest, shown
-from .job import EVENTS, NODE_VARIABLES, Job, Launcher
+from .job import BUCKET, EVENTS, NODE_VARIABLES, Job, Launcher
 from .words import Word
 
 _BASH_VARIABLES = re.compile(
@@ -101,6 +101,12 @@ def _mount(text: str) -> None:
         _absolute_path(path)
 
 
+def _place_in_s3(text: str) -> None:
+    place = cluster_path(text, "user", "home")
+    if not re.fullmatch(rf"s3://{BUCKET}(/[^/]+)*/?", place) or not place.isprintable() or len(place.encode()) > 500:
+        raise BadValueError(f"{shown(text)} is not a place in S3.", "Write s3://BUCKET/FOLDER.")
+
+
 def _values(job: Job) -> Iterator[Finding]:
     checks: dict[str, Callable[..., object]] = {
         **dict.fromkeys(("instance_type", "partition", "account", "qos", "reservation"), _single_name),
@@ -123,6 +129,13 @@ def _values(job: Job) -> Iterator[Finding]:
     if job.python:
         tasks += [("python.venv", _absolute_path, job.python.venv)]
         tasks += [("python.conda", lambda text: cluster_path(text, "user", "/home"), job.python.conda)]
+        tasks += [("python.interpreter", lambda text: _one_line(cluster_path(text, "", "/")), job.python.interpreter)]
+    if job.storage:
+        tasks += [
+            (f"storage.prefetch.{index}", _absolute_path, text) for index, text in enumerate(job.storage.prefetch)
+        ]
+        tasks += [("storage.sync_to", _place_in_s3, job.storage.sync_to)]
+        tasks += [("storage.sync_every", _some_time, job.storage.sync_every)]
     if job.container:
         tasks += [("container.image", lambda text: _one_line(cluster_path(text, "", "/")), job.container.image)]
         tasks += [(f"container.mounts.{index}", _mount, text) for index, text in enumerate(job.container.mounts)]
@@ -203,8 +216,15 @@ def _missing(job: Job, unreadable: set[str]) -> Iterator[Finding]:
     if not (job.command or job.script or unreadable & {"command", "script"}):
         yield job.error("command", "is missing.", "Add a line such as 'command: train.py'.")
     is_readable = not any(key.startswith("python.") for key in unreadable)
-    if job.python and is_readable and bool(job.python.venv) == bool(job.python.conda):
-        yield job.error("python", "needs exactly one of 'venv' and 'conda'.", "Write python: {venv: /fsx/me/venv}.")
+    if (python := job.python) and is_readable:
+        if sum(map(bool, (python.venv, python.conda, python.requirements))) != 1:
+            problem = "needs exactly one of 'venv', 'conda' and 'requirements'."
+            yield job.error("python", problem, "Write python: {requirements: requirements.txt}.")
+        elif python.interpreter and not python.requirements:
+            yield job.error("python.interpreter", "is for building from 'requirements'.", "Remove it.")
+        elif python.requirements and job.container:
+            fix = "Install them in the image, or in 'setup'."
+            yield job.error("python.requirements", "are built with the node's Python, not the image's.", fix)
     if job.container and not job.container.image and "container.image" not in unreadable:
         yield job.error("container", "has no 'image'.", "Add one, or remove 'container'.")
 
@@ -247,6 +267,12 @@ def _sweep(job: Job, unreadable: set[str]) -> Iterator[Finding]:
 
 
 def _likely_slips(job: Job) -> Iterator[Finding]:
+    for key in ("before", "setup", "script") if job.python and job.python.requirements else ():
+        if re.search(r"\bpip3? +(un)?install\b", getattr(job, key) or ""):
+            problem = "its pip would change an environment that other runs share."
+            yield job.warning(key, problem, "Add the package to python.requirements.")
+    if job.storage and "storage.sync_every" in job.places and not job.storage.sync_to:
+        yield job.warning("storage.sync_every", "does nothing without sync_to.")
     if job.sweep and "resume.max_restarts" in job.places and not job.sweep.retries:
         yield job.warning("resume.max_restarts", "does not apply to a sweep.", "Set sweep.retries.")
     if job.time and re.fullmatch(r"\d+:\d+", job.time):

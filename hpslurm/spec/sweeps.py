@@ -15,6 +15,11 @@ from .job import Distribution, Job, Sweep
 from .trial_files import Table
 
 MOST_TRIALS = 1_000_000
+_HAS_A_DEFAULT = re.compile(
+    "PYTHON(UNBUFFERED|FAULTHANDLER)|OMP_NUM_THREADS|NCCL_(DEBUG|SOCKET_IFNAME)|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    "|FI_(PROVIDER|EFA_(USE_HUGE_PAGE|USE_DEVICE_RDMA|FORK_SAFE))|CUDA_VISIBLE_DEVICES"
+    "|(TRITON|TORCHINDUCTOR)_CACHE_DIR|HF_(HOME|TOKEN_PATH)|NEURON_COMPILE_CACHE_URL"
+)
 _OF_THE_SYSTEM = re.compile(r"PATH|HOME|USER|SHELL|TMPDIR|PYTHONPATH|CUDA_VISIBLE_DEVICES|(LD|SLURMD?|HPSLURM)_.*")
 
 
@@ -65,6 +70,9 @@ def _name_errors(job: Job, names: list[tuple[str, str]]) -> Iterator[Finding]:
             )
         elif rules.is_reserved(name) or _OF_THE_SYSTEM.fullmatch(name):
             yield job.error(key, f"a parameter is a variable, and {name} is taken.", "Use another name.")
+        elif _HAS_A_DEFAULT.fullmatch(name):
+            fix = f"Call the parameter {name.lower()}, and write env: {{{name}: ${name.lower()}}}."
+            yield job.error(key, f"hpslurm gives {name} a default, which would replace the parameter.", fix)
         elif name in (*job.env, *job.secret_names(), *(other for _, other in names[:at])):
             yield job.error(key, f"{name} is set twice in this job.", "Keep one.")
 

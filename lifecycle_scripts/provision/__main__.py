@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import accounting, hooks, host, mounts, slurm, users
+from . import accounting, hooks, host, mounts, reserve, slurm, users, weka
 from .node import Node, identify
 from .system import OutOfTime, StepError, log
 
@@ -15,21 +15,33 @@ Step = Callable[[Node], None]
 
 STEPS: dict[str, dict[str, Step]] = {
     # HyperPod mounts the file systems and starts Slurm, perhaps only after this script.
-    "extend": {"mounts": mounts.wait, "users": users.add, "host": host.prepare, "hooks": hooks.run_all},
+    "extend": {
+        "weka": weka.set_up,
+        "mounts": mounts.wait,
+        "users": users.add,
+        "host": host.prepare,
+        "hooks": hooks.run_all,
+        "reserve": reserve.set_up,
+    },
     # Slurm comes last, so that no job starts on a node that is not ready.
     "full": {
+        "weka": weka.set_up,
         "mounts": mounts.mount,
         "ubuntu": users.share_ubuntu,
         "users": users.add,
         "host": host.prepare,
         "hooks": hooks.run_all,
         "accounting": accounting.set_up,
+        "reserve": reserve.set_up,
         "slurm": slurm.start,
         "accounts": accounting.add_users,
     },
     # For 'hpslurm cluster add-user', on a node that is running.
     "users": {"mounts": mounts.wait, "users": users.add, "accounts": accounting.add_users},
 }
+# systemd runs these, at boot and by a timer.
+SERVICES: dict[str, Step] = {"mount-weka": weka.mount, "reserve-for-weka": reserve.reapply}
+OF_WEKA = ("weka", "reserve")
 
 
 def _out_of_time(*_: object) -> None:
@@ -40,6 +52,9 @@ def main() -> int:
     settings = json.loads(Path("hpslurm.json").read_bytes())
     os.umask(0o022)
     os.environ["PATH"] = "/opt/slurm/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    if sys.argv[1:]:
+        SERVICES[sys.argv[1]](identify(settings))
+        return 0
     signal.signal(signal.SIGALRM, _out_of_time)
     name, seconds = "role", settings["step_seconds"]
     try:
@@ -47,6 +62,8 @@ def main() -> int:
         node = identify(settings)
         log(f"this is a {node.role} node of group {node.group}")
         for name, step in STEPS[settings["mode"]].items():
+            if name in OF_WEKA and "weka" not in settings:
+                continue
             log(f"step {name}")
             signal.alarm(seconds)
             step(node)

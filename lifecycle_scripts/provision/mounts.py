@@ -13,12 +13,12 @@ _AT_BOOT = "_netdev,x-systemd.automount,x-systemd.requires=network-online.target
 _OPTIONS = {"lustre": f"noatime,flock,{_AT_BOOT}", "nfs": f"nfsvers=4.2,nconnect=16,{_AT_BOOT}"}
 
 
-def _is_mounted(path: str) -> bool:
+def is_mounted(path: str) -> bool:
     return any(line.split()[1] == path for line in lines_of(Path("/proc/self/mounts")))
 
 
-def _try_writing(path: str) -> None:
-    if not _is_mounted(path):
+def try_writing(path: str) -> None:
+    if not is_mounted(path):
         raise StepError(f"{path} is not mounted")
     with tempfile.NamedTemporaryFile(dir=path, prefix=".hpslurm-") as file:
         file.write(b"x")
@@ -29,18 +29,18 @@ def _try_writing(path: str) -> None:
 
 def wait(node: Node) -> None:
     for each in node.settings["mounts"]:
-        patiently(partial(_try_writing, each["path"]))
+        patiently(partial(try_writing, each["path"]))
 
 
 def _try_mounting(path: str) -> None:
-    if not _is_mounted(path):  # HyperPod may have mounted it
+    if not is_mounted(path):  # HyperPod may have mounted it
         run("mount", path)
-    _try_writing(path)
+    try_writing(path)
 
 
 def mount(node: Node) -> None:
-    """Through fstab, since nothing here runs again after a reboot."""
-    for each in node.settings["mounts"]:
+    """Through fstab, since nothing here runs again after a reboot. WEKA has a service of its own."""
+    for each in (each for each in node.settings["mounts"] if each["type"] in _OPTIONS):
         lines = lines_of(FSTAB)
         if not any(line.split()[1:2] == [each["path"]] for line in lines if not line.startswith("#")):
             lines.append(f"{each['source']} {each['path']} {each['type']} {_OPTIONS[each['type']]} 0 0")

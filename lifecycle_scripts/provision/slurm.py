@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 
 from .node import Node
-from .system import StepError, patiently, run, write
+from .system import UNITS, StepError, patiently, run, write
 
 CONFIGURATION = Path("/opt/slurm/etc")
-_UNITS = Path("/etc/systemd/system")
 
 
 def controller_address(node: Node) -> str:
@@ -26,7 +25,7 @@ def controller_address(node: Node) -> str:
 
 def _point_slurmd_at(controllers: list[str]) -> None:
     """Only the controller has slurm.conf. Login nodes too run slurmd, to fetch it."""
-    unit = _UNITS / "slurmd.service"
+    unit = UNITS / "slurmd.service"
     option = f"--conf-server {','.join(controllers)}"
     text, count = re.subn(r"\$SLURMD_OPTIONS\b|\$\{SLURMD_OPTIONS\}|--conf-server[ =]\S+", option, unit.read_text())
     if not count:
@@ -41,7 +40,7 @@ def start(node: Node) -> None:
     else:
         _point_slurmd_at(node.controllers)
     # systemd cannot mask a unit that lies in /etc.
-    if (unit := _UNITS / f"{other}.service").exists():
+    if (unit := UNITS / f"{other}.service").exists():
         unit.replace(unit.with_suffix(".service.unused"))
     run("systemctl", "daemon-reload")
     patiently(lambda: run("systemctl", "enable", "--now", own))

@@ -11,6 +11,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 LOG = Path("/var/log/provision/provisioning.log")  # HyperPod sends this file to CloudWatch
+UNITS = Path("/etc/systemd/system")
+INSTALLED = Path("/opt/hpslurm")  # a copy of these scripts, for services
 
 
 class StepError(Exception):

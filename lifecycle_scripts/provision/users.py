@@ -15,9 +15,9 @@ _HOMES = Path("/home")
 
 
 def _home(node: Node, name: str) -> Path:
-    """On OpenZFS, which is better at small files, else on Lustre."""
+    """On OpenZFS, which is better at small files, else on Lustre, else on WEKA."""
     paths = {each["type"]: Path(each["path"]) for each in node.settings["mounts"]}
-    return (paths.get("nfs") or paths.get("lustre") or _HOMES) / name
+    return (paths.get("nfs") or paths.get("lustre") or paths.get("wekafs") or _HOMES) / name
 
 
 def _find(name: str) -> pwd.struct_passwd | None:
@@ -122,6 +122,9 @@ def add(node: Node) -> None:
     for each in node.settings["users"]:
         user = _account(node, each["name"], each["uid"])
         _furnish(node, user, Path(user.pw_dir), each["ssh_key"])
+    if node.role == "controller" and "weka" in node.settings and (ubuntu := _find("ubuntu")):
+        with contextlib.suppress(StepError):  # WEKA is older than the cluster, and the name may be taken
+            _own_folder(Path(node.settings["weka"]["path"], "ubuntu"), ubuntu)
 
 
 def share_ubuntu(node: Node) -> None:

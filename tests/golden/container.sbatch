@@ -35,6 +35,9 @@ on_each_node() {
   export FI_PROVIDER=efa
   export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120  # time to save after SIGTERM
+  export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$(node_cache)/triton}
+  export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$(node_cache)/inductor}
+  export HF_HOME=${HF_HOME:-/fsx/ubuntu/.cache/huggingface}
   cd "$HPSLURM_RUN_DIR/code"
 
   launch_ranks torchrun --nnodes="$NNODES" --nproc-per-node="$PROCESSES_PER_NODE" --max-restarts=0 \
@@ -53,13 +56,14 @@ fi
 script=$HPSLURM_RUN_DIR/steps/job-$SLURM_JOB_ID.sbatch
 cp "$0" "$script"
 mkdir -p "$HPSLURM_CHECKPOINT_DIR"
+mkdir -p /fsx/ubuntu/.cache/huggingface
 
 # The supervisor keeps each attempt's log and result, and runs srun again after a crash or a hang.
 exec /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" supervise \
   srun --auto-resume=1 --kill-on-bad-exit=1 --wait=0 --label --export=ALL \
     --nodes=2 --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --distribution=block \
-    '--container-image=nvcr.io#nvidia/pytorch:25.01-py3' \
-    --container-mounts=/fsx/data:/data:ro,/fsx/ubuntu/hpslurm/runs/container-preview:/fsx/ubuntu/hpslurm/runs/container-preview,/fsx/ubuntu/checkpoints:/fsx/ubuntu/checkpoints \
+    --container-image="$HPSLURM_RUN_DIR/pinned/image-6958b6fd-$HOSTTYPE.sqsh" \
+    --container-mounts=/fsx/data:/data:ro,/fsx/ubuntu/hpslurm/runs/container-preview:/fsx/ubuntu/hpslurm/runs/container-preview,/fsx/ubuntu/checkpoints:/fsx/ubuntu/checkpoints,/fsx/ubuntu/.cache/huggingface:/fsx/ubuntu/.cache/huggingface \
     --container-workdir=/fsx/ubuntu/hpslurm/runs/container-preview/code \
     --container-env=HF_TOKEN \
     bash "$script" on-each-node

@@ -40,6 +40,9 @@ on_each_node() {
   export NCCL_SOCKET_IFNAME=^docker,lo,veth  # these reach no other node
   export FI_PROVIDER=efa
   export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
+  export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$(node_cache)/triton}
+  export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$(node_cache)/inductor}
+  export HF_HOME=${HF_HOME:-/fsx/ubuntu/.cache/huggingface}
   cd "$HPSLURM_RUN_DIR/code"
   activate_conda lightning
   export LD_LIBRARY_PATH=/opt/extra/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}

@@ -36,6 +36,9 @@ on_each_node() {
   export FI_PROVIDER=efa
   export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120  # time to save after SIGTERM
+  export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$(node_cache)/triton}
+  export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$(node_cache)/inductor}
+  export HF_HOME=${HF_HOME:-/fsx/ubuntu/.cache/huggingface}
   cd "$HPSLURM_RUN_DIR/code"
   activate_venv /fsx/ubuntu/venvs/train
 

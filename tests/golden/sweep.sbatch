@@ -13,7 +13,7 @@
 #SBATCH --chdir=/fsx/ubuntu/hpslurm/runs/sweep-preview
 #SBATCH --output=/fsx/ubuntu/hpslurm/runs/sweep-preview/logs/workers/%j.log
 #SBATCH --open-mode=append
-# shellcheck disable=SC1091,SC2016,SC2317,SC2329
+# shellcheck disable=SC1091,SC2016,SC2317,SC2329,SC2154
 set -eo pipefail
 
 export HPSLURM_RUN_DIR=/fsx/ubuntu/hpslurm/runs/sweep-preview
@@ -34,6 +34,9 @@ on_each_node() {
   export NCCL_SOCKET_IFNAME=^docker,lo,veth  # these reach no other node
   export FI_PROVIDER=efa
   export FI_EFA_USE_HUGE_PAGE=0  # lets data loaders fork
+  export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$(node_cache)/triton}
+  export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$(node_cache)/inductor}
+  export HF_HOME=${HF_HOME:-/fsx/ubuntu/.cache/huggingface}
   cd "$HPSLURM_RUN_DIR/code"
   activate_venv /fsx/ubuntu/venvs/train
 

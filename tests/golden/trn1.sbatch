@@ -37,6 +37,10 @@ on_each_node() {
   export FI_EFA_USE_DEVICE_RDMA=1
   export FI_EFA_FORK_SAFE=1
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120  # time to save after SIGTERM
+  export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$(node_cache)/triton}
+  export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$(node_cache)/inductor}
+  export HF_HOME=${HF_HOME:-/fsx/ubuntu/.cache/huggingface}
+  export NEURON_COMPILE_CACHE_URL=${NEURON_COMPILE_CACHE_URL:-/fsx/ubuntu/hpslurm/cache/neuron}
   cd "$HPSLURM_RUN_DIR/code"
 
   launch_ranks neuron_parallel_compile \

@@ -21,4 +21,5 @@ _OWN = {
 def in_full(cause: Json) -> Json:
     known = BY_KIND.get(cause["kind"], BY_KIND["unknown"])
     summary, fix = _OWN.get(cause["kind"]) or (known.summary, known.fix)
-    return cause | {"summary": summary, "fix": fix.replace("--rank N", "--trial N"), "retry": known.retry}
+    fix = fix.replace("--rank N", "--trial N").replace("hpslurm resume", "hpslurm sweep retry")
+    return cause | {"summary": summary, "fix": fix, "retry": known.retry}

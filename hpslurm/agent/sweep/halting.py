@@ -1,8 +1,7 @@
 """When a sweep stops early, and telling of its end."""
 
-import contextlib
-
 from ..notify import Notifier
+from ..storage.delivery import Delivery
 from .claims import Claims
 from .folder import BEFORE
 from .ledger import FAILED, NEW, RUNNING, SUCCEEDED
@@ -31,16 +30,20 @@ def why_to_halt(claims: Claims, failed: int) -> str | None:
     return "its first trials all failed alike (sweep.max_failures overrides this)"
 
 
-def tell_if_ended(claims: Claims, notifier: Notifier, job_id: int, was_cancelled: bool) -> None:
-    """Of the workers that see the end, the first tells."""
+def see_out(claims: Claims, delivery: Delivery | None, notifier: Notifier, job_id: int, was_cancelled: bool) -> None:
+    """Of the workers that see the end, the first copies what the others have left, and tells."""
     ledger, sweep = claims.ledger, claims.ledger.sweep
     halted = sweep.why_halted(ledger.round)
     if ledger.unfinished and (claims.others() or not (halted or was_cancelled)):
         return
     good, bad = ledger.count(SUCCEEDED), ledger.count(FAILED)
     state = "succeeded" if good == sweep.total else "cancelled" if was_cancelled and ledger.unfinished else "failed"
-    text = f"{state}: {good:,} of {sweep.total:,} trials succeeded, {bad:,} failed"
-    with contextlib.suppress(FileExistsError):
+    try:
         (sweep.path / f"told-{ledger.round}").mkdir()
-        told = {"state": state, "job_id": job_id, "number": ledger.round}
-        notifier.tell("ended", text + (f"; stopped, as {halted}" if halted else ""), told)
+    except FileExistsError:
+        return
+    problems = delivery.finish(ledger.round, state == "succeeded") if delivery else []
+    state = "failed" if problems and state == "succeeded" else state
+    text = f"{state}: {good:,} of {sweep.total:,} trials succeeded, {bad:,} failed"
+    told = {"state": state, "job_id": job_id, "number": ledger.round}
+    notifier.tell("ended", "; ".join([text, *[f"stopped, as {halted}"] * bool(halted), *problems]), told)

@@ -18,7 +18,7 @@ _FOR_GOOD = ("done", "cancelled")  # of the reasons for which a worker closes it
 def failure_kind(record: Json) -> tuple[object, ...]:
     """The same for trials that failed alike."""
     cause = record["cause"]
-    return cause["kind"], record["exit_code"], likeness(cause["evidence"])
+    return cause["kind"], record["exit_code"], likeness(cause.get("general", cause["evidence"]))
 
 
 class Ledger:

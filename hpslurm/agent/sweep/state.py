@@ -1,5 +1,6 @@
 """A sweep's state, from its journals and Slurm's queue."""
 
+import re
 from collections import defaultdict
 
 from .. import reasons
@@ -82,6 +83,13 @@ def describe_sweep(history: History) -> Json:
     )
     if not history.live_jobs and began and ended > began:
         rate = sum(each["finished"] for each in workers) / (ended - began)
+    if orders["parallel"] != ledger.sweep.settings["parallel"]:
+        request = history.run.record["request"]
+        request = re.sub(r"[\d,]+(?= at a time)", f"{orders['parallel']:,}", request, count=1)
+        count = f"{orders['workers']:,} worker" + "s" * (orders["workers"] != 1)
+        verdict["request"] = re.sub(r"[\d,]+ workers?", count, request, count=1)
+    if ledger.states[BEFORE] == RUNNING and verdict["state"] == "running":
+        verdict["reason"] = verdict["reason"] or "its 'before' is at work"
     return verdict | {
         "started_at": began and as_text(began),
         "ended_at": as_text(ended) if ended and not history.live_jobs else None,

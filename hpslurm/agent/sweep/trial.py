@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import select
 import signal
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import checkpoints
+from ..causes import likeness
 from ..exits import Exits, Task
 from ..own_job import OwnJob
 from ..task_output import TaskOutput
@@ -42,12 +44,20 @@ def signal_marked(mark: str, number: int, but_group: int | None = None) -> None:
                 os.kill(int(name), number)
 
 
-def read_metrics(folder: str) -> Json | None:
+def _finite(text: str) -> float | None:
+    return value if math.isfinite(value := float(text)) else None
+
+
+def read_metrics(folder: str, complain: Callable[[str], None] = lambda _: None) -> Json | None:
     try:
         with open(f"{folder}/metrics.json", "rb") as file:
-            found = json.loads(file.read(_MOST_METRICS_BYTES), parse_constant=lambda _: None)
-    except (OSError, ValueError, RecursionError):
+            found = json.loads(file.read(_MOST_METRICS_BYTES), parse_constant=lambda _: None, parse_float=_finite)
+    except FileNotFoundError:
         return None
+    except (OSError, ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict):
+        complain("its metrics.json is left out, as it is not a JSON object of up to 64 KiB")
     return found if isinstance(found, dict) else None
 
 
@@ -217,7 +227,13 @@ class Trial(Exits):
         else:
             cause = {"kind": stop, "evidence": ""}
         evidence = (cause["evidence"] or reason or "")[:300]
-        return {"kind": cause["kind"], "evidence": evidence, "node": cause.get("node") or self.around.starter.hosts[0]}
+        node = cause.get("node") or self.around.starter.hosts[0]
+        found = {"kind": cause["kind"], "evidence": evidence, "node": node}
+        # The same mistake often quotes each trial's own parameters.
+        values = sorted(filter(None, self.parameters.values()), key=len, reverse=True)
+        pattern = rf"(?<![^\W_])({'|'.join(map(re.escape, values))})(?![^\W_])"
+        general = re.sub(pattern, "0", evidence) if values else evidence
+        return found | ({"general": general} if likeness(general) != likeness(evidence) else {})
 
     def close_log(self, last_words: str | None) -> None:
         if last_words:

@@ -12,6 +12,9 @@ from ..errors import HpslurmError
 from ..notify import Notifier
 from ..own_job import OwnJob
 from ..state import Queue, unmet_dependency
+from ..storage import needs
+from ..storage.delivery import Delivery, places_of_trials
+from ..storage.once import Waiter
 from ..task_output import secret_hider
 from ..wire import Json
 from . import array, halting
@@ -53,6 +56,7 @@ class Worker:
         self._ticked = self._doubt_until = -math.inf
         self._rescued = -math.inf if self._claims.others() else self._began
         self._idle_since: float | None = None
+        self._delivery = Delivery(self._run, self._say) if self._run.delivers else None
 
     def _listen(self) -> None:
         self._wake, alarm = os.pipe()
@@ -78,7 +82,7 @@ class Worker:
         self._record({"job_id": job.job_id, "lane": self._lane, "nodes": hosts, "started_at": time.time()})
         self._journal.sync()
         self._check_start()
-        while self._trials or not self._may_leave():
+        while self._trials or not self._may_leave() or self._has_flushed():
             if time.monotonic() - self._ticked >= _TICK_SECONDS:
                 self._tick()
             self._fill()
@@ -94,6 +98,37 @@ class Worker:
             self._halt(f"the secret {missing[0]} is not in the job's environment")
         elif earlier_run := unmet_dependency(self._run):
             self._halt(f"run {earlier_run}, which it comes after, has not succeeded")
+        else:
+            self._meet_needs()
+
+    def _is_told_to_stop(self) -> bool:
+        return bool(self._signals - {signal.SIGCONT})
+
+    def _pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+        if self._is_told_to_stop() or self._run.is_cancelled(self._job.job_id):
+            raise InterruptedError
+
+    def _meet_needs(self) -> None:
+        try:
+            needs.meet(self._run, self._job.job_id, Waiter(self._say, self._pause))
+        except InterruptedError:
+            pass  # the first tick, or the signal, stops this worker
+        except (HpslurmError, OSError) as error:
+            for line in str(error).splitlines():
+                self._say(line)
+            self._halt(str(error).partition("\n")[0])
+
+    def _has_flushed(self) -> bool:
+        """That takes a while, so the worker then looks for trials again. One with a successor has no time for it."""
+        if not self._delivery or self._stop not in (None, "cancelled"):
+            return False
+        self._delivery.should_stop = self._is_told_to_stop
+        return self._delivery.flush()
+
+    def _watch_files(self, trial: int, is_closed: bool) -> None:
+        if self._delivery:
+            self._delivery.watch(places_of_trials(self._sweep, [trial]), is_closed)
 
     def _halt(self, why: str) -> None:
         self._is_halted = True
@@ -115,7 +150,8 @@ class Worker:
                 self._record(record | {"state": "failed", "exit_code": None, "cause": cause, "at": time.time()})
                 self._on_failure(record["trial"])
                 continue
-            self._record(record | {"first": True} if self._started < slots else record)
+            record = record | {"first": True} if self._started < slots else record
+            self._record(record)
             if record["attempt"] > 1:
                 self._journal.sync()  # from now on the earlier attempt must never count
             self._started += record["trial"] != BEFORE
@@ -123,6 +159,7 @@ class Worker:
             cpus = self._sweep.settings["cpus"] or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // slots)
             tag = f"{self._journal.name}-{record['trial']}-{record['attempt']}"
             self._trials[slot] = Trial(self._around, record, slot, tag, cpus)
+            self._watch_files(record["trial"], is_closed=False)
         return self._started > started
 
     def _wait(self) -> None:
@@ -213,13 +250,14 @@ class Worker:
     def _finish(self, trial: Trial) -> None:
         del self._trials[trial.slot]
         trial.clean_up()
+        self._watch_files(trial.number, is_closed=True)
         record: Json = {
             key: trial.record[key] for key in ("trial", "attempt", "failures", "losses") if key in trial.record
         }
         record |= {"round": self._orders["round"]} | trial.result()
         record["state"] = self._judge(trial, record) if "cause" in record else "succeeded"
         if record["state"] in ("succeeded", "failed") and (
-            metrics := read_metrics(self._sweep.output_dir(trial.number))
+            metrics := read_metrics(self._sweep.output_dir(trial.number), trial.say)
         ):
             self._journal.add_metrics(trial.number, record["attempt"], metrics)
         story = f"{record['state']} after {record['seconds']:.1f} s".replace("retrying", "failed, and is tried again,")
@@ -243,7 +281,8 @@ class Worker:
             trial.stop = why
             self._stop_all(why, math.inf, self._job.grace)
         if trial.stop and trial.stop not in _OF_THE_TRIAL:
-            had_all_time = trial.began - self._began < (time.monotonic() - self._began) / 4
+            is_early = trial.began - self._began < (time.monotonic() - self._began) / 4
+            had_all_time = is_early and trial.record.get("first")
             if trial.stop != "time_limit" or not had_all_time or trial.has_saved:
                 return "interrupted"
         elif in_full(record["cause"])["retry"] == "elsewhere":
@@ -313,8 +352,10 @@ class Worker:
             with contextlib.suppress(HpslurmError):
                 array.cancel_waiting(self._jobs())
         notifier = Notifier(self._run, self._around.hide_secrets)
-        if why in ("done", "cancelled") and self._run.record.get("notify"):
-            halting.tell_if_ended(self._claims, notifier, self._job.job_id, was_cancelled=why == "cancelled")
+        if self._delivery:
+            self._delivery.stop_watching(at_once=True)
+        if why in ("done", "cancelled") and (self._run.record.get("notify") or self._delivery):
+            halting.see_out(self._claims, self._delivery, notifier, self._job.job_id, was_cancelled=why == "cancelled")
         self._journal.close(why)
         notifier.finish()
         return why

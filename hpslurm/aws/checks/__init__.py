@@ -6,12 +6,12 @@ from ...agent.errors import InputError
 from ...spec.findings import Finding, closest
 from ..account import AwsError
 from ..survey import MissingError, Survey
-from . import access, capacity, definition, network, storage
+from . import access, capacity, definition, network, storage, weka
 from .rule import Rule
 
 RULES: dict[str, Rule] = {
     each.name: each
-    for module in (definition, capacity, network, access, storage)
+    for module in (definition, capacity, network, access, storage, weka)
     for each in vars(module).values()
     if isinstance(each, Rule)
 }

@@ -3,6 +3,7 @@
 import ipaddress
 
 from ...agent.wire import Json
+from ...spec import weka
 from .. import bundle
 from ..survey import MissingError, Survey
 from .rule import Problems, rule
@@ -15,7 +16,7 @@ _PORTS = {"fsx_lustre": ((988, 988), (1018, 1023)), "fsx_openzfs": ((2049, 2049)
 def shared_storage(survey: Survey) -> Problems:
     cluster = survey.cluster
     theirs = bundle.given_parameters(cluster, survey.local_files) if cluster.lifecycle.directory else {}
-    if not cluster.file_systems and not any(theirs.get(key) for key in ("fsx_dns_name", "fsx_openzfs_dns_name")):
+    if not cluster.mount_points and not any(theirs.get(key) for key in ("fsx_dns_name", "fsx_openzfs_dns_name")):
         message = "The nodes share no file system, and hpslurm needs one to run jobs."
         yield "warning", "storage", message, "Add 'storage: {fsx_lustre: {size_gib: 1200}}'."
 
@@ -25,8 +26,11 @@ def new_storage(survey: Survey) -> Problems:
     if not survey.updating or not (live := survey.live) or not live.settings:
         return
     present = [each["path"] for each in live.settings["mounts"]]
-    for path in (each.path for each in survey.mounts if each.path not in present):
-        message = f"Only new nodes will mount {path}. The running ones will not, and the controller is never replaced."
+    news = [f"mount {path}" for path in survey.cluster.mount_points.values() if path not in present]
+    if (given := survey.cluster.storage.weka) and live.settings.get("weka") not in (None, weka.node_settings(given)):
+        news.append("get WEKA's new settings")
+    for each in news:
+        message = f"Only new nodes will {each}. The running ones will not, and the controller is never replaced."
         yield (
             "warning",
             "storage",
@@ -71,10 +75,14 @@ def _placement(survey: Survey, key: str, name: str, its_subnet: str) -> Problems
         yield "warning", key, message, "Keep both in one zone if you can."
 
 
-def _admits(permission: Json, ports: tuple[int, int], groups: list[str], subnet: Json) -> bool:
-    is_tcp = permission["IpProtocol"] in ("tcp", "6")
+def node_subnets(survey: Survey) -> list[Json]:
+    return [survey.subnet(each) for each in sorted({survey.subnet_id(name) or "" for name in survey.cluster.groups})]
+
+
+def admits(permission: Json, protocol: str, ports: tuple[int, int], groups: list[str], subnet: Json) -> bool:
+    is_its = permission["IpProtocol"] in (protocol, {"tcp": "6", "udp": "17"}[protocol])
     if permission["IpProtocol"] != "-1" and not (
-        is_tcp and permission["FromPort"] <= ports[0] <= ports[1] <= permission["ToPort"]
+        is_its and permission["FromPort"] <= ports[0] <= ports[1] <= permission["ToPort"]
     ):
         return False
     nodes = ipaddress.IPv4Network(subnet["CidrBlock"])
@@ -101,9 +109,9 @@ def fsx_ports(survey: Survey) -> Problems:
         found = survey.ec2("describe_network_interfaces", "NetworkInterfaces", network_interface_id=interfaces[0])
         guards = [group["GroupId"] for each in found for group in each["Groups"]]
         permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
-        for subnet in map(survey.subnet, sorted({survey.subnet_id(name) or "" for name in survey.cluster.groups})):
+        for subnet in node_subnets(survey):
             for ports in _PORTS[kind] if guards else ():
-                if not any(_admits(each, ports, survey.security_group_ids, subnet) for each in permissions):
+                if not any(admits(each, "tcp", ports, survey.security_group_ids, subnet) for each in permissions):
                     span = "-".join(map(str, dict.fromkeys(ports)))
                     command = f"ec2 authorize-security-group-ingress --group-id {guards[0]} --protocol tcp"
                     command += f" --port {span} --cidr {subnet['CidrBlock']}"

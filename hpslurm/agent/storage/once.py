@@ -1,0 +1,108 @@
+"""Make a thing once, however many ask for it at the same time, and on however many nodes.
+
+Each try is a numbered folder, which belongs to whoever creates it. A process of its own builds there, so that it
+outlives a laptop's connection, and marks it `done` or `failed`. Nothing is moved afterwards, which a venv would not
+survive. Taking a slow builder for dead costs only a second build, in a folder of its own.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import HpslurmError
+from ..store import names_in, write_json
+from ..wire import Json
+
+DONE, FAILED, BEAT, LOG, ORDER = "done", "failed", "beat", "log", "order.json"
+_INSTALLATION = Path(__file__).parents[2]
+_DEAD_AFTER_SECONDS = 60
+_REPORT_EVERY_SECONDS = 10
+_LINES_SHOWN, _MOST_TRIES = 30, 2
+
+
+class Waiter(NamedTuple):
+    say: Callable[[str], None]
+    pause: Callable[[float], object]  # raises to give up
+
+
+def tries(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(filter(str.isdecimal, names_in(folder)), key=int)]
+
+
+def finished(folder: Path) -> Path | None:
+    return next((each for each in reversed(tries(folder)) if DONE in names_in(each)), None)
+
+
+def obtain(folder: Path, order: Json, waiter: Waiter, secrets: Json, fresh: bool = False) -> Path:
+    """A finished try; with `fresh`, one that was not finished before. `order` is for the builder."""
+    outdated, abandoned, own = finished(folder) if fresh else None, None, 0
+    while not (found := finished(folder)) or found == outdated:
+        last = next(reversed(tries(folder)), None)
+        if last and last not in (abandoned, outdated) and FAILED not in names_in(last):
+            waiter.say(f"waiting for {order['what']}, which is being made; its log is {last / LOG}")
+        elif last and own == _MOST_TRIES:
+            raise HpslurmError(f"{order['what']} could not be made: its builder was killed. See {last / LOG}")
+        else:
+            last = folder / str(int(last.name) + 1 if last else 1)
+            try:
+                last.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            own += 1
+            _start(last, order, secrets)
+            waiter.say(f"making {order['what']}; its log is {last / LOG}")
+        _follow(last, order["what"], waiter)
+        abandoned = last
+    return found
+
+
+def _start(place: Path, order: Json, secrets: Json) -> None:
+    write_json(place / ORDER, order | {"secrets": sorted(secrets)})
+    command = [sys.executable, "-I", "-S", "-X", "utf8", str(_INSTALLATION), "build", str(place)]
+    with (place / LOG).open("ab") as log:
+        streams: Json = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        subprocess.Popen(command, cwd=place, env=os.environ | secrets, start_new_session=True, **streams)
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 16_384))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+def _has_died_here(place: Path, beat: str) -> bool:
+    if not beat.startswith(f"{os.uname().nodename} "):
+        return False
+    try:
+        return os.fsencode(place.parent.name) not in Path("/proc", beat.split()[1], "cmdline").read_bytes()
+    except OSError:
+        return True
+
+
+def _follow(place: Path, what: str, waiter: Waiter) -> None:
+    """Returns when it is done, or its builder has died."""
+    began = heard = reported = time.monotonic()
+    beat, shown = "", ""
+    while True:
+        earlier, beat = beat, _read(place / BEAT)
+        is_gone = _has_died_here(place, beat)  # first, as a builder leaves its mark and then ends
+        marks, now = names_in(place), time.monotonic()
+        heard = heard if beat == earlier else now
+        if any(DONE in names_in(each) for each in tries(place.parent) if int(each.name) > int(place.name)):
+            return
+        if FAILED in marks:
+            lines = [f"  {line}" for line in _read(place / LOG).splitlines()[-_LINES_SHOWN:]]
+            raise HpslurmError("\n".join([f"{what} could not be made", f"The end of {place / LOG}:", *lines]))
+        if DONE in marks or is_gone or now - heard > _DEAD_AFTER_SECONDS:
+            return
+        if now - reported > _REPORT_EVERY_SECONDS:
+            reported, line = now, _read(place / LOG).rstrip().rpartition("\n")[2].strip()[:100]
+            if line != shown:
+                waiter.say(f"after {now - began:.0f} s: {(shown := line)}")
+        waiter.pause(min(0.1 + (now - began) / 20, 2))

@@ -1,0 +1,68 @@
+"""Rules on WEKA's backends, which are the user's own and must be running."""
+
+from ...agent.wire import Json
+from ...spec.weka import is_address
+from ..survey import Survey
+from .rule import Problems, rule
+from .storage import admits, node_subnets
+
+_KEY = "storage.weka.backends"
+_TO_BACKENDS, _TO_CLIENTS = ((14000, 14100), (15000, 15100)), ((14000, 14100),)
+
+
+def _interfaces(survey: Survey, address: str) -> list[Json]:
+    """Several VPCs may have the same address."""
+    return survey.ec2("describe_network_interfaces", "NetworkInterfaces", private_ip_address=address)
+
+
+def _in_own_vpc(survey: Survey, address: str) -> Json | None:
+    vpc = node_subnets(survey)[0]["VpcId"]
+    return next((each for each in _interfaces(survey, address) if each["VpcId"] == vpc), None)
+
+
+@rule("WEKA's backends are beside the nodes.")
+def weka(survey: Survey) -> Problems:
+    for backend in survey.cluster.storage.weka.backends if survey.cluster.storage.weka else ():
+        if not is_address(backend):
+            yield "warning", _KEY, f"{backend} is a name, so it was not checked.", "Give addresses to have that done."
+        elif found := _in_own_vpc(survey, backend):
+            if far := [name for name in survey.cluster.groups if survey.subnet_id(name) != found["SubnetId"]]:
+                message = f"Backend {backend} is in {found['SubnetId']}, and group {far[0]} is not."
+                yield "error", _KEY, message, "WEKA wants its clients in the backends' subnet. Put the nodes there."
+        elif elsewhere := _interfaces(survey, backend):
+            message = f"Backend {backend} is in {elsewhere[0]['VpcId']}, and the nodes would be in another VPC."
+            yield "error", _KEY, message, f"Give network its subnet, {elsewhere[0]['SubnetId']}."
+        else:
+            message = f"Nothing in {survey.account.region} of this account has the address {backend}."
+            yield "error", _KEY, message, "Start the backends, and give their private addresses."
+
+
+def _closed(
+    survey: Survey, guards: list[str], spans: tuple[tuple[int, int], ...], peers: list[str], subnet: Json, whom: str
+) -> Problems:
+    permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
+    for protocol in ("tcp", "udp") if guards else ():
+        for ports in (
+            each for each in spans if not any(admits(one, protocol, each, peers, subnet) for one in permissions)
+        ):
+            span = f"{ports[0]}-{ports[1]}"
+            command = f"ec2 authorize-security-group-ingress --group-id {guards[0]} --protocol {protocol}"
+            command += f" --port {span} --cidr {subnet['CidrBlock']}"
+            yield "error", _KEY, f"{protocol.upper()} {span} {whom}.", f"Run: {survey.account.command(command)}"
+
+
+@rule("WEKA's ports are open both ways.")
+def weka_ports(survey: Survey) -> Problems:
+    backends = filter(is_address, survey.cluster.storage.weka.backends if survey.cluster.storage.weka else ())
+    found = filter(None, (_in_own_vpc(survey, each) for each in backends))
+    own = survey.security_group_ids
+    for guards, its_subnet in sorted(
+        {(tuple(group["GroupId"] for group in each["Groups"]), each["SubnetId"]) for each in found}
+    ):
+        for subnet in node_subnets(survey):
+            yield from _closed(
+                survey, list(guards), _TO_BACKENDS, own, subnet, "of the backends is closed to the nodes"
+            )
+        if survey.cluster.network.security_groups:  # else the stack opens them
+            whom = "of the nodes is closed to the backends"
+            yield from _closed(survey, own, _TO_CLIENTS, list(guards), survey.subnet(its_subnet), whom)

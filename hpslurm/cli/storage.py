@@ -1,0 +1,199 @@
+"""Commands about the file systems under the jobs."""
+
+from typing import Annotated
+
+import typer
+
+from ..agent.errors import InputError
+from . import output, report
+from .common import ClusterOption, JsonOption, YesOption, confirm, open_cluster
+
+app = typer.Typer(name="storage", help="Check and warm storage; tier, snapshot and restore WEKA.", no_args_is_help=True)
+
+FileSystemOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="WEKA's file system. Default: the one that is mounted.")
+]
+
+
+def _size(count: float | None, unit: str = "") -> str | None:
+    from ..spec.units import size_in_words
+
+    return None if count is None else size_in_words(count) + unit
+
+
+@app.command()
+def check(
+    path: Annotated[str | None, typer.Argument(metavar="[PATH]", help="A folder. Default: the root of runs.")] = None,
+    partition: Annotated[str | None, typer.Option(metavar="NAME", help="Only its nodes.")] = None,
+    size: Annotated[int, typer.Option(metavar="MIB", help="How much each node writes.")] = 256,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show whether each node shares a folder, its free space, and how fast it is.
+
+    \b
+    hpslurm storage check /fsx/data --size 1024
+    """
+    found = open_cluster(cluster).storage.check(path, partition=partition, size_mib=size)
+    if as_json:
+        output.as_json(found)
+        raise typer.Exit(any(each.level == "error" for each in found.findings))
+    rows = (
+        (
+            each.node,
+            each.file_system,
+            {True: "yes", False: "no", None: None}[each.shared],
+            _size(each.free_bytes),
+            _size(each.write_bytes_per_second, "/s"),
+            _size(each.read_bytes_per_second, "/s"),
+            each.metadata_per_second and f"{each.metadata_per_second:,.0f}/s",
+        )
+        for each in found.nodes
+        if not each.skipped
+    )
+    output.table(("NODE", "KIND", "SHARED", "FREE", "WRITE", "READ", "METADATA"), rows)
+    report.findings(found.findings, False)
+
+
+@app.command()
+def prefetch(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or folders on the cluster.")],
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Bring files back from S3 to WEKA or FSx for Lustre.
+
+    \b
+    hpslurm storage prefetch /fsx/data/c4
+    """
+    fetched = open_cluster(cluster).storage.prefetch(paths)
+    if as_json:
+        output.as_json(fetched)
+
+
+@app.command()
+def sync(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run id, or a prefix or name that fits one run.")],
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make up for an ended run's failed copy to S3, or its snapshot.
+
+    \b
+    hpslurm storage sync train
+    """
+    status = open_cluster(cluster).run(run, exact=True).sync()
+    if as_json:
+        output.as_json(status)
+    else:
+        report.show_status(status)
+
+
+@app.command()
+def tier(
+    bucket: Annotated[
+        str, typer.Argument(metavar="BUCKET", help="One that the backends' role may use, for WEKA alone.")
+    ],
+    keep_on_ssd: Annotated[str | None, typer.Option(metavar="TIME", help="How long data stays on SSD too.")] = None,
+    demote_after: Annotated[str | None, typer.Option(metavar="TIME", help="When new data is copied to S3.")] = None,
+    group: Annotated[
+        str, typer.Option(metavar="NAME", help="The file system's group, which has the policy.")
+    ] = "default",
+    filesystem: FileSystemOption = None,
+    yes: YesOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Attach an S3 bucket to WEKA, and set when data moves there.
+
+    \b
+    hpslurm storage tier my-weka-data --keep-on-ssd 7d --demote-after 15m
+    """
+    done = open_cluster(cluster).storage.tier(
+        bucket,
+        filesystem=filesystem,
+        group=group,
+        keep_on_ssd=keep_on_ssd,
+        demote_after=demote_after,
+        confirm=None if yes else confirm,
+    )
+    if as_json:
+        output.as_json(done)
+    else:
+        print(f"{done.filesystem} is tiered to s3://{done.bucket}.")
+
+
+@app.command()
+def snapshot(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: one with the time in it.")] = None,
+    upload: Annotated[bool, typer.Option("--upload", help="Send it to the bucket, and wait for that.")] = False,
+    filesystem: FileSystemOption = None,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Take a snapshot of WEKA.
+
+    \b
+    hpslurm storage snapshot before-cleanup --upload
+    """
+    taken = open_cluster(cluster).storage.snapshot(name, filesystem=filesystem, upload=upload)
+    if as_json:
+        output.as_json(taken)
+        return
+    print(f"Snapshot {taken.name} of {taken.filesystem} is {'uploaded' if upload else 'taken'}.")
+    output.fields([("locator", taken.locator), ("noted in", taken.kept_in and f"{taken.kept_in}, and on this machine")])
+
+
+@app.command()
+def snapshots(filesystem: FileSystemOption = None, cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
+    """List WEKA's snapshots, with those that are now only in S3.
+
+    \b
+    hpslurm storage snapshots
+    """
+    found, warnings = open_cluster(cluster).storage.snapshots(filesystem=filesystem)
+    for each in warnings:
+        output.warning(each)
+    if as_json:
+        output.as_json(found)
+    elif found:
+        rows = ((each.name, each.created_at, each.state, each.locator) for each in found)
+        output.table(("SNAPSHOT", "TAKEN", "STATE", "LOCATOR"), rows)
+    else:
+        output.note("No snapshots.")
+
+
+@app.command()
+def restore(
+    name: Annotated[str, typer.Argument(metavar="SNAPSHOT", help="Its name; with --as, also its locator.")],
+    new: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Make a new file system, from S3.")] = None,
+    bucket: Annotated[str | None, typer.Option(metavar="NAME", help="With --as. Default: as noted.")] = None,
+    group: Annotated[str | None, typer.Option(metavar="NAME", help="With --as. Default: as noted.")] = None,
+    capacity: Annotated[str | None, typer.Option(metavar="SIZE", help="With --as. Default: as noted.")] = None,
+    ssd_capacity: Annotated[str | None, typer.Option(metavar="SIZE", help="With --as. Default: all of it.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Go on although jobs are running.")] = False,
+    filesystem: FileSystemOption = None,
+    yes: YesOption = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Put WEKA back to a snapshot, or rebuild a file system from an uploaded one.
+
+    \b
+    hpslurm storage restore before-cleanup
+    hpslurm storage restore before-cleanup --as rescued --ssd-capacity 2T
+    """
+    storage, ask = open_cluster(cluster).storage, None if yes else confirm
+    if new:
+        sizes = {"capacity": capacity, "ssd_capacity": ssd_capacity}
+        done = storage.rebuild(name, new, bucket=bucket, group=group, confirm=ask, **sizes)
+    elif bucket or group or capacity or ssd_capacity:
+        raise InputError("--bucket, --group and the capacities are for a new file system. Add --as NAME.")
+    else:
+        done = storage.restore(name, filesystem=filesystem, force=force, confirm=ask)
+    if as_json:
+        output.as_json(done)
+    elif new:
+        print(f"WEKA has made {new}, and fetches its data as it is read. To mount it, set storage.weka.filesystem.")
+    else:
+        print(f"{done.filesystem} is back at {name}. To undo that: hpslurm storage restore {done.before}")

@@ -1,0 +1,72 @@
+"""Requirements as one list that needs no other file: what a venv is built from, and named by."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..agent.errors import InputError
+from .text import read_text
+
+CONSTRAINT = "constraint: "  # marks a line that came from a file of constraints
+_MOST_LINES, _DEEPEST = 20_000, 10
+_INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)(?:\s*=\s*|\s*)(?!\s*https?://)(\S.*)")
+_EDITABLE = re.compile(r"(-e|--editable)\b")
+_ON_THIS_MACHINE = re.compile(
+    r"((-f|--find-links)[ =]+(?!\w+://|/)|(\S+\s*@\s*)?(file:)?(\.|~|[A-Za-z]:\\)|(?![/-])[^\s:@]*(/|\.(whl|zip|tar\.gz)\b))"
+)
+_PASSWORD = re.compile(r"://(?![^/@\s]*\$\{)(?:[^/@\s:]*:[^/@\s]+|[^/@\s]{20,})@")
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    start, held = 1, ""
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        held += re.sub(r"(^|\s)#.*", "", line).rstrip()
+        if held.endswith("\\"):
+            held = held[:-1]
+        else:
+            yield start, " ".join(held.split())
+            start, held = number + 1, ""
+
+
+def _read(lines: Iterator[tuple[str, str]], folder: Path, mark: str, depth: int) -> Iterator[str]:
+    for place, line in lines:
+        if included := _INCLUDE.fullmatch(line):
+            if depth > _DEEPEST:
+                raise InputError(f"{place}these files include each other. Break the circle.")
+            own = CONSTRAINT if included[1].lstrip("-")[0] == "c" else mark
+            yield from _from_file(folder / os.path.expanduser(included[2].strip("\"'")), own, depth + 1)
+        elif _PASSWORD.search(line):
+            fix = "Write ${NAME} in its place, and list NAME under 'secrets'."
+            raise InputError(f"{place}a URL holds a password, which would be stored with the run. {fix}")
+        elif _EDITABLE.match(line) or _ON_THIS_MACHINE.match(line):
+            fix = (
+                "Remove it if it is your own code, which the job finds in its folder. Else give a path on the cluster."
+            )
+            raise InputError(f"{place}{line!r} is editable or local, and the venv is shared between runs. {fix}")
+        elif line.startswith(("```", "[", "pip install ", "dependencies:")) or re.fullmatch(r"[\w.-]+=\d\S*", line):
+            raise InputError(f"{place}{line!r} is not a requirement for pip. Write one such as numpy==2.2.")
+        elif line:
+            yield mark + line
+
+
+def _from_file(path: Path, mark: str, depth: int) -> Iterator[str]:
+    lines = ((f"{path}:{number}: ", line) for number, line in _logical_lines(read_text(path)))
+    return _read(lines, path.parent, mark, depth)
+
+
+def requirements_of(given: str | list[str], folder: Path) -> list[str]:
+    """`given` is a file, or its lines. Raises InputError."""
+    if isinstance(given, str):
+        path = folder / os.path.expanduser(given)
+        if not path.exists() and not path.suffix[1:].isalpha():
+            raise InputError(f"there is no file {path}. For packages, write a list: [{given}].")
+        found = _from_file(path, "", 0)
+    else:
+        found = _read((("", line) for text in given for _, line in _logical_lines(text)), folder, "", 0)
+    lines = [line for _, line in zip(range(_MOST_LINES + 1), found, strict=False)]
+    if len(lines) > _MOST_LINES:
+        raise InputError(f"there are over {_MOST_LINES:,} requirements. Is it the right file?")
+    if all(line.startswith(("-", CONSTRAINT)) and not line.startswith(("-r", "--req")) for line in lines):
+        raise InputError("no package is named. Add one, or remove 'requirements'.")
+    return lines
