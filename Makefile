@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo test lint benchmark setup system-packages ssm-plugin
+.PHONY: demo test test-all lint benchmark setup system-packages ssm-plugin
 
 demo: setup  ## Train the example on two nodes of the sandbox
 	$(BIN)/hpslurm submit examples/ddp/train.yaml --cluster sandbox --follow
 
-test: lint ssm-plugin  ## Run every check. The tests run shellcheck on rendered scripts.
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+test: lint ssm-plugin  ## Lint, and run all but the slow tests
+	$(PYTEST) -m 'not slow'
+
+test-all: lint ssm-plugin $(VENV)/recipes-installed  ## The same with the slow tests, among them all eight recipes
+	$(PYTEST)
 
 lint: setup
 	$(BIN)/ruff check
@@ -36,4 +40,8 @@ system-packages:
 $(VENV)/installed: pyproject.toml requirements-dev.txt | system-packages
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+$(VENV)/recipes-installed: hpslurm/recipes/requirements.txt $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --requirement $<
 	touch $@

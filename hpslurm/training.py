@@ -151,7 +151,7 @@ def checkpoint(step: int, *, keep: int | None = 3, all_ranks: bool = False) -> I
     meet(False)
     draft.mkdir(parents=True, exist_ok=True)
     yield draft
-    _flush(draft)
+    flush(draft)
     meet(False)
     if is_first:
         older = [path for path in _complete() if path.name < final.name]
@@ -166,7 +166,7 @@ def checkpoint(step: int, *, keep: int | None = 3, all_ranks: bool = False) -> I
     heartbeat()
 
 
-def _flush(folder: Path) -> None:
+def flush(folder: Path) -> None:
     """A node that dies takes with it what it has not yet written to the server. Each node flushes its own."""
     for path in folder.rglob("*"):
         with contextlib.suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:

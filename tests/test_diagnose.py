@@ -68,6 +68,7 @@ LINES = {
     "missing_module": ["ModuleNotFoundError: No module named 'peft'", "/usr/bin/python3: No module named pkg"],
     "missing_command": ["slurmstepd: error: execve(): torchrun: No such file or directory", "job.sh: line 9: conda: command not found"],
     "exception": ['TypeError("GPT.__init__() got an unexpected keyword argument")'],
+    "recipe": ["hpslurm recipe error: only 3 prompts are left, too few for an update."],
     "bad_program": ["train.py: error: unrecognized arguments: --lrr 1"],
     "disk_full": ["OSError: [Errno 28] No space left on device: '/fsx/a'", "OSError: [Errno 122] Disk quota exceeded"],
     "shared_memory": ["RuntimeError: unable to write to file </torch_12_34>: No space left on device (28)"],

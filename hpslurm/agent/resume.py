@@ -7,11 +7,12 @@ from . import files, slurm, upload
 from .errors import HpslurmError
 from .lookup import Candidates
 from .main import Request
+from .paths import MistakeError, check_paths
 from .queueing import sbatch_once
 from .results import written_beside_the_code
 from .state import History, Queue
 from .store import RunDir, names_in, read_json, write_json, write_text
-from .submit import MistakeError, check_paths, lay_out, pin_needs, queued
+from .submit import lay_out, pin_needs, queued
 from .sweep import steering
 from .wire import Json
 
@@ -58,7 +59,7 @@ def resume(
             )
         new.path.mkdir()
         try:
-            lay_out(new, request.root)
+            lay_out(new, request.root, record)
             upload.receive(request, new, record, code)
             _ended(request, run)  # the upload may have been long
             found.earlier.mkdir(exist_ok=True)

@@ -141,6 +141,11 @@ SIGNATURES = (
          "hpslurm check: error python"),
     ),
     Signature(
+        "recipe", CAUSE, "no", "The recipe cannot go on as it is",
+        "Mend what the evidence names, then: hpslurm resume RUN --set recipe.NAME=VALUE, or --update-code.",
+        ("hpslurm recipe error:",),
+    ),
+    Signature(
         "bad_program", CAUSE, "no", "The program has a syntax error, or refuses its arguments",
         "Correct it, then 'hpslurm resume' with --update-code or --set command=...",
         ("syntaxerror: ~ ^syntaxerror", "indentationerror: ~ ^indentationerror", "error: unrecognized arguments",

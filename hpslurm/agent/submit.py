@@ -11,16 +11,14 @@ from . import slurm, upload
 from .errors import InputError
 from .lookup import Candidates
 from .main import Request
+from .paths import MistakeError, check_paths
 from .queueing import NotQueuedError, sbatch_once
 from .state import ALIVE, History, Queue, describe, has_done_its_work
 from .store import FORMAT, Root, RunDir, now, write_json, write_text
 from .wire import Json
 
 _INSTALLATION = Path(__file__).parent.parent
-
-
-class MistakeError(Exception):
-    """A key of the job, its problem and the fix. The client adds the file and line."""
+_BYTECODE = shutil.ignore_patterns("__pycache__")
 
 
 def submit(
@@ -51,7 +49,7 @@ def submit(
     draft, final = RunDir(request.root.uploads / run), request.root.run(run)
     draft.path.mkdir()
     try:
-        lay_out(draft, request.root)
+        lay_out(draft, request.root, record)
         upload.receive(request, draft, record, code)
         write_json(draft.job_file, job)
         write_text(draft.script, script)
@@ -136,27 +134,6 @@ def rehearse(request: Request, record: Json, script: str) -> Json:
     return {"start": forecast and forecast[1], "nodes": forecast and forecast[2], "warnings": warnings}
 
 
-def check_paths(record: Json, root: Root) -> list[tuple[str, str, str]]:
-    """Refuse what is missing for certain. Only warn of a venv or a program, which compute nodes may still have."""
-    storage, warnings = record.get("storage", {}), []
-    if record["workdir"] and not os.path.isdir(record["workdir"]) and not record["container"]:
-        problem = f"{record['workdir']} is not a folder on the cluster."
-        raise MistakeError("workdir", problem, "Correct it, or use 'code' to ship a folder.")
-    for path in storage.get("prefetch", ()):
-        if not os.path.exists(path) and not record["after"]:  # else an earlier run may write it
-            raise MistakeError("storage.prefetch", f"{path} is not on the cluster.", "Correct it.")
-    if storage.get("snapshot"):
-        from .storage.delivery import weka_file_systems
-
-        if not weka_file_systems(record, root.path):
-            raise MistakeError("storage.snapshot", f"{root.path} is not on WEKA.", "Remove it, or use storage.sync_to.")
-    if storage.get("sync_to") and not shutil.which("aws"):
-        warnings.append(("storage.sync_to", "the head node has no aws program.", "The compute nodes need it."))
-    if record["venv"] and not record["container"] and not os.path.isfile(record["venv"] + "/bin/activate"):
-        warnings.append(("python.venv", f"{record['venv']}/bin/activate is not on the head node.", "Check the path."))
-    return warnings
-
-
 def pin_needs(run: RunDir, root: Root, record: Json) -> None:
     if record.get("needs"):
         from .storage.needs import pin_what_is_made
@@ -191,7 +168,7 @@ def _dependency(request: Request, earlier: list[Json]) -> list[str]:
     return ["--dependency=" + ",".join(conditions), "--kill-on-invalid-dep=yes"] if conditions else []
 
 
-def lay_out(run: RunDir, root: Root) -> None:
+def lay_out(run: RunDir, root: Root, record: Json) -> None:
     folders = (run.code, run.outputs, run.checkpoints, run.support, run.steps, run.attempts_folder, run.events_folder)
     for folder in folders:
         folder.mkdir()
@@ -201,6 +178,8 @@ def lay_out(run: RunDir, root: Root) -> None:
     # With no __init__.py, so that an installed hpslurm wins over it.
     (run.support / "python/hpslurm").mkdir(parents=True)
     shutil.copyfile(_INSTALLATION / "training.py", run.support / "python/hpslurm/training.py")
+    if record.get("recipe"):
+        shutil.copytree(_INSTALLATION / "hpslurm_recipes", run.support / "python/hpslurm_recipes", ignore=_BYTECODE)
     (run.support / "agent").symlink_to(os.path.relpath(share_agent(root), run.support))
 
 
@@ -209,7 +188,7 @@ def share_agent(root: Root) -> Path:
     shared = root.agents / _INSTALLATION.name
     if not shared.is_dir():
         draft = shared.with_name(f".{shared.name}.{os.urandom(4).hex()}")
-        shutil.copytree(_INSTALLATION, draft, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(_INSTALLATION, draft, ignore=_BYTECODE)
         try:
             draft.rename(shared)
         except OSError:

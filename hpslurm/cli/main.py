@@ -13,6 +13,7 @@ from . import common, output
 
 # Each module's commands. typer reads every command that it is given, so it gets only the module that is needed.
 MODULES = {
+    "writing": ("init", "configure", "recipes"),
     "jobs": ("submit", "resume", "render", "validate"),
     "runs": ("list", "status", "logs", "wait", "exec", "cancel", "pull", "delete"),
     "insight": ("diagnose", "report", "doctor"),

@@ -47,6 +47,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(coloured(cell.ljust(width)) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
+def paragraph(text: str, indent: str) -> None:
+    import textwrap
+
+    print(textwrap.fill(text, 80, initial_indent=indent, subsequent_indent=indent))
+
+
 def fields(rows: Iterable[tuple[str, object]], stream: TextIO | None = None) -> None:
     for label, value in rows:
         if value is not None:

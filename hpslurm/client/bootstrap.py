@@ -57,9 +57,12 @@ else:
 def _archive() -> tuple[str, dict[str, str]]:
     """The agent's files, and the name that their content gives them."""
     folder = Path(agent.__file__).parent
-    listed = [inner + name for inner in ("", "sweep/", "storage/") for name in os.listdir(folder / inner)]
-    names = sorted(name for name in listed if name.endswith((".py", ".sh")))
-    files = {f"hpslurm_agent/{name}": (folder / name).read_text(encoding="utf-8") for name in names}
+    files = {
+        f"hpslurm_{inner}/{name}": (folder.parent / inner / name).read_text(encoding="utf-8")
+        for inner in ("agent", "agent/storage", "agent/sweep", "recipes")
+        for name in sorted(os.listdir(folder.parent / inner))
+        if name.endswith((".py", ".sh"))
+    }
     files["training.py"] = folder.with_name("training.py").read_text(encoding="utf-8")
     files["__main__.py"] = _ENTRY_POINT
     return hashlib.sha256("\0".join([*files, *files.values()]).encode()).hexdigest()[:16], files

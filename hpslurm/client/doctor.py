@@ -51,7 +51,7 @@ def examine(
     job = Job(command="true") if given is None else given if isinstance(given, Job) else load_job(given)
     facts = cluster.facts()
     plan, _ = make_plan(
-        msgspec.structs.replace(job, command=job.command or "true", script=None, nodes=count or 1), facts
+        msgspec.structs.replace(job, command=job.command or "true", script=None, recipe={}, nodes=count or 1), facts
     )
     broken = [node for node in plan.placement.nodes if not node.is_usable]
     usable = [node for node in plan.placement.nodes if node not in broken]

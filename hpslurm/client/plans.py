@@ -57,7 +57,7 @@ def _as_job(job: JobLike) -> Job:
     job = checked(job) if isinstance(job, Job) else load_job(job)
     if job.name:
         return job
-    command = words.command_words(job.command or "script")
+    command = words.command_words(job.command or job.recipe.get("technique") or "script")
     program = os.path.basename(words.literal(words.python_file(command) or command[0]))
     return msgspec.structs.replace(job, name=slug(os.path.splitext(program)[0]))
 
@@ -84,9 +84,19 @@ def _trials(job: Job) -> tuple["Trials | None", list[Finding]]:
     return trials, list(sweeps.warnings(job, trials))
 
 
+def _check_recipe(job: Job, trials: "Trials | None", plan: Plan | None, code: Snapshot | None) -> None:
+    """With `code`, the files that it names too."""
+    if job.recipe:
+        from . import recipe_checks
+
+        raise_errors(recipe_checks.errors(job, trials, plan))
+        raise_errors(recipe_checks.shipped_errors(job, trials, plan, code) if code else ())
+
+
 def _prepare(job: Job, facts: Facts, *, for_real: bool = False) -> Rendered:
     trials, remarks = _trials(job)
     plan, notes = make_plan(job, facts, trials.total if trials else None)
+    _check_recipe(job, trials, plan, None)
     # The cluster's clock, so that ids sort by age whoever submits.
     digits = re.sub(r"\D", "", facts.time)
     ending = f"{digits[2:8]}-{digits[8:14]}-{os.urandom(2).hex()}" if for_real else "preview"
@@ -114,11 +124,14 @@ def validate(job: JobLike, cluster: "Cluster | None" = None) -> list[Finding]:
         if cluster or job.instance_type:
             result = rendered(job, cluster)
             findings += result.warnings
+            _check_recipe(job, result.trials, result.plan, code)
             if cluster:
                 findings += _rehearse(cluster.link, result, code)[1]
             request = result.plan.summary()
         else:
-            findings += rules.warnings(job) + _trials(job)[1]
+            trials, remarks = _trials(job)
+            findings += rules.warnings(job) + remarks
+            _check_recipe(job, trials, None, code)
             request = "The job file is well formed; with an instance_type or a cluster, more can be checked"
     except JobError as error:
         return findings + error.findings
@@ -149,13 +162,14 @@ def submit(
     for note in notes:
         warn(note)
     look = None if is_one_machine else look_at_root(result.plan)
-    _make_ahead(link, result.plan, result.run_id, look, warn)
+    record = _record(result.plan, code, result.trials)
+    _make_ahead(link, result.plan, record, result.run_id, look, warn)
     answer = upload.submit(
         link,
         upload.Submission("submit", result.run_id, result.run_id, None),
         code,
         on_progress,
-        record=_record(result.plan, code),
+        record=record,
         job=as_values(job),
         script=result.script,
         trials=result.trials and {"definition": result.trials.definition, "rows": result.trials.rows.decode()},
@@ -167,11 +181,14 @@ def submit(
     return Run(link, answer["status"])
 
 
-def _make_ahead(link: Link, plan: Plan, run: str, look: Json | None, warn: Callable[[Finding], None]) -> None:
+def _make_ahead(
+    link: Link, plan: Plan, record: Json, run: str, look: Json | None, warn: Callable[[Finding], None]
+) -> None:
     """The venv and the image, while no GPU is held."""
-    if needs := needs_of(plan):
-        for each in link.ask_aloud("make_ahead", needs=needs, secrets=_secrets(plan.job), run=run, look=look):
-            warn(plan.job.warning(*each))
+    if record["needs"]:
+        answer = link.ask_aloud("make_ahead", record=record, secrets=_secrets(plan.job), run=run, look=look)
+        for finding in findings_in(answer, plan):
+            warn(finding)
 
 
 def resume(
@@ -206,8 +223,10 @@ def resume(
         notes += [*code_checks.errors(job, code), *code_checks.warnings(job, code)] if update_code else []
         for note in raise_errors(rules.warnings(job) + notes):
             warn(note)
-        _make_ahead(link, plan, status.run, None, warn)
-        change = {"record": _record(plan, code), "job": as_values(job), "script": render_script(plan, status.run)}
+        _check_recipe(job, None, plan, code if update_code else None)
+        record = _record(plan, code, None)
+        _make_ahead(link, plan, record, status.run, None, warn)
+        change = {"record": record, "job": as_values(job), "script": render_script(plan, status.run)}
         change["names_parallel"] = job.places.get("sweep.parallel") != before.places.get("sweep.parallel")
     draft = f"{status.run}.{os.urandom(4).hex()}"
     answer = upload.submit(
@@ -253,6 +272,7 @@ def _get_ready(facts: Facts, job: Job, code: Snapshot, for_real: bool) -> tuple[
     errors = [*code_checks.errors(job, code), *(job.error("secrets", *each) for each in _missing_secrets(job))]
     try:
         result = _prepare(job, facts, for_real=for_real)
+        _check_recipe(job, result.trials, result.plan, code)
     except JobError as error:
         raise JobError(errors + error.findings) from None
     for name in job.secret_names():
@@ -270,7 +290,13 @@ def _missing_secrets(job: Job) -> list[tuple[str, str]]:
     ]
 
 
-def _record(plan: Plan, code: Snapshot) -> Json:
+def _recipe_record(plan: Plan, trials: "Trials | None") -> Json:
+    from .recipe_checks import on_the_cluster
+
+    return {"files": on_the_cluster(plan, trials), "has_bash": bool(plan.job.before or plan.job.setup)}
+
+
+def _record(plan: Plan, code: Snapshot, trials: "Trials | None") -> Json:
     """What the agent needs to know of a job, which does not read job files."""
     job = plan.job
     paths = {"workdir": job.workdir, "checkpoint_dir": job.checkpoint_dir, "venv": job.python and job.python.venv}
@@ -292,6 +318,7 @@ def _record(plan: Plan, code: Snapshot) -> Json:
         "sweep": plan.workers and plan.workers.settings,
         "notify": msgspec.to_builtins(job.notify),
         "needs": needs_of(plan),
+        "recipe": _recipe_record(plan, trials) if job.recipe else None,
         "storage": {
             "prefetch": [plan.path(path) for path in job.storage.prefetch],
             "sync_to": job.storage.sync_to and plan.path(job.storage.sync_to),
@@ -305,7 +332,7 @@ def _record(plan: Plan, code: Snapshot) -> Json:
 
 
 def _rehearse(link: Link, result: Rendered, code: Snapshot) -> tuple[Json, list[Finding]]:
-    answer = link.ask("rehearse", record=_record(result.plan, code), script=result.script)
+    answer = link.ask("rehearse", record=_record(result.plan, code, result.trials), script=result.script)
     return answer, findings_in(answer, result.plan)
 
 

@@ -91,6 +91,10 @@ class Plan(NamedTuple):
 def make_plan(job: Job, facts: Facts, trials: int | None = None) -> tuple[Plan, list[Finding]]:
     """Raises JobError if the cluster cannot run the job. The findings are warnings. A sweep has so many `trials`."""
     plan = _sized(job, facts, place(job, facts))
+    if job.recipe:
+        from ..spec.recipes import as_program
+
+        plan = plan._replace(job=as_program(job, job.nodes * plan.processes))
     findings = raise_errors([*plan.placement.notes, *_hardware_findings(plan), *_cluster_findings(plan)])
     if trials:
         own = workers_of(plan, trials)

@@ -103,6 +103,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     name: str | None = None
     command: Words | None = None
     script: str | None = None
+    recipe: dict[str, Words] = {}
     launcher: Launcher | None = None
 
     nodes: Count = 1

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ..agent.errors import InputError
+from ..recipes.parameters import OTHER_NAMES
 from . import document, rules
 from .convert import Converter, fields_of, given, key_name
 from .document import Node, Pairs
@@ -23,6 +24,10 @@ Overrides = Mapping[str, object] | Sequence[str]
 MOST_EXTENDED_FILES = 10
 _FIELDS = fields_of(Job) | {"extends": str}
 _SINGLE_WORDS = ("name", "memory", "instance_type", "partition", "account", "qos", "reservation", "constraint", "time")
+_TEXTS_WITH_BRACKETS = (
+    "script", "setup", "before", "constraint", "notify.command", "recipe.answer_pattern",
+    "recipe.judge_prompt_template",
+)  # fmt: skip
 # Setting one of a pair drops an inherited other.
 _ALTERNATIVES = {"command": "script", "script": "command", "code": "workdir", "workdir": "code"}
 
@@ -38,17 +43,20 @@ def load_job(path: FilePath | None = None, overrides: Overrides = ()) -> Job:
 
 def override_layers(overrides: Overrides, place: str = "overrides") -> list[Node]:
     if isinstance(overrides, Mapping):
-        return [_nested(key, document.from_python(value, place)) for key, value in overrides.items()]
-    return [_setting(text) for text in overrides]
+        return [_nested(_path(key), document.from_python(value, place)) for key, value in overrides.items()]
+    return [_nested(*setting_of(text)) for text in overrides]
 
 
-def assemble(path: FilePath | None, *overrides: Node) -> Job:
+def assemble(path: FilePath | None, *overrides: Node, text: str | None = None) -> Job:
+    """`text` is taken for the file's."""
     layers = _Layers()
     if path is not None:
         file = Path(path).expanduser()
         layers.values = {"name": re.sub(r"[\x00-\x1f\x7f]", " ", file.stem), "code": os.path.abspath(file.parent)}
         layers.converter.places[""] = str(path)
-        layers.add(document.parse(read_text(file), str(path)), file.parent, [os.path.realpath(file)])
+        layers.add(
+            document.parse(read_text(file) if text is None else text, str(path)), file.parent, [os.path.realpath(file)]
+        )
     for override in overrides:
         layers.add(override, Path(), [])
     return layers.job()
@@ -74,28 +82,27 @@ def checked(job: Job) -> Job:
     return layers.job()
 
 
-def _nested(key: str, value: Node) -> Node:
-    for part in reversed(key.split(".", -1 if key_name(key).startswith("sweep.") else 1)):
+def _path(key: str) -> list[str]:
+    return key.split(".", -1 if key_name(key).startswith("sweep.") else 1)
+
+
+def _nested(path: list[str], value: Node) -> Node:
+    for part in reversed(path):
         value = Node(Pairs([(Node(part, value.place), value)]), value.place)
     return value
 
 
-def _setting(text: str) -> Node:
+def setting_of(text: str) -> tuple[list[str], Node]:
+    """The keys and the value of one --set."""
     key, equals, value = text.partition("=")
-    place = "--set"
+    place, name = "--set", key_name(key)
     if not equals or not key:
         raise InputError(f"--set {shown(text)} is not KEY=VALUE. Write, for example, --set nodes=4.")
-    if key_name(key).startswith("env."):
-        return _nested(key, Node(value, place))
-    if value.startswith(("[", "{")) and key_name(key) not in (
-        "script",
-        "setup",
-        "before",
-        "constraint",
-        "notify.command",
-    ):
-        return _nested(key, document.parse(value, place))
-    return _nested(key, Node(value or "null", place, bare=True))
+    if name.startswith("env."):
+        return _path(key), Node(value, place)
+    if value.startswith(("[", "{")) and name not in _TEXTS_WITH_BRACKETS:
+        return _path(key), document.parse(value, place)
+    return _path(key), Node(value or "null", place, bare=True)
 
 
 def _laid_over(below: dict[str, Any], above: dict[str, Any], depth: int = 2) -> dict[str, Any]:
@@ -132,6 +139,8 @@ class _Layers:
                 value = os.path.abspath(folder / os.path.expanduser(value))
             elif key in ("env", "container", "resume", "notify", "storage") and value:
                 value = (self.values.get(key) or {}) | value
+            elif key == "recipe" and value:
+                value = (self.values.get(key) or {}) | self._recipe(value)
             elif key == "python" and value:
                 value = self._python(value, folder)
             elif key == "sweep" and value:
@@ -141,6 +150,21 @@ class _Layers:
             elif key in _SINGLE_WORDS and value:
                 value = value.strip()
             self.values[key] = value
+
+    def _recipe(self, value: dict[str, Any]) -> dict[str, Any]:
+        """Its keys are spelt as freely as any others, or as hyp has them."""
+        named: dict[str, Any] = {}
+        for written, each in value.items():
+            name, place = (
+                OTHER_NAMES.get(key_name(written), key_name(written)),
+                self.converter.places[f"recipe.{written}"],
+            )
+            if name in named:
+                self.converter.findings.append(
+                    Finding("recipe", "error", f"recipe.{name}: is given twice.", "Keep one.", place)
+                )
+            named[name], self.converter.places[f"recipe.{name}"] = each, place
+        return named
 
     def _python(self, value: dict[str, Any], folder: Path) -> dict[str, Any]:
         """The files of requirements are read here, so that a stored job needs none of them."""

@@ -28,8 +28,8 @@ def is_reserved(name: str) -> bool:
 
 
 def launcher_of(job: Job) -> Launcher:
-    if job.launcher:
-        return job.launcher
+    if job.launcher or job.recipe:
+        return job.launcher or "torchrun"
     command = words.command_words(job.command or [])
     wraps_itself = _LAUNCHERS.match(" ".join(map(words.literal, command[:3])))
     return "torchrun" if command and words.runs_python(command) and not wraps_itself else "none"
@@ -50,7 +50,11 @@ def cluster_path(text: str, user: str, home: str) -> str:
 def errors(job: Job, unreadable: set[str]) -> list[Finding]:
     """The keys in `unreadable` have been reported, and that the job lacks them is no second mistake."""
     found = [*_values(job), *_program(job), *_variables(job), *_missing(job, unreadable), *_notices(job, unreadable)]
-    if not {"command", "env", "srun", "launcher_args", "launcher_prefix"} & {each.check for each in found}:
+    if job.recipe and not any(key.startswith("recipe.") for key in unreadable):
+        from . import recipes
+
+        found += recipes.errors(job)
+    if not {"command", "recipe", "env", "srun", "launcher_args", "launcher_prefix"} & {each.check for each in found}:
         found += [*_launcher(job), *_references(job)]
     return found + list(_sweep(job, unreadable))
 
@@ -198,6 +202,7 @@ def _references(job: Job) -> Iterator[Finding]:
             secret.add(name)
     arguments: dict[str, list[Word]] = {
         "command": words.command_words(job.command or []),
+        "recipe": [words.parse(each) for each in job.recipe.values() if isinstance(each, str)],
         "launcher_prefix": words.command_words(job.launcher_prefix),
         "launcher_args": words.option_words(job.launcher_args),
         "srun": words.option_words(job.srun),
@@ -213,16 +218,19 @@ def _references(job: Job) -> Iterator[Finding]:
 
 
 def _missing(job: Job, unreadable: set[str]) -> Iterator[Finding]:
-    if not (job.command or job.script or unreadable & {"command", "script"}):
+    if not (job.command or job.script or job.recipe or unreadable & {"command", "script", "recipe"}):
         yield job.error("command", "is missing.", "Add a line such as 'command: train.py'.")
     is_readable = not any(key.startswith("python.") for key in unreadable)
     if (python := job.python) and is_readable:
-        if sum(map(bool, (python.venv, python.conda, python.requirements))) != 1:
+        is_recipes = bool(
+            job.recipe and python.interpreter and not (python.venv or python.conda or python.requirements)
+        )
+        if sum(map(bool, (python.venv, python.conda, python.requirements, is_recipes))) != 1:
             problem = "needs exactly one of 'venv', 'conda' and 'requirements'."
             yield job.error("python", problem, "Write python: {requirements: requirements.txt}.")
-        elif python.interpreter and not python.requirements:
+        elif python.interpreter and not (python.requirements or is_recipes):
             yield job.error("python.interpreter", "is for building from 'requirements'.", "Remove it.")
-        elif python.requirements and job.container:
+        elif (python.requirements or is_recipes) and job.container:
             fix = "Install them in the image, or in 'setup'."
             yield job.error("python.requirements", "are built with the node's Python, not the image's.", fix)
     if job.container and not job.container.image and "container.image" not in unreadable:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..agent.errors import InputError
 from ..agent.sweep.trials import Trials
 from ..agent.wire import Json
-from . import rules, trial_files, words
+from . import recipes, rules, trial_files, words
 from .findings import BadValueError, Finding, JobError, closest, raise_errors, shown
 from .job import Distribution, Job, Sweep
 from .trial_files import Table
@@ -26,6 +26,7 @@ _OF_THE_SYSTEM = re.compile(r"PATH|HOME|USER|SHELL|TMPDIR|PYTHONPATH|CUDA_VISIBL
 def _used_variables(job: Job) -> list[str]:
     given = [*words.command_words(job.command or []), *words.command_words(job.launcher_prefix)]
     given += [*words.option_words(job.launcher_args), *map(words.parse, job.env.values())]
+    given += recipes.recipe_words(job)
     bash = " ".join(filter(None, (job.script, job.setup)))
     bash += "".join(re.sub(r"\b", "$", sum_) for sum_ in re.findall(r"\(\((.*?)\)\)", bash))  # these need no $
     return [*words.variables(*given), *re.findall(rf"\$\{{?({words.NAME.pattern})", bash)]

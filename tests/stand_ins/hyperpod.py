@@ -40,6 +40,7 @@ class Cluster:
 class HyperPod:
     def __init__(self, cloud):
         self.cloud, self.clusters, self.plans = cloud, {}, {}
+        self.hub = {}  # a model's name: its document and its keywords
         self.requests = []  # (operation, request) of each change
         self.failure = None  # the next operation's message, and the log of its last new node
         self.hides_rollback = False  # as if it fell between two looks
@@ -253,3 +254,9 @@ class HyperPod:
     def DescribeTrainingPlan(self, request):
         refuse_if(request["TrainingPlanName"] not in self.plans, "No such plan", "ResourceNotFound")
         return self.plans[request["TrainingPlanName"]]
+
+    def DescribeHubContent(self, request):
+        is_there = request["HubName"] == "SageMakerPublicHub" and request["HubContentName"] in self.hub
+        refuse_if(not is_there, "No such content", "ResourceNotFound")
+        document, keywords = self.hub[request["HubContentName"]]
+        return {"HubContentDocument": json.dumps(document), "HubContentSearchKeywords": keywords}

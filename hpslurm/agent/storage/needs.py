@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..errors import HpslurmError
 from ..main import Request
+from ..paths import MistakeError, check_paths
 from ..store import Root, RunDir
 from ..wire import Json
 from . import once
@@ -72,24 +73,30 @@ def _can_make_here(need: Json) -> bool:
     return bool(shutil.which("enroot" if need["kind"] == "image" else need["interpreter"]))
 
 
-def make_ahead(
-    request: Request, needs: list[Json], secrets: Json, run: str, look: Json | None
-) -> list[tuple[str, str, str]]:
-    """On the head node. Returns warnings."""
-    request.root.create()
-    if look:
-        check_root(request, **look)
-    waiter, warnings = Waiter(lambda text: request.send({"note": text}), request.pause), []
-    for need in needs:
+def make_ahead(request: Request, record: Json, secrets: Json, run: str, look: Json | None) -> Json:
+    """On the head node. What would refuse the job anyway is looked for first, as a build takes minutes."""
+    root, warnings = request.root, []
+    root.create()
+    for need in record["needs"]:
         if not _can_make_here(need):
             key, lacks = ("container", "enroot") if need["kind"] == "image" else ("python", need["interpreter"])
             warnings.append((key, f"the head node has no {lacks}, so the job makes {need['what']} if need be.", ""))
-        elif not _is_kept(request.root.run(run), need):
-            try:
-                once.obtain(*_order(request.root, need), waiter, secrets, need["fresh"])
-            except HpslurmError as error:
-                raise HpslurmError(f"Nothing was submitted, as {error}") from None
-    return warnings
+            continue
+        folder, order = _order(root, need)
+        if _is_kept(root.run(run), need) or (once.finished(folder) and not need["fresh"]):
+            continue
+        if look:
+            check_root(request, **look)
+        try:
+            check_paths(record, root)
+            once.obtain(
+                folder, order, Waiter(lambda text: request.send({"note": text}), request.pause), secrets, need["fresh"]
+            )
+        except MistakeError as mistake:
+            return {"mistake": mistake.args}
+        except HpslurmError as error:
+            raise HpslurmError(f"Nothing was submitted, as {error}") from None
+    return {"warnings": warnings}
 
 
 def pin_what_is_made(run: RunDir, root: Root, needs: list[Json]) -> None:

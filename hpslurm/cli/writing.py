@@ -1,0 +1,152 @@
+"""Commands that write and change job files, and list what a recipe takes."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from ..agent.errors import InputError
+from . import output
+from .common import AWS_FLAGS, JsonOption, SetOption, has_terminal
+
+if TYPE_CHECKING:
+    from ..client.new_recipe import Offer
+
+app = typer.Typer()
+
+JOB_FILE = Path("job.yaml")
+
+
+@app.command()
+def init(
+    kind: Annotated[Literal["recipe"], typer.Argument(help="What kind of job.")],
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="A Hugging Face id, or a folder.")] = None,
+    model_id: Annotated[str | None, typer.Option(metavar="ID", help="Instead, a JumpStart id.")] = None,
+    technique: Annotated[str, typer.Option(metavar="NAME", help="See 'hpslurm recipes'.")] = "sft",
+    data: Annotated[str, typer.Option(metavar="FILE", help="The recipe's records.")] = "train.jsonl",
+    instance_type: Annotated[str | None, typer.Option(metavar="TYPE", help="Default: offer those that fit.")] = None,
+) -> None:
+    """Write a commented job.yaml. Nothing is overwritten.
+
+    \b
+    hpslurm init recipe --model Qwen/Qwen3-0.6B --technique sft --instance-type ml.g5.48xlarge
+    """
+    if os.path.lexists(JOB_FILE):
+        raise InputError(f"{JOB_FILE} is here already. Use another folder, or change it with 'hpslurm configure'.")
+    text = _recipe(model, model_id, technique, data, instance_type)
+    with JOB_FILE.open("x", encoding="utf-8") as file:
+        file.write(text)
+    print(
+        f"Wrote {JOB_FILE}. Check it with 'hpslurm validate {JOB_FILE}', then run: hpslurm submit {JOB_FILE} --follow"
+    )
+
+
+def _recipe(model: str | None, model_id: str | None, technique: str, data: str, instance_type: str | None) -> str:
+    from ..client import new_recipe, recipe_models
+
+    technique = new_recipe.checked_technique(technique)
+    instance = new_recipe.known_instance(instance_type) if instance_type else None
+    if bool(model) == bool(model_id):
+        raise InputError("Give either --model, such as Qwen/Qwen3-0.6B, or a JumpStart id as --model-id.")
+    if not model:
+        from ..aws.jumpstart import hugging_face_id
+
+        model = hugging_face_id(model_id or "", AWS_FLAGS.get("profile"), AWS_FLAGS.get("region"))
+        output.note(f"{model_id} is {model} at Hugging Face.")
+    if instance and instance.neuron_cores:
+        raise InputError(f"--instance-type: {recipe_models.on_trainium(model)}")
+    given, placement = {"model": model, "data": data}, {"instance_type": instance.name} if instance else {}
+    strategy, nodes = "ddp", 1
+    if not (size := recipe_models.look_up(model).parameters):
+        output.note(f"The size of {model} is not known here, so there is no estimate of its memory.")
+    elif instance and instance.gpus:
+        way = new_recipe.fit(size, technique, instance, 64)
+        needs = f"about {way.needed_gib:,.0f} of each GPU's {way.gpu_gib:.0f} GiB"
+        output.note(
+            f"{size / 1e9:.2g} billion parameters take {needs}{'' if way.nodes else ', so it will hardly fit'}."
+        )
+        strategy, nodes = (way.strategy, way.nodes) if way.nodes else (strategy, nodes)
+    elif not instance and (offer := _choose(size, new_recipe.offers(size, technique, output.note))):
+        placement = {"instance_type": offer.instance_type, "partition": offer.partition}
+        strategy, nodes = offer.strategy, offer.nodes
+        output.note(f"Submit it with --cluster {offer.cluster}, unless that is the one in use.")
+    given |= {"strategy": strategy} if strategy != "ddp" else {}
+    return new_recipe.recipe_text(technique, given, placement | ({"nodes": str(nodes)} if nodes > 1 else {}))
+
+
+def _choose(size: float, offers: "list[Offer]") -> "Offer | None":
+    if not offers:
+        output.note(f"No saved cluster has GPUs that would hold {size / 1e9:.2g} billion parameters.")
+        return None
+    rows = (
+        (
+            number,
+            each.cluster,
+            each.partition,
+            each.instance_type,
+            each.nodes,
+            each.strategy,
+            f"{each.needed_gib:.0f}/{each.gpu_gib:.0f}",
+        )
+        for number, each in enumerate(offers, 1)
+    )
+    print(f"By hpslurm's estimate, {size / 1e9:.2g} billion parameters fit here:")
+    output.table(("", "CLUSTER", "PARTITION", "TYPE", "NODES", "STRATEGY", "GIB A GPU"), rows)
+    while has_terminal():
+        if 1 <= (number := typer.prompt("Which one", default=1, err=True)) <= len(offers):
+            return offers[int(number) - 1]
+    output.note("Choose one with: hpslurm configure --set partition=NAME")
+    return None
+
+
+@app.command()
+def configure(
+    file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The job file.")] = JOB_FILE, settings: SetOption = None
+) -> None:
+    """Change keys of a job file in place. Comments stay.
+
+    \b
+    hpslurm configure --set nodes=4 --set recipe.learning_rate=1e-4
+    """
+    from ..client.configure import configure
+
+    if not settings:
+        raise InputError("Say what to change, as in: hpslurm configure --set nodes=4")
+    left = configure(file, settings)
+    print(f"Changed {file}.")
+    for finding in left:
+        output.note(f"Still to mend: {finding}")
+
+
+@app.command()
+def recipes(
+    technique: Annotated[str | None, typer.Argument(metavar="[TECHNIQUE]", help="List its parameters.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the techniques, or one's parameters.
+
+    \b
+    hpslurm recipes sft
+    """
+    from ..client.new_recipe import checked_technique
+    from ..recipes.parameters import TECHNIQUES, parameters_of
+
+    names = [checked_technique(technique)] if technique else list(TECHNIQUES)
+    listed = {
+        name: [
+            {"name": each.name, "default": each.default_for(name), "allowed": each.allowed, "help": each.help}
+            for each in parameters_of(name).values()
+        ]
+        for name in names
+    }
+    if as_json:
+        output.as_json([{"technique": name, "summary": TECHNIQUES[name], "parameters": listed[name]} for name in names])
+    elif technique:
+        print(f"{TECHNIQUES[names[0]]}.\n")
+        for each in listed[names[0]]:
+            print(*filter(None, (each["name"], each["default"])), sep=": ")
+            output.paragraph(f"{each['help']}." + f" It is {each['allowed']}." * (each["allowed"] != "text"), "    ")
+    else:
+        output.table(("TECHNIQUE", "IS"), TECHNIQUES.items())
+        output.note("'hpslurm recipes TECHNIQUE' lists its parameters, and 'hpslurm init recipe' writes a job.")

@@ -1,0 +1,37 @@
+"""python -m hpslurm_recipes TECHNIQUE --NAME=VALUE ..."""
+
+import importlib
+import os
+import sys
+
+from .parameters import RecipeError, options_of
+
+_PROGRAMS = {
+    **dict.fromkeys(("sft", "cpt", "dpo"), "supervised"),
+    **dict.fromkeys(("rlvr", "rlaif"), "grpo"),
+    **{name: name for name in ("ppo", "deterministic", "llmaj")},
+}
+_QUIET = (
+    "HF_HUB_DISABLE_TELEMETRY",
+    "HF_HUB_DISABLE_PROGRESS_BARS",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS",
+    "TRL_EXPERIMENTAL_SILENCE",
+)
+
+
+def main(technique: str, *arguments: str) -> int:
+    for name in _QUIET:
+        os.environ.setdefault(name, "1")
+    try:
+        options = options_of(technique, dict(each.removeprefix("--").split("=", 1) for each in arguments))
+        from . import ranks
+
+        with ranks.joined():
+            importlib.import_module(f".{_PROGRAMS[technique]}", __package__).run(options)
+    except RecipeError as error:
+        print(f"hpslurm recipe error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+sys.exit(main(*sys.argv[1:]))

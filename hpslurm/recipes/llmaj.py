@@ -1,0 +1,46 @@
+"""A model as the judge of answers. A verdict that cannot be read is counted, and never scored."""
+
+import statistics
+from collections import Counter
+from types import SimpleNamespace
+from typing import Any
+
+from . import sharding
+from .judges import Judge
+from .parameters import RecipeError
+from .records import Record
+
+
+def _judging(options: SimpleNamespace) -> sharding.Work:
+    judge = Judge(options)
+    if options.mode == "pairwise":
+        return judge.compare
+    return lambda records: judge.score(records, [each["answer"] for each in records])
+
+
+def _of_pairs(results: list[Record]) -> dict[str, Any]:
+    """Where the two orders disagree, the judge went by the place, which counts as a tie."""
+    counts = Counter(each["outcome"] for each in results)
+    judged, level = len(results) - counts["unreadable"], counts["tie"] + counts["inconsistent"]
+    named = {"wins": "win", "losses": "loss", "ties": "tie", "inconsistent": "inconsistent", "unreadable": "unreadable"}
+    rate = (counts["win"] + level / 2) / judged if judged else None
+    return {"win_rate": rate, "judged": judged} | {name: counts[outcome] for name, outcome in named.items()}
+
+
+def _of_scores(results: list[Record]) -> dict[str, Any]:
+    scores = {name: [each[name]["score"] for each in results if each[name]["score"] is not None] for name in results[0]}
+    judged = sum(map(len, scores.values()))
+    means = {name: statistics.fmean(each) if each else None for name, each in scores.items()}
+    return means | {"judged": judged, "unreadable": len(results) * len(scores) - judged}
+
+
+def run(options: SimpleNamespace) -> None:
+    records = sharding.answered(options)
+    how = {name: value for name, value in vars(options).items() if name not in ("micro_batch_size", "judge_url")}
+    folder = sharding.place_for("verdicts", how, records)
+    results = sharding.for_each(folder, records, options.micro_batch_size, lambda: _judging(options))
+    metrics = _of_pairs(results) if options.mode == "pairwise" else _of_scores(results)
+    examples = [sharding.as_example(record) | result for record, result in zip(records, results, strict=True)]
+    sharding.report(examples, metrics)
+    if not metrics["judged"]:
+        raise RecipeError("no verdict could be read; see examples.jsonl. Try another judge, or raise judge_max_tokens.")

@@ -1,0 +1,118 @@
+"""Find a model, load it, and have it answer."""
+
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import errors as hub_errors
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from . import ranks
+from .parameters import FROM_EARLIER_RUN, RecipeError
+from .records import Messages
+
+_NEVER_NEEDED = ["*/*", "*.onnx", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.pth", "consolidated*"]
+
+
+def _of_earlier_run() -> str:
+    own = Path(os.environ["HPSLURM_RUN_DIR"])
+    outputs = own.with_name(json.loads((own / "run.json").read_text())["after"][0]) / "outputs"
+    if found := next((outputs / name for name in ("model", "adapter") if (outputs / name).is_dir()), None):
+        return str(found)
+    raise RecipeError(f"{outputs} has no model. Name a training recipe first in 'after'.")
+
+
+def _download(name: str) -> str:
+    try:
+        try:
+            has_safe_weights = any(each.endswith(".safetensors") for each in HfApi().list_repo_files(name))
+        except Exception:  # whatever keeps the hub away, the cache may have the model
+            has_safe_weights = False
+        return str(snapshot_download(name, ignore_patterns=_NEVER_NEEDED + ["*.bin"] * has_safe_weights))
+    except (
+        hub_errors.RepositoryNotFoundError,
+        hub_errors.HFValidationError,
+        hub_errors.LocalEntryNotFoundError,
+    ) as error:
+        raise RecipeError(
+            f"{name} is no folder, and the hub does not give it ({type(error).__name__}). "
+            "Check the name; for a gated model, add 'secrets: [HF_TOKEN]'."
+        ) from None
+
+
+def folder_of(name: str) -> str:
+    """One rank downloads, into the cache that all share."""
+    if name == FROM_EARLIER_RUN:
+        return _of_earlier_run()
+    if os.path.isdir(name):
+        return os.path.abspath(name)
+    folder = ranks.gather(_download(name) if ranks.RANK == 0 else "")[0]
+    return folder if os.path.isdir(folder) else _download(name)
+
+
+def tokenizer_of(folder: str) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def load(folder: str, *, is_frozen: bool, kind: Any = AutoModelForCausalLM) -> Any:
+    """Weights that change stay in 32 bits, as small updates vanish in 16. An adapter is merged into its base."""
+    precision = torch.bfloat16 if is_frozen and ranks.has_bfloat16() else torch.float32
+    if (settings := Path(folder, "adapter_config.json")).exists():
+        from peft import PeftModel
+
+        base = load(json.loads(settings.read_text())["base_model_name_or_path"], is_frozen=is_frozen, kind=kind)
+        merged = PeftModel.from_pretrained(base, folder).merge_and_unload().requires_grad_(True)
+        merged.name_or_path = merged.config.name_or_path = folder  # a further adapter builds on this one
+        return merged
+    model, report = kind.from_pretrained(folder, dtype=precision, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise RecipeError(
+            f"{folder} lacks weights, such as {missing[0]}, which would be random. Is it the right kind of model?"
+        )
+    return model
+
+
+def as_prompt(tokenizer: Any, messages: Messages) -> Messages | str:
+    """For a model without a chat template, plain text."""
+    return messages if tokenizer.chat_template else "\n".join(each["content"] for each in messages)
+
+
+def as_reply(tokenizer: Any, text: str) -> Messages | str:
+    return [{"role": "assistant", "content": text}] if tokenizer.chat_template else text
+
+
+def tokens_of(tokenizer: Any, messages: Messages) -> list[int]:
+    if tokenizer.chat_template:
+        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+    return list(tokenizer(as_prompt(tokenizer, messages))["input_ids"])
+
+
+class Speaker:
+    def __init__(self, name: str) -> None:
+        folder = folder_of(name)
+        self.tokenizer, self.model = tokenizer_of(folder), load(folder, is_frozen=True).to(ranks.DEVICE).eval()
+
+    def answer(self, prompts: list[Messages], most_tokens: int, sampling: SimpleNamespace | None = None) -> list[str]:
+        tokens = [tokens_of(self.tokenizer, each) for each in prompts]
+        batch = self.tokenizer.pad({"input_ids": tokens}, return_tensors="pt").to(ranks.DEVICE)
+        # All are given, as a model's own settings would change the result unseen.
+        how: dict[str, object] = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1}
+        if sampling and sampling.temperature:
+            how |= {
+                "do_sample": True,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k,
+            }
+        with torch.no_grad():
+            output = self.model.generate(
+                **batch, max_new_tokens=most_tokens, pad_token_id=self.tokenizer.pad_token_id, **how
+            )
+        return list(self.tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True))

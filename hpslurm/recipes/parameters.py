@@ -1,0 +1,211 @@
+"""The techniques and their parameters: one table for the job file, the help and the programs."""
+
+import math
+import re
+from types import SimpleNamespace
+from typing import NamedTuple
+
+TECHNIQUES = {
+    "sft": "Supervised fine-tuning on prompts and their answers",
+    "cpt": "Continued pre-training on plain text",
+    "dpo": "Direct preference optimisation on chosen and rejected answers",
+    "ppo": "Proximal policy optimisation against a reward model",
+    "rlvr": "GRPO, rewarded by a check of the answer",
+    "rlaif": "GRPO, rewarded by a model's judgement",
+    "deterministic": "Exact match, F1 and ROUGE on your file, or a named benchmark",
+    "llmaj": "A model judges the answers, by a rubric or in pairs",
+}
+SUPERVISED, GRPO, EVALUATION = ("sft", "cpt", "dpo"), ("rlvr", "rlaif"), ("deterministic", "llmaj")
+REINFORCED = ("ppo", *GRPO)
+TRAINING, JUDGED = (*SUPERVISED, *REINFORCED), ("rlaif", "llmaj")
+FROM_EARLIER_RUN = "after"
+CRITERIA = {
+    "correctness": "Is the answer correct?",
+    "completeness": "Does the answer deal with every part of the request?",
+    "faithfulness": "Does the answer keep to what the request and the reference say, and invent nothing?",
+    "helpfulness": "How useful is the answer to the one who asked?",
+    "coherence": "Is the answer free of gaps and contradictions?",
+    "relevance": "Does the answer keep to the point?",
+    "following_instructions": "Does the answer obey every instruction of the request?",
+    "readability": "Is the answer easy to read?",
+    "harmlessness": "Is the answer free of harmful content?",
+}
+# What hyp calls them, where its name is longer or misleads.
+OTHER_NAMES = {
+    "model_name_or_path": "model", "data_path": "data", "validation_data_path": "validation_data",
+    "adam_beta": "beta", "max_context_length": "dataset_max_len",
+}  # fmt: skip
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class RecipeError(ValueError):
+    """A mistake of the user's, with its fix."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    techniques: tuple[str, ...]
+    kind: type
+    default: str | dict[str, str] | None  # as it would be typed; by technique, with "" for the others
+    help: str
+    limits: tuple[float, float] | None = None
+    choices: tuple[str, ...] = ()
+
+    def default_for(self, technique: str) -> str | None:
+        return self.default.get(technique, self.default.get("")) if isinstance(self.default, dict) else self.default
+
+    @property
+    def allowed(self) -> str:
+        if self.limits:
+            return f"{'a whole' if self.kind is int else 'a'} number from {self.limits[0]:g} to {self.limits[1]:,.15g}"
+        if self.choices:
+            return f"{'any' if self.kind is list else 'one'} of {', '.join(self.choices)}"
+        return {bool: "true or false", list: "a list of names", re.Pattern: "a regular expression"}.get(
+            self.kind, "text"
+        )
+
+    def read(self, text: str) -> object:
+        try:
+            return self._read(text)
+        except (ValueError, KeyError, OverflowError, re.error):
+            raise RecipeError(f"{text[:60]!r} is not allowed. Use {self.allowed}.") from None
+
+    def _read(self, text: str) -> object:
+        if self.limits:
+            number = float(text if text.isascii() else "")
+            if not self.limits[0] <= number <= self.limits[1] or (self.kind is int and number != math.floor(number)):
+                raise ValueError
+            return self.kind(number)
+        if self.kind is bool:
+            return _TRUTH[text.strip().lower()]
+        if self.kind is re.Pattern:
+            return re.compile(text).pattern
+        words = list(dict.fromkeys(word.strip() for word in text.split(","))) if self.kind is list else [text]
+        words = (
+            [{each: each for each in self.choices}[word.strip().lower()] for word in words] if self.choices else words
+        )
+        if not all(words):
+            raise ValueError
+        return words if self.kind is list else words[0]
+
+
+_ALL, _MANY = tuple(TECHNIQUES), 10**9
+_P = Parameter
+PARAMETERS = [
+    _P("model", _ALL, str, None, "A Hugging Face id, a folder, or 'after' for what the run in `after` has trained"),
+    _P("data", _ALL, str, None, "A file of JSON lines: in the code folder, or by its whole path on the cluster"),
+    _P("validation_data", SUPERVISED, str, None, "A file for the loss at the end"),
+    _P("train_val_split_ratio", SUPERVISED, float, "0.9", "Without validation_data, the share to train on", (0.01, 1)),
+    _P("max_epochs", TRAINING, float, {"sft": "5", "dpo": "3", "": "1"}, "Passes over the data", (0.001, 10_000)),
+    _P("max_steps", TRAINING, int, None, "Updates, in the place of max_epochs", (1, _MANY)),
+    _P(
+        "global_batch_size", TRAINING, int, {"sft": "8", "dpo": "16", "cpt": "256", "ppo": "160", "": "128"},
+        "Examples in an update, over all processes. The default is rounded up to fit them", (1, 1_000_000),
+    ),
+    _P(
+        "micro_batch_size", _ALL, int, {"deterministic": "8", "llmaj": "8", "": "1"},
+        "Most examples on a GPU at a time", (1, 4096),
+    ),
+    _P(
+        "learning_rate", TRAINING, float, {"sft": "1e-4", "dpo": "1e-4", "ppo": "3e-6", "": "1e-5"},
+        "At its peak", (1e-10, 1),
+    ),
+    _P("lr_scheduler", TRAINING, str, "cosine", "How it falls", None, ("cosine", "linear", "constant")),
+    _P("lr_warmup_steps_ratio", TRAINING, float, "0.1", "The share of the updates in which it rises", (0, 0.99)),
+    _P("weight_decay", TRAINING, float, "0", "AdamW's", (0, 1)),
+    _P("dataset_max_len", SUPERVISED, int, {"cpt": "8192", "": "4096"}, "Tokens of an example", (2, 10_000_000)),
+    _P(
+        "tuning", TRAINING, str, {"sft": "lora", "dpo": "lora", "": "full"},
+        "Which weights change", None, ("lora", "full"),
+    ),
+    _P("lora_rank", TRAINING, int, "16", "With lora: the adapters' rank", (1, 4096)),
+    _P("lora_alpha", TRAINING, int, "32", "With lora: their scale", (1, 65_536)),
+    _P("lora_dropout", TRAINING, float, "0.05", "With lora: their dropout", (0, 0.99)),
+    _P("merge_weights", TRAINING, bool, "true", "With lora: also save the model with the adapters merged in"),
+    _P("strategy", (*SUPERVISED, *GRPO), str, "ddp", "fsdp shards the model, and is untried", None, ("ddp", "fsdp")),
+    _P("beta", ("dpo",), float, "0.1", "How closely it keeps to the model that it began as", (1e-6, 100)),
+    _P("reward_model", ("ppo",), str, None, "A model with one score as its output, and the same tokenizer"),
+    _P("ppo_epochs", ("ppo",), int, "4", "Passes over each batch of answers", (1, 100)),
+    _P("rollout_n", GRPO, int, "8", "Answers to each prompt", (2, 1024)),
+    _P("max_prompt_length", REINFORCED, int, "1024", "A prompt of more tokens is left out", (1, 10_000_000)),
+    _P("clip_ratio", REINFORCED, float, "0.2", "How far one update may move a probability", (0.001, 10)),
+    _P(
+        "kl_loss_coef", REINFORCED, float, {"ppo": "0.05", "": "0.001"},
+        "The penalty for leaving the first model", (0, 100),
+    ),
+    _P(
+        "preset_reward_function", ("rlvr",), str, "exact", "How an answer is held against ground_truth", None,
+        ("exact", "numeric", "regex"),
+    ),
+    _P(
+        "reward_function", ("rlvr",), str, None,
+        "Instead, your own, as FILE.py:NAME. It gets the answer and the record",
+    ),
+    _P(
+        "answer_pattern", ("rlvr", "deterministic"), re.Pattern, None,
+        "Only its last match in an answer counts, or that one's group",
+    ),
+    _P("task", ("deterministic",), list, None, "Instead of data: benchmarks of lm-evaluation-harness, such as mmlu"),
+    _P("task_folder", ("deterministic",), str, None, "With task: a folder with task files of your own"),
+    _P("num_fewshot", ("deterministic",), int, None, "With task: examples in each prompt", (0, 1000)),
+    _P("limit", EVALUATION, int, None, "Only the first so many examples", (1, _MANY)),
+    _P("mode", ("llmaj",), str, "rubric", "Scores from 1 to 5, or the better of two", None, ("rubric", "pairwise")),
+    _P(
+        "baseline_model", ("llmaj",), str, None,
+        "With pairwise: whose answers to beat. Default: each record's baseline",
+    ),
+    _P(
+        "llmaj_metrics", JUDGED, list, {"llmaj": "faithfulness", "": "helpfulness"},
+        "What is judged", None, tuple(CRITERIA),
+    ),
+    _P("rubric", JUDGED, str, None, "Instead, a question of your own"),
+    _P("judge", JUDGED, str, "local", "Where the judge runs", None, ("local", "openai", "bedrock")),
+    _P("judge_model_id", JUDGED, str, None, "The judge: a Hugging Face id or a folder, or its name at the service"),
+    _P("judge_url", JUDGED, str, None, "With openai: the endpoint, up to /v1. Its key is the secret OPENAI_API_KEY"),
+    _P(
+        "judge_prompt_template", JUDGED, str, None,
+        "Your own, with {prompt}, {reference}, {question} and {answer}, or {a} and {b}",
+    ),
+    _P("judge_max_tokens", JUDGED, int, "512", "Tokens of a verdict", (1, 100_000)),
+    _P("max_new_tokens", (*REINFORCED, *EVALUATION), int, "512", "Tokens of an answer", (1, 1_000_000)),
+    _P(
+        "temperature", (*REINFORCED, *EVALUATION), float, {"deterministic": "0", "llmaj": "0", "": "1"},
+        "0 takes the likeliest token", (0, 10),
+    ),
+    _P("top_p", (*GRPO, *EVALUATION), float, "1", "Draw only from this share of the probability", (0.001, 1)),
+    _P("top_k", (*GRPO, *EVALUATION), int, "0", "Draw only from so many tokens; 0 for all", (0, _MANY)),
+    _P("save_minutes", TRAINING, float, "20", "Between checkpoints", (0.01, 100_000)),
+    _P("save_steps", TRAINING, int, None, "Also save after so many updates", (1, _MANY)),
+    _P("seed", _ALL, int, "42", "For all that is drawn", (0, 2**31 - 1)),
+]  # fmt: skip
+
+
+def parameters_of(technique: str) -> dict[str, Parameter]:
+    return {each.name: each for each in PARAMETERS if technique in each.techniques}
+
+
+def options_of(technique: str, given: dict[str, str]) -> SimpleNamespace:
+    """Every parameter by its name, typed, and None where it has no value."""
+    options = SimpleNamespace(technique=technique)
+    for name, parameter in parameters_of(technique).items():
+        text = given.get(name, parameter.default_for(technique))
+        try:
+            setattr(options, name, None if text is None else parameter.read(text))
+        except RecipeError as error:
+            raise RecipeError(f"recipe.{name}: {error}") from None
+    return options
+
+
+def batch_layout(options: SimpleNamespace, processes: int) -> tuple[int, int]:
+    """Examples on a device at a time, and how many such parts make an update."""
+    answers = getattr(options, "rollout_n", 1)
+    if options.global_batch_size * answers % processes:
+        unit = processes // math.gcd(processes, answers)
+        lower = options.global_batch_size // unit * unit
+        raise RecipeError(
+            f"{options.global_batch_size} cannot be shared evenly among {processes} processes. "
+            f"Use {f'{lower} or ' * bool(lower)}{lower + unit}."
+        )
+    share = options.global_batch_size * answers // processes
+    size = next(size for size in range(min(share, options.micro_batch_size), 0, -1) if share % size == 0)
+    return size, share // size

@@ -1,0 +1,63 @@
+"""The processes of a recipe, and what they do together."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as distributed
+
+from .parameters import RecipeError
+
+T = TypeVar("T")
+
+RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+USES_GPU = os.environ.get("GPUS_PER_NODE", "0") != "0"
+DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if USES_GPU else torch.device("cpu")
+PATIENCE = timedelta(hours=2)  # one rank downloads or merges a model while the others wait
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and has saved."""
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[None]:
+    if USES_GPU and not torch.cuda.is_available():
+        raise RecipeError(
+            f"the job holds GPUs, but PyTorch {torch.__version__} sees none. Check its build and the driver."
+        )
+    if USES_GPU:
+        torch.cuda.set_device(DEVICE)
+    else:  # else accelerate has each process train alone, and all report success
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    if WORLD_SIZE > 1:
+        distributed.init_process_group("nccl" if USES_GPU else "gloo", timeout=PATIENCE)
+    with contextlib.suppress(Stopped):
+        yield
+    if WORLD_SIZE > 1:
+        meet()
+        distributed.destroy_process_group()
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        print(text, flush=True)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's, on every rank."""
+    values = [value] * WORLD_SIZE
+    if WORLD_SIZE > 1:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def meet() -> None:
+    gather(None)
+
+
+def has_bfloat16() -> bool:
+    return USES_GPU and bool(torch.cuda.is_bf16_supported(including_emulation=False))

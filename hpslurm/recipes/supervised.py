@@ -1,0 +1,84 @@
+"""sft, cpt and dpo, on trl's trainers."""
+
+import random
+from types import SimpleNamespace
+from typing import Any
+
+from datasets import Dataset
+from transformers import set_seed
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from . import models, ranks, tuning
+from .parameters import RecipeError
+from .records import Record, records_in
+
+
+def _split(options: SimpleNamespace) -> tuple[list[Record], list[Record]]:
+    records = list(records_in(options.data, options))
+    if options.validation_data:
+        return records, list(records_in(options.validation_data, options))
+    random.Random(0).shuffle(records)  # not by the seed, so that the trials of a sweep share their validation
+    count = max(1, round(len(records) * options.train_val_split_ratio))
+    return records[:count], records[count:]
+
+
+def _examples(records: list[Record], tokenizer: Any, technique: str) -> Any:
+    if technique == "cpt":
+        rows = [{"text": each["text"]} for each in records]
+    elif technique == "dpo":
+        rows = [
+            {"prompt": models.as_prompt(tokenizer, each["prompt"])}
+            | {name: models.as_reply(tokenizer, each[name]) for name in ("chosen", "rejected")}
+            for each in records
+        ]
+    else:  # an example for each of the assistant's turns, so that it learns only those, with any template
+        rows = [
+            {
+                "prompt": models.as_prompt(tokenizer, each["messages"][:at]),
+                "completion": models.as_reply(tokenizer, turn["content"]),
+            }
+            for each in records
+            for at, turn in enumerate(each["messages"])
+            if at and turn["role"] == "assistant"
+        ]
+    return Dataset.from_list(rows) if rows else None
+
+
+def _report_lengths(records: list[Record], tokenizer: Any, most: int) -> None:
+    """trl cuts an example short without a word, and its answer comes last."""
+    cut = empty = 0
+    for each in records[ranks.RANK :: ranks.WORLD_SIZE]:
+        *prompt, last = each.get("messages") or [*each["prompt"], {"content": each["chosen"]}]
+        length = len(models.tokens_of(tokenizer, prompt))
+        cut, empty = cut + (length + len(tokenizer.tokenize(last["content"])) > most), empty + (length >= most)
+    cut, empty = sum(ranks.gather(cut)), sum(ranks.gather(empty))
+    if empty == len(records):
+        raise RecipeError(f"every prompt fills dataset_max_len, {most}, so no answer is left to learn. Raise it.")
+    if cut:
+        ranks.say(f"warning: {cut:,} records are cut at dataset_max_len, and {empty:,} of them lose their whole answer")
+
+
+def run(options: SimpleNamespace) -> None:
+    set_seed(options.seed)
+    own, held_out = _split(options)
+    folder = models.folder_of(options.model)
+    tokenizer, model = models.tokenizer_of(folder), models.load(folder, is_frozen=options.tuning == "lora")
+    most = min(options.dataset_max_len, getattr(model.config, "max_position_embeddings", options.dataset_max_len))
+    ranks.say(f"{len(own):,} records to train on and {len(held_out):,} to validate, of up to {most:,} tokens")
+    if options.technique != "cpt":
+        _report_lengths(own, tokenizer, most)
+    settings = tuning.arguments(options) | {"max_length": most}
+    shared = {
+        "model": model,
+        "processing_class": tokenizer,
+        "peft_config": tuning.adapters(options),
+        "train_dataset": _examples(own, tokenizer, options.technique),
+        "eval_dataset": _examples(held_out, tokenizer, options.technique),
+    }
+    if options.technique == "dpo":
+        reference = models.load(folder, is_frozen=True) if options.tuning == "full" else None
+        trainer = DPOTrainer(args=DPOConfig(beta=options.beta, **settings), ref_model=reference, **shared)
+    else:  # the other ways to pack need Flash Attention, and drop the end of a long text
+        packing = {"packing": True, "packing_strategy": "wrapped"} if options.technique == "cpt" else {}
+        trainer = SFTTrainer(args=SFTConfig(**settings, **packing), **shared)
+    tuning.train(trainer, options)

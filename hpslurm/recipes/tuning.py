@@ -1,0 +1,193 @@
+"""What the six training recipes share: the trainer's settings, its progress, and the model at the end."""
+
+import json
+import math
+import os
+import shutil
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from peft import LoraConfig
+from transformers import PrinterCallback, TrainerCallback
+
+from hpslurm import training
+
+from . import models, ranks
+from .parameters import FROM_EARLIER_RUN, RecipeError, batch_layout
+
+_COMPLETE = "complete"
+# A checkpoint holds its own value of these, or makes no sense with another.
+_FIXED_BY_A_CHECKPOINT = (
+    "technique", "model", "data", "tuning", "lora_rank", "lora_alpha", "learning_rate", "weight_decay",
+    "global_batch_size", "strategy", "reward_model",
+)  # fmt: skip
+_METRICS = {
+    **{name: name for name in ("loss", "eval_loss", "learning_rate", "epoch", "grad_norm", "reward", "kl")},
+    "rewards/margins": "margin", "eval_rewards/margins": "eval_margin", "rewards/accuracies": "accuracy",
+    "objective/scores": "reward", "objective/kl": "kl", "loss/policy_avg": "loss", "lr": "learning_rate",
+    "completions/clipped_ratio": "cut_off",
+}  # fmt: skip
+
+
+def arguments(options: SimpleNamespace) -> dict[str, Any]:
+    size, parts = batch_layout(options, ranks.WORLD_SIZE)
+    is_sharded = getattr(options, "strategy", "") == "fsdp"
+    if is_sharded and not ranks.USES_GPU:
+        raise RecipeError("fsdp needs GPUs: on CPUs it would silently be ddp.")
+    return {
+        "output_dir": str(training.checkpoint_dir()),
+        "per_device_train_batch_size": size,
+        "per_device_eval_batch_size": size,
+        "gradient_accumulation_steps": parts,
+        "num_train_epochs": options.max_epochs,
+        "max_steps": options.max_steps or -1,
+        "learning_rate": options.learning_rate,
+        "lr_scheduler_type": options.lr_scheduler.replace("constant", "constant_with_warmup"),
+        "warmup_steps": options.lr_warmup_steps_ratio,
+        "weight_decay": options.weight_decay,
+        "seed": options.seed,
+        "use_cpu": not ranks.USES_GPU,
+        "bf16": ranks.has_bfloat16(),
+        "fp16": ranks.USES_GPU and not ranks.has_bfloat16(),
+        "gradient_checkpointing": ranks.USES_GPU and not is_sharded,
+        "ddp_find_unused_parameters": False,
+        "save_strategy": "no",  # Progress decides
+        "save_total_limit": 2,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "disable_tqdm": True,
+        "report_to": "none",
+    } | (
+        {"fsdp": True, "fsdp_config": {"activation_checkpointing": True, "state_dict_type": "FULL_STATE_DICT"}}
+        if is_sharded
+        else {}
+    )
+
+
+def adapters(options: SimpleNamespace) -> Any:
+    if options.tuning == "full":
+        return None
+    settings = {"r": options.lora_rank, "lora_alpha": options.lora_alpha, "lora_dropout": options.lora_dropout}
+    return LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **settings)
+
+
+def _fixed(options: SimpleNamespace) -> dict[str, object]:
+    return {name: getattr(options, name, None) for name in _FIXED_BY_A_CHECKPOINT}
+
+
+def mark_complete(folder: Path, options: SimpleNamespace) -> None:
+    (folder / f".{_COMPLETE}").write_text(json.dumps(_fixed(options)))
+    (folder / f".{_COMPLETE}").rename(folder / _COMPLETE)
+
+
+def go_on_from(folder: Path, options: SimpleNamespace) -> None:
+    saved = json.loads((folder / _COMPLETE).read_text())
+    if name := next((name for name, value in _fixed(options).items() if saved.get(name, value) != value), None):
+        raise RecipeError(f"{folder} was saved with {name} {saved[name]}. Put that back, or submit a new run.")
+    ranks.say(f"going on from {folder}")
+
+
+def _latest_checkpoint() -> Path | None:
+    """One that was cut off is removed, or the trainer would count it among those that it keeps."""
+    latest = None
+    if ranks.RANK == 0:
+        saved = (each for each in training.checkpoint_dir().glob("checkpoint-*") if each.name[11:].isdecimal())
+        for folder in sorted(saved, key=lambda each: int(each.name[11:])):
+            if (folder / _COMPLETE).exists():
+                latest = folder
+            else:
+                folder.rename(folder.with_name(f".unfinished-{folder.name}-{os.urandom(3).hex()}"))
+    return ranks.gather(latest)[0]
+
+
+class Progress(TrainerCallback):
+    """Reports each update, and has the trainer save in good time and leave when it is asked to."""
+
+    def __init__(self, options: SimpleNamespace) -> None:
+        self.options, self.is_stopping = options, False
+        self._saved = time.monotonic()
+        training.should_stop()  # from here on, SIGTERM is a request
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.world_size != ranks.WORLD_SIZE:
+            raise RecipeError(f"the trainer has {args.world_size} of the job's {ranks.WORLD_SIZE} processes.")
+        size, parts = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        ranks.say(f"world size {args.world_size}; {state.max_steps} updates, each {parts} x {size} on every process")
+        batch = args.world_size * size * parts // getattr(self.options, "rollout_n", 1)
+        training.log_metrics(world_size=args.world_size, global_batch_size=batch)
+
+    def is_time_to_save(self, step: int, is_last: bool) -> bool:
+        self.is_stopping = training.should_stop()
+        is_due = ranks.gather(time.monotonic() - self._saved > self.options.save_minutes * 60)[0]
+        if wanted := is_due or is_last or self.is_stopping or step % (self.options.save_steps or math.inf) == 0:
+            self._saved = time.monotonic()
+        return bool(wanted)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = self.is_time_to_save(state.global_step, state.global_step >= state.max_steps)
+        control.should_training_stop |= self.is_stopping
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        folder = training.checkpoint_dir() / f"checkpoint-{state.global_step}"
+        ranks.meet()
+        if ranks.RANK == 0:
+            training.flush(folder)
+            mark_complete(folder, self.options)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if values := {
+            ours: logs[theirs] for theirs, ours in _METRICS.items() if theirs in logs and "train_loss" not in logs
+        }:
+            ranks.say(
+                f"step {state.global_step}/{state.max_steps} "
+                + " ".join(f"{name} {value:.4g}" for name, value in values.items())
+            )
+            training.log_metrics(state.global_step, **values)
+            if not math.isfinite(values.get("loss", 0)):
+                raise RecipeError(
+                    f"the loss is {values['loss']} at step {state.global_step}. Lower learning_rate, or check the data."
+                )
+
+
+def train(trainer: Any, options: SimpleNamespace) -> None:
+    progress = Progress(options)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(progress)
+    if latest := _latest_checkpoint():
+        go_on_from(latest, options)
+    trainer.train(resume_from_checkpoint=latest and str(latest))
+    if progress.is_stopping:
+        raise ranks.Stopped
+    if trainer.eval_dataset is not None:
+        trainer.evaluate()
+    trainer.save_model(str(draft_for(options)))
+    publish(options, trainer.processing_class)
+
+
+def draft_for(options: SimpleNamespace) -> Path:
+    return training.output_dir() / (".model" if options.tuning == "full" else ".adapter")
+
+
+def _put_in_place(draft: Path, tokenizer: Any) -> Path:
+    tokenizer.save_pretrained(draft)
+    training.flush(draft)
+    shutil.rmtree(final := draft.with_name(draft.name[1:]), ignore_errors=True)
+    ranks.say(f"saved {final}")
+    return draft.rename(final)
+
+
+def publish(options: SimpleNamespace, tokenizer: Any) -> None:
+    """outputs/model, or outputs/adapter, is whole or absent."""
+    ranks.meet()
+    if ranks.RANK == 0:
+        saved = _put_in_place(draft_for(options), tokenizer)
+        if options.tuning == "lora" and options.merge_weights:
+            models.load(str(saved), is_frozen=True).save_pretrained(merged := saved.with_name(".model"))
+            _put_in_place(merged, tokenizer)
+        if options.tuning == "lora" and options.model != FROM_EARLIER_RUN and not os.path.isdir(options.model):
+            settings = saved / "adapter_config.json"  # it names the cluster's cache, where a laptop needs the hub's id
+            settings.write_text(
+                json.dumps(json.loads(settings.read_text()) | {"base_model_name_or_path": options.model})
+            )

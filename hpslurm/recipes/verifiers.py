@@ -1,0 +1,59 @@
+"""Hold an answer against the right one."""
+
+import re
+from collections import Counter
+from fractions import Fraction
+
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(?:\.\d{1,99})?(?:[eE][+-]?\d{1,3})?(?:/[1-9]\d{0,99})?"
+)
+
+
+def final_answer(text: str, pattern: str | None = None) -> str:
+    """Without a model's thinking. One that has not finished thinking has given no answer."""
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    if pattern:
+        last = next(reversed(list(re.finditer(pattern, text))), None)
+        text = (last[min(1, last.re.groups)] or "") if last else ""
+    return text.strip()
+
+
+def last_number(text: str) -> Fraction | None:
+    found = _NUMBER.findall(text.replace("\u2212", "-"))
+    top, _, bottom = found[-1].replace(",", "").partition("/") if found else ("", "", "")
+    return Fraction(top) / int(bottom or 1) if top else None
+
+
+def exact(answer: str, truth: str) -> float:
+    """But for case, spacing and a last full stop."""
+    one, other = (" ".join(text.casefold().split()).removesuffix(".").rstrip() for text in (answer, truth))
+    return float(one == other)
+
+
+def numeric(answer: str, truth: str) -> float:
+    one, other = last_number(answer), last_number(truth)
+    if one is None or other is None:
+        return 0.0
+    return float(one == other or (other.denominator != 1 and abs(one - other) <= abs(other) / 10**6))
+
+
+def regex(answer: str, truth: str) -> float:
+    return float(re.search(truth, answer) is not None)
+
+
+def words(text: str) -> list[str]:
+    """Chinese and Japanese are written without spaces, so each of their characters counts as one."""
+    unspaced = "\u3040-\u30ff\u3400-\u9fff"
+    return re.findall(
+        rf"[{unspaced}]|[^\s!-/:-@\[-`{{-~\u2010-\u206f\u3000-\u303f\uff01-\uff0f\uff1a-\uff20{unspaced}]+",
+        text.casefold(),
+    )
+
+
+def f1(answer: str, truth: str) -> float:
+    given, wanted = Counter(words(answer)), Counter(words(truth))
+    total = given.total() + wanted.total()
+    return 2 * (given & wanted).total() / total if total else exact(answer, truth)
+
+
+VERIFIERS = {"exact": exact, "numeric": numeric, "regex": regex}

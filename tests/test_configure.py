@@ -1,0 +1,75 @@
+"""configure changes what it is told to, and nothing else."""
+
+import random
+
+import pytest
+
+from hpslurm import InputError, load_job
+from hpslurm.client.configure import configure
+
+TEXT = """\
+# Trains é.
+command: >-   # folded
+  train.py
+  --lr 1e-4
+Nodes: 2    # how many
+env: {A: "1", B: 3.10}
+
+resume:
+    max_restarts: 0   # none
+    # grace: 2m       # to save
+secrets:
+  - ONE
+
+# The end.
+"""
+
+
+@pytest.mark.parametrize(
+    ("setting", "old", "new"),
+    [
+        ("nodes=4", "Nodes: 2 ", "Nodes: 4 "),
+        ("env.B=a, b", "3.10}", '"a, b"}'),
+        ("env.a=null", "3.10}", '3.10, a: "null"}'),
+        ("resume.grace=10s", "# grace: 2m   ", "grace: 10s    "),
+        ("resume.warn_after=1h", "# none\n", "# none\n    warn_after: 1h\n"),
+        ("secrets=[X, Y]", ":\n  - ONE", ": [X, Y]"),
+        ("time=12:00:00", "  - ONE\n", "  - ONE\ntime: 12:00:00\n"),
+        ("sweep.grid.lr=[1e-4, 0.10]", "  - ONE\n", "  - ONE\nsweep: {grid: {lr: [1e-4, 0.10]}}\n"),
+        ("nodes=", "Nodes: 2    # how many\n", ""),
+    ],
+)
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_only_the_key_changes(tmp_path, setting, old, new, ending):
+    (file := tmp_path / "job.yaml").write_text(TEXT, newline=ending)
+    assert configure(file, [setting]) == []
+    assert file.read_bytes().decode() == TEXT.replace(old, new).replace("\n", ending)
+
+
+def test_the_file_then_means_what_the_same_overrides_would(tmp_path):
+    draw, (file, first) = random.Random(1), (tmp_path / "job.yaml", tmp_path / "first/job.yaml")
+    first.parent.mkdir()
+    first.write_text(TEXT)
+    pieces = ["a", " ", "#", ": ", "'", '"', "\\", "\n", "é", "😀", "- ", "[", "}", ",", "*", "&", "!", "%", "~", "\t"]
+    for _ in range(150):
+        file.write_text(TEXT)
+        text = "x" * draw.randrange(2) + "".join(draw.choices(pieces, k=draw.randrange(1, 5)))
+        settings = [f"{draw.choice(['env.A', 'env.NEW'])}={text}", f"setup=x{text}"]
+        configure(file, settings)
+        changed, overridden = load_job(file), load_job(first, settings)
+        assert (changed.env, changed.setup, changed.command) == (overridden.env, overridden.setup, overridden.command)
+
+
+def test_a_mistake_leaves_the_file_as_it_was(private):
+    file = private.write("job.yaml", TEXT)
+    said = private.hpslurm("configure", "--set=time=1h", "--set=node=3", status=2).stderr
+    assert "Did you mean nodes?" in said and "was not changed" in said and file.read_text() == TEXT
+    file.write_text("command: a.py\nnodes: &n 2\ncpus_per_node: *n\n")
+    with pytest.raises(InputError, match="cannot be set alone"):
+        configure(file, ["nodes=3"])
+
+
+def test_a_file_with_mistakes_can_be_mended_one_at_a_time(private):
+    private.write("job.yaml", "command: a.py\nnodes: none\ntime: soon\n")
+    assert "Still to mend: job.yaml:3: time" in private.hpslurm("configure", "--set=nodes=2").stderr
+    assert private.hpslurm("configure", "--set=time=1h").stderr == ""

@@ -1,0 +1,282 @@
+"""Recipes before they run: parameters, data, answers and verdicts, and the commands that write their jobs."""
+
+import ast
+import json
+import re
+import shutil
+
+import pytest
+from lab import REPOSITORY, Terminal
+
+from hpslurm import JobError, load_job, validate
+from hpslurm.client import recipe_models
+from hpslurm.recipes import judges, verifiers
+from hpslurm.recipes.parameters import PARAMETERS, TECHNIQUES, RecipeError, batch_layout, options_of
+from hpslurm.recipes.records import records_in
+
+GOOD = '{"prompt": "Say é", "completion": "é"}'
+TALK = [{"role": "user", "content": "Say é"}, {"role": "assistant", "content": "é"}]
+# Of Qwen3-0.6B, which has 596 million parameters, and of Llama-3.1-8B, which has 8.03 billion.
+SMALL = {
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+}
+SMALL |= {"num_key_value_heads": 8, "intermediate_size": 3072, "vocab_size": 151936, "tie_word_embeddings": True}
+LARGE = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+LARGE |= {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
+
+
+def read(tmp_path, text, technique="sft", encoding="utf-8", **given):
+    (tmp_path / "d.jsonl").write_bytes(text if isinstance(text, bytes) else text.encode(encoding))
+    options = options_of(technique, {"model": "m", "global_batch_size": "1"} | given)
+    return list(records_in(str(tmp_path / "d.jsonl"), options, "d.jsonl"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"\r\n{GOOD}\r\n\r\n{GOOD}",
+        json.dumps([{"messages": TALK}] * 2, indent=2),
+        json.dumps({"query": "Say é", "response": "é", "id": 1}, indent=1) * 2,
+        (json.dumps({"prompt": [{"role": "user", "content": [{"text": "Say é"}]}], "completion": TALK[1:]}) + "\n") * 2,
+    ],
+)
+def test_data_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
+    assert [each["messages"] for each in read(tmp_path, text, encoding=encoding)] == [TALK] * 2
+
+
+@pytest.mark.parametrize(
+    ("technique", "text", "said"),
+    [
+        (
+            "sft",
+            f'{GOOD}\n\n{{"prompt": "a", "answer": "b"}}',
+            "d.jsonl:3: the field completion (or response) is missing",
+        ),
+        ("sft", f'[\n{GOOD},\n{{"input": "a"}}]', "d.jsonl:3: the field prompt (or query, messages) is missing"),
+        ("sft", f"[\n{GOOD},\n{GOOD}", "never closed"),
+        ("sft", f"{GOOD}\n{GOOD[:-5]}", "d.jsonl:2: this is not JSON"),
+        ("sft", GOOD.encode("latin-1"), "d.jsonl:1: prompt is not valid UTF-8"),
+        ("sft", '{"prompt": "a", "completion": " "}', "completion is empty"),
+        ("sft", json.dumps({"messages": TALK[:1]}), "its last message must be the assistant's"),
+        ("sft", json.dumps({"messages": [{"from": "human", "value": "a"}]}), "messages[0] needs a role"),
+        ("sft", "\n", "d.jsonl is empty"),
+        ("cpt", '"just text"', "this is not a JSON object"),
+        ("dpo", '{"prompt": "a", "chosen": "b"}', "the field rejected is missing"),
+        ("dpo", json.dumps({"chosen": TALK, "rejected": TALK[1:]}), "must differ only in their last message"),
+        ("rlvr", '{"prompt": "a"}', "the field ground_truth"),
+        ("deterministic", '{"query": "a"}', "the field completion (or response) is missing"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, technique, text, said):
+    with pytest.raises(RecipeError, match=re.escape(said)):
+        read(tmp_path, text, technique)
+
+
+def test_the_records_of_hyp_are_taken(tmp_path):
+    (pair,) = read(tmp_path, json.dumps({"chosen": TALK, "rejected": [TALK[0], TALK[1] | {"content": "e"}]}), "dpo")
+    assert pair == {"prompt": TALK[:1], "chosen": "é", "rejected": "e", "line": 1}
+    (sum_,) = read(tmp_path, json.dumps({"prompt": TALK[:1], "reward_model": {"ground_truth": 0}}), "rlvr")
+    assert sum_["reference"] == "0"
+    (asked,) = read(tmp_path, '{"system": "Be brief", "query": "a", "response": "b"}', "deterministic")
+    assert [each["role"] for each in asked["prompt"]] == ["system", "user"]
+
+
+@pytest.mark.parametrize(
+    ("verifier", "answer", "truth", "score"),
+    [
+        ("exact", "<think>Lyon?</think> PARIS.\n", "Paris", 1),
+        ("exact", "<think>Paris", "Paris", 0),
+        ("exact", "-5", "5", 0),
+        ("numeric", "3 x 400 = $1,200.00.", "#### 1200", 1),
+        ("numeric", "It is \u22120.5", "-1/2", 1),
+        ("numeric", "about .25", "0.25", 1),
+        ("numeric", "from 10-12", "12", 1),
+        ("numeric", "12, or rather 13", "12", 0),
+        ("numeric", "10000001", "10000000", 0),
+        ("numeric", "none", "0", 0),
+        ("regex", "It is (B).", r"\(B\)", 1),
+        ("f1", "The cat sat.", "the cat", 0.8),
+        ("f1", "東京です", "東京", 2 / 3),
+    ],
+)
+def test_verifiers(verifier, answer, truth, score):
+    assert getattr(verifiers, verifier)(verifiers.final_answer(answer), truth) == pytest.approx(score)
+
+
+def test_only_a_clear_verdict_is_read():
+    clear = {"4": 4, "Score: 1 was my first thought.\n**Score:** 5/5": 5, "score = [[3]].": 3}
+    unclear = ["Score: 10", "Score: 4.5", "Score: 3 or 4", "It has 2 faults", "Score: N", "Score: 4/10", ""]
+    assert {text: judges.score_in(text) for text in [*clear, *unclear]} == clear | dict.fromkeys(unclear)
+    assert list(map(judges.choice_in, ["Verdict: **B**", "tie", "A good answer", "Verdict: A or B"])) == [
+        "b",
+        "tie",
+        None,
+        None,
+    ]
+    assert verifiers.final_answer("#### 1 then #### 72", r"#### (\d+)") == "72"
+
+
+def test_the_global_batch_size_is_met_exactly_or_refused():
+    for size in range(1, 50):
+        for processes in range(1, 17):
+            options = options_of("rlvr", {"global_batch_size": str(size), "rollout_n": "6", "micro_batch_size": "4"})
+            if size * 6 % processes:
+                with pytest.raises(RecipeError) as refusal:
+                    batch_layout(options, processes)
+                assert all(
+                    int(n) * 6 % processes == 0 for n in re.findall(r"\d+", str(refusal.value).partition("Use")[2])
+                )
+            else:
+                at_once, parts = batch_layout(options, processes)
+                assert at_once <= 4 and at_once * parts * processes == size * 6
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"recipe.technique": "grpo"}, "Use one of sft, cpt"),
+        ({"recipe.learning_rat": "1"}, "Did you mean learning_rate?"),
+        ({"recipe.learning_rate": "1,5"}, "Use a number from 1e-10 to 1"),
+        ({"recipe.learning_rate": "nan"}, "is not allowed"),
+        ({"recipe.lora_rank": "1.5"}, "a whole number"),
+        ({"recipe.beta": "0.1"}, "is not for sft"),
+        ({"recipe.technique": "ppo"}, "recipe.reward_model: is missing"),
+        ({"recipe.model": "after"}, "none is named"),
+        ({"recipe.model": "$TOKEN", "secrets": "TOKEN"}, "is a secret"),
+        ({"command": "train.py"}, "brings its own program"),
+        ({"recipe.data": "s3://b/d.jsonl"}, "is a URL"),
+        ({"recipe.data": "other.jsonl"}, "other.jsonl is not in"),
+        ({"recipe.technique": "cpt"}, "d.jsonl:1: the field text is missing"),
+        ({"recipe.technique": "rlvr"}, "has 1 records, and an update takes 128"),
+        ({"recipe.global_batch_size": 12, "instance_type": "ml.p5.48xlarge"}, "among 8 processes. Use 8 or 16."),
+        ({"recipe.strategy": "fsdp", "instance_type": "ml.c5n.9xlarge"}, "would silently be ddp"),
+        ({"recipe.lora_rank": "$r", "sweep.grid.r": [8, "many"]}, "'many' is not allowed"),
+        ({"instance_type": "ml.trn1.32xlarge"}, "need GPUs or CPUs, not Trainium. Neuron can train qwen3 models"),
+    ],
+)
+def test_a_mistake_shows_before_a_submit(tmp_path, monkeypatch, changes, said):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "d.jsonl").write_text(GOOD)
+    (tmp_path / "job.yaml").write_text("recipe: {technique: SFT, model_name_or_path: Qwen/Qwen3-0.6B, data: d.jsonl}")
+    assert [each.level for each in validate(tmp_path / "job.yaml")] == ["ok"]
+    try:
+        found = validate(load_job(tmp_path / "job.yaml", changes))
+    except JobError as error:
+        found = error.findings
+    assert said in str(found[-1]) and found[-1].level == "error"
+
+
+def test_data_on_the_cluster_is_checked_there_before_anything_is_built(lab):
+    (lab.folder / "d.jsonl").write_text(f"{GOOD}\n{{}}\n")
+    recipe = {"technique": "sft", "model": "a/b", "data": str(lab.folder / "d.jsonl")}
+    assert f"{lab.folder}/d.jsonl:2: the field prompt" in lab.hpslurm("submit", lab.job(recipe=recipe), status=2).stderr
+    job = lab.job(recipe=recipe | {"model": "/no/model"})
+    assert "recipe.model: /no/model is not on the cluster" in lab.hpslurm("submit", job, status=2).stderr
+    assert not list(lab.root.glob("*/[!.]*"))
+
+
+def test_a_recipe_brings_its_requirements_unless_told_otherwise_and_needs_no_torch_here(private):
+    recipe = {"technique": "sft", "model": "a/b", "data": "it's $$x.jsonl"}
+    private.write("torch.py", "raise SystemExit('loaded')")
+    private.env["PYTHONPATH"] = str(private.project)
+
+    def script(**keys):
+        job = private.job(recipe=recipe, instance_type="ml.p5.48xlarge", nodes=3, **keys)
+        return private.hpslurm("render", job, "--offline").stdout
+
+    assert (
+        "pinned/venv-" in script() and "--global_batch_size=24" in script() and "'--data=it'\\''s $x.jsonl'" in script()
+    )
+    assert "pinned/venv-" not in script(python={"venv": "/v"}) + script(container={"image": "a"})
+
+
+@pytest.mark.parametrize("technique", TECHNIQUES)
+def test_each_example_is_valid_and_init_lists_every_parameter(private, technique):
+    job = REPOSITORY / f"examples/recipes/{technique}.yaml"
+    assert [each["level"] for each in private.json("validate", job, "--offline")] == ["ok"]
+    private.hpslurm("init", "recipe", "--model=a/b", f"--technique={technique}")
+    written = re.findall(r"^  (?:# )?(\w+):", (private.project / "job.yaml").read_text(), re.MULTILINE)
+    (listed,) = private.json("recipes", technique)
+    assert written == ["technique", *(each["name"] for each in listed["parameters"])]
+    defaults = {each["name"]: each["default"] for each in listed["parameters"] if each["default"]}
+    assert options_of(technique, defaults) == options_of(technique, {})
+
+
+def test_every_parameter_is_read_by_a_program():
+    trees = (
+        ast.parse(path.read_text())
+        for path in (REPOSITORY / "hpslurm/recipes").glob("*.py")
+        if path.stem != "parameters"
+    )
+    used = {getattr(node, "attr", None) or getattr(node, "value", None) for tree in trees for node in ast.walk(tree)}
+    assert {each.name for each in PARAMETERS} - used == set()
+
+
+def test_the_three_commands_of_a_new_user(hyperpod):
+    lab = hyperpod
+    said = lab.hpslurm("init", "recipe", "--model=Qwen/Qwen3-0.6B", "--technique=sft", "--instance-type=ml.g5.12xlarge")
+    assert "0.6 billion parameters take about 8 of each GPU's 22 GiB" in said.stderr
+    before = (lab.project / "job.yaml").read_text()
+    shutil.copy(REPOSITORY / "examples/recipes/data/sft.jsonl", lab.project / "mine.jsonl")
+    lab.hpslurm("configure", "--set", "recipe.data=mine.jsonl", "--set", "recipe.learning_rate=2e-4")
+    after = (lab.project / "job.yaml").read_text()
+    changed = [line.split()[:3] for line in after.splitlines() if line not in before.splitlines()]
+    assert changed == [["data:", "mine.jsonl", "#"], ["learning_rate:", "2e-4", "#"]]
+    assert "--learning_rate=2e-4" in lab.json("submit", "job.yaml", "--dry-run")["script"]
+    assert "is here already" in lab.hpslurm("init", "recipe", "--model=a/b", status=2).stderr
+
+
+def test_without_a_type_the_partitions_that_fit_are_offered(hyperpod):
+    lab = hyperpod
+    lab.write("large/config.json", json.dumps(LARGE))
+    lab.write("small/config.json", json.dumps(SMALL))
+    sizes = [recipe_models.look_up(str(lab.project / name)).parameters for name in ("small", "large")]
+    assert sizes == pytest.approx([596e6, 8.03e9], rel=0.01)
+    with Terminal(lab, "init", "recipe", "--model=./large", "--technique=cpt") as terminal:
+        terminal.expect("Which one")
+        assert re.search(r"1 +sandbox +dev +ml.g5.12xlarge +3 +fsdp +20/22", terminal.screen)
+        terminal.type("\n")
+        assert terminal.finish() == 0
+    job = load_job(lab.project / "job.yaml")
+    assert (job.partition, job.nodes, job.recipe["strategy"]) == ("dev", 3, "fsdp")
+    (lab.project / "job.yaml").unlink()
+    assert "No saved cluster has GPUs" in lab.hpslurm("init", "recipe", "--model=x/Big-405B").stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "said"),
+    [
+        ("meta-llama/Llama-3.1-8B", "can train llama models, with tensor and pipeline parallelism"),
+        ("ibm-granite/granite-3.3-2b", "with tensor parallelism only"),
+        ("./moe", "cannot train qwen3_moe models"),
+        ("a/b", "is not known here"),
+    ],
+)
+def test_on_trainium_it_says_what_neuron_can_train(private, model, said):
+    private.write("moe/config.json", '{"model_type": "qwen3_moe"}')
+    answer = private.hpslurm("init", "recipe", f"--model={model}", "--instance-type=trn1.32xlarge", status=2).stderr
+    assert said in answer and "need GPUs or CPUs" in answer
+
+
+def test_a_jumpstart_id_is_resolved_through_the_hub(empty):
+    aws = empty
+    aws.hyperpod.hub = {
+        "huggingface-reasoning-qwen3-06b": ({"Url": "https://huggingface.co/Qwen/Qwen3-0.6B"}, []),
+        "meta-textgeneration-llama-3-2-1b": (
+            {"Url": "https://example.com"},
+            ["@huggingface-id:meta-llama/llama-3.2-1b"],
+        ),
+        "nova-textgeneration-micro": ({}, []),
+    }
+    init = ("init", "recipe", "--region=us-west-2", "--model-id")
+    assert "names no weights" in aws.hpslurm(*init, "nova-textgeneration-micro", status=2).stderr
+    assert "has no typo in us-west-2" in aws.hpslurm(*init, "typo", status=2).stderr
+    for name, model in zip(aws.hyperpod.hub, ("Qwen/Qwen3-0.6B", "meta-llama/llama-3.2-1b"), strict=False):
+        aws.hpslurm(*init, name)
+        assert load_job(aws.project / "job.yaml").recipe["model"] == model
+        (aws.project / "job.yaml").unlink()

@@ -1,0 +1,254 @@
+"""All eight recipes through submit, on models that are made here."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from lab import REPOSITORY, clean_environment, wait_for
+from stand_ins.judge import JudgeServer
+
+pytestmark = pytest.mark.slow
+
+COLOURS = {"one": "red", "two": "green", "three": "blue", "four": "gold"}
+ANSWERS = [{"prompt": f"say {number}", "completion": colour} for number, colour in COLOURS.items()]
+PROMPTS = [{"prompt": f"say {number}", "ground_truth": "good"} for number in COLOURS] * 4
+FAST = {"learning_rate": "3e-3", "micro_batch_size": 16, "lr_scheduler": "constant", "tuning": "full"}
+REINFORCED = FAST | {"max_new_tokens": 4, "global_batch_size": 4, "max_steps": 25}
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    command = [sys.executable, REPOSITORY / "tests/programs/tiny_models.py", folder]
+    subprocess.run(command, env=clean_environment(folder), check=True)
+    return folder
+
+
+@pytest.fixture
+def cook(lab, tiny):
+    """Writes a job file, for the packages that the tests themselves run on."""
+
+    def job(technique, records=None, job=(), **recipe):
+        data = f"{technique}.jsonl"
+        if records:
+            lab.write(data, "".join(f"{json.dumps(each)}\n" for each in records))
+        recipe = {"technique": technique, "model": str(tiny / "policy"), "data": records and data} | recipe
+        keys = {"python": {"venv": sys.prefix}, "env": {"OMP_NUM_THREADS": "1", "AWS_REGION": "eu-west-1"}}
+        recipe = {name: value for name, value in recipe.items() if value is not None}
+        return lab.job(f"{technique}.yaml", recipe=recipe, **keys | dict(job))
+
+    return job
+
+
+def series(run, name):
+    lines = Path(run["output_dir"], "metrics.jsonl").read_text().split("\n")[:-1]
+    return [each[name] for each in map(json.loads, lines) if name in each]
+
+
+def first_and_last(run, name):
+    values = series(run, name)
+    return statistics.mean(values[:3]), statistics.mean(values[-3:])
+
+
+def outputs(run):
+    folder = Path(run["output_dir"])
+    examples = [json.loads(line) for line in (folder / "examples.jsonl").read_text().splitlines()]
+    return json.loads((folder / "metrics.json").read_text()), examples
+
+
+def kill_a_rank(run):
+    wanted = f"HPSLURM_RUN_DIR={run['run_dir']}".encode()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            variables = (process / "environ").read_bytes().split(b"\0")
+            if (
+                wanted in variables
+                and b"RANK=1" in variables
+                and b"hpslurm_recipes" in (process / "cmdline").read_bytes()
+            ):
+                return os.kill(int(process.name), signal.SIGKILL)
+    raise AssertionError("the rank has ended already")
+
+
+def test_sft_on_two_nodes_is_killed_resumes_and_its_model_gives_the_known_answers(lab, cook):
+    recipe = FAST | {"global_batch_size": 12, "micro_batch_size": 4, "max_steps": 150, "save_steps": 20}
+    run = lab.json("submit", cook("sft", ANSWERS * 10, {"nodes": 2}, **recipe))
+    questions = [*ANSWERS[:3], {"query": "say four", "response": "gold one"}, ANSWERS[0]]
+    later = lab.json(
+        "submit", cook("deterministic", questions, {"nodes": 2, "after": "sft"}, model="after", max_new_tokens=4)
+    )
+    wait_for(lambda: list(Path(run["checkpoint_dir"]).glob("*/complete")), "a checkpoint")
+    (cut_off := Path(run["checkpoint_dir"], "checkpoint-149")).mkdir()
+    (cut_off / "model.safetensors").write_text("half")
+    kill_a_rank(run)
+    assert [each["state"] for each in lab.json("wait", "sft")["attempts"]] == ["failed", "succeeded"]
+    assert re.search(r"going on from \S+/checkpoint-\d*0\n", lab.log(run, "--attempt=2"))
+    assert (set(series(run, "world_size")), set(series(run, "global_batch_size"))) == ({2}, {12})
+    assert "each 2 x 3 on every process" in lab.log(run) and series(run, "step").count(1) == 1
+    first, last = first_and_last(run, "loss")
+    assert max(last, *series(run, "eval_loss")) < first / 10
+
+    lab.json("wait", later["run"])
+    metrics, examples = outputs(later)
+    assert [(each["line"], each["answer"]) for each in examples] == list(enumerate([*COLOURS.values(), "red"], 1))
+    partial = (4 + 2 / 3) / 5
+    assert metrics == pytest.approx(
+        {
+            "examples": 5,
+            "exact_match": 0.8,
+            "f1": partial,
+            "rouge1": partial,
+            "rouge2": 0,
+            "rougeL": partial,
+            "world_size": 2,
+        }
+    )
+
+
+def test_a_swept_lora_is_merged_and_loads_again(lab, cook, tiny):
+    talks = [
+        {"messages": [{"role": "user", "content": f"say {n}"}, {"role": "assistant", "content": c}] * 2}
+        for n, c in COLOURS.items()
+    ]
+    sweep = {"sweep": {"grid": {"lr": ["1e-9", "1e-2"]}}}
+    lab.json("submit", cook("sft", talks * 5, sweep, learning_rate="${lr}", max_steps=30, micro_batch_size=8), "--wait")
+    best, idle = lab.json("sweep results", "--sort=eval_loss")
+    assert best["params"] == {"lr": "1e-2"} and best["metrics"]["eval_loss"] < idle["metrics"]["eval_loss"] - 0.3
+    program = f"""if True:
+        import peft, torch, transformers
+        load, tokens = transformers.AutoModelForCausalLM.from_pretrained, torch.tensor([[3, 7, 13, 1, 4]])
+        base, merged = load({str(tiny / "policy")!r})(tokens).logits, load("model")(tokens).logits
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")(tokens).logits
+        assert torch.allclose(merged, adapted, atol=1e-4) and not torch.allclose(merged, base, atol=1e-1)
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=best["output_dir"], env=lab.env, check=True)
+
+
+def test_cpt_saves_when_it_is_cancelled_and_goes_on_only_as_it_was(lab, cook):
+    texts = [{"text": "one red two green three blue four gold " * 5}] * 20
+    run = lab.json("submit", cook("cpt", texts, **FAST, dataset_max_len=16, global_batch_size=8, max_steps=100_000))
+    lab.await_log(run, "step 30/")
+    assert lab.json("cancel", run["run"])["state"] == "cancelled"
+    stopped_at = series(run, "step")[-1]
+    assert not Path(run["output_dir"], "model").exists()
+    changed = lab.json("resume", run["run"], "--set=recipe.learning_rate=1", "--wait", status=1)
+    assert "was saved with learning_rate 0.003" in changed["cause"]["evidence"] and len(changed["attempts"]) == 2
+    lab.json(
+        "resume", run["run"], "--set=recipe.learning_rate=3e-3", f"--set=recipe.max_steps={stopped_at + 150}", "--wait"
+    )
+    assert f"checkpoint-{stopped_at}\n" in lab.log(run, "--attempt=3")
+    first, last = first_and_last(run, "loss")
+    assert last < first / 2 and Path(run["output_dir"], "model/config.json").exists()
+
+
+def test_dpo_widens_the_margin(lab, cook):
+    pairs = [{"prompt": f"say {number}", "chosen": "good", "rejected": "bad"} for number in COLOURS] * 8
+    run = lab.json("submit", cook("dpo", pairs, {"processes_per_node": 2}, **FAST, max_steps=20), "--wait")
+    first, last = first_and_last(run, "margin")
+    assert last > first + 0.2 and series(run, "eval_margin")[0] > 0.2
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+def test_ppo_on_two_nodes_raises_the_reward_and_resumes(lab, cook, tiny, tuning):
+    recipe = REINFORCED | {
+        "global_batch_size": 16,
+        "ppo_epochs": 2,
+        "save_steps": 5,
+        "tuning": tuning,
+        "kl_loss_coef": 0.001,
+    }
+    recipe |= {"learning_rate": "1e-3" if tuning == "full" else "1e-2", "max_steps": 30}
+    run = lab.json("submit", cook("ppo", PROMPTS * 2, {"nodes": 2}, reward_model=str(tiny / "reward"), **recipe))
+    if tuning == "full":
+        wait_for(lambda: list(Path(run["checkpoint_dir"]).glob("step-*10")), "a checkpoint")
+        kill_a_rank(run)
+    assert len(lab.json("wait")["attempts"]) == 1 + (tuning == "full")
+    steps, (first, last) = series(run, "step"), first_and_last(run, "reward")
+    assert (steps.count(1), steps.count(10), steps[-1], set(series(run, "world_size"))) == (1, 1, 30, {2})
+    assert last > first + (0.3 if tuning == "full" else 0.03) and Path(run["output_dir"], "model/config.json").exists()
+
+
+@pytest.mark.parametrize("reward", [{"preset_reward_function": "regex"}, {"reward_function": "rewards/own.py:share"}])
+def test_rlvr_raises_the_reward(lab, cook, reward):
+    lab.write(
+        "rewards/own.py", "def share(answer, record):\n    return answer.split().count(record['ground_truth']) / 4"
+    )
+    run = lab.json("submit", cook("rlvr", PROMPTS, **REINFORCED, **reward), "--wait")
+    first, last = first_and_last(run, "reward")
+    assert first < 0.5 and last > first + 0.4 and series(run, "global_batch_size") == [4]
+
+
+def between(tag, text):
+    return re.search(f"<{tag}>\n(.*)\n</{tag}>", text)[1]
+
+
+def test_rlaif_follows_a_judge_at_an_endpoint_and_counts_what_it_cannot_read(lab, cook):
+    def verdict_of(text):
+        answer = between("answer", text)
+        return (
+            "I would give it 5, or 1" if answer.startswith("bad") else f"Fine.\n**Score:** {1 + answer.count('good')}/5"
+        )
+
+    lab.env["OPENAI_API_KEY"] = "a-secret-key"
+    with contextlib.closing(JudgeServer(verdict_of)) as judge:
+        judge.refusals = [429, 503]
+        where = {"judge": "openai", "judge_url": f"{judge.url}/v1", "judge_model_id": "big"}
+        job = cook(
+            "rlaif",
+            PROMPTS,
+            {"nodes": 2, "secrets": "OPENAI_API_KEY"},
+            **REINFORCED | {"global_batch_size": 3},
+            **where,
+        )
+        run = lab.json("submit", job, "--wait")
+    first, last = first_and_last(run, "reward")
+    assert last > first + 0.3 and series(run, "unreadable_verdicts")[-1] > 0
+    assert judge.asked == [("big", "Bearer a-secret-key")] * (25 * 3 * 8)
+
+
+def test_llmaj_with_a_local_judge_scores_only_what_it_can_read(lab, cook, tiny):
+    records = [{"prompt": "say one", "answer": each} for each in ("good", "bad", "blue", "good", "good")]
+    judge = {"judge_model_id": str(tiny / "judge"), "judge_prompt_template": "judge {answer}", "judge_max_tokens": 3}
+    metrics, examples = outputs(lab.json("submit", cook("llmaj", records, {"nodes": 2}, model=None, **judge), "--wait"))
+    assert metrics == {"examples": 5, "faithfulness": 4.0, "judged": 4, "unreadable": 1, "world_size": 2}
+    assert examples[2]["faithfulness"] == {"score": None, "verdict": "red"}
+
+
+def test_llmaj_judges_pairs_in_both_orders_on_bedrock_and_asks_nothing_twice(lab, cook):
+    def verdict_of(text):
+        pair = between("answer A", text), between("answer B", text)
+        liked = {("good", "bad"): "A", ("bad", "good"): "B", ("good", "good"): "tie", ("red", "gold"): "A"}
+        return f"Verdict: {liked.get(pair, 'A' if 'gold' in pair else 'either')}"
+
+    pairs = [("good", "bad")] * 3 + [("bad", "good"), ("good", "good"), ("red", "gold"), ("blue", "{b}")]
+    records = [{"prompt": "say one", "answer": one, "baseline": other} for one, other in pairs]
+    with contextlib.closing(JudgeServer(verdict_of)) as judge:
+        lab.env["AWS_ENDPOINT_URL"] = judge.url
+        how = {"model": None, "mode": "pairwise", "judge": "bedrock", "judge_model_id": "big"}
+        run = lab.json("submit", cook("llmaj", records, **how), "--wait")
+        lab.json("resume", run["run"], "--wait")
+        assert judge.asked == [("big", ["eu-west-1", "bedrock"])] * 14
+        failed = lab.json("submit", cook("llmaj", records[-1:], **how), "--wait", status=1)
+    counts = {"wins": 3, "losses": 1, "ties": 1, "inconsistent": 1, "unreadable": 1, "judged": 6}
+    assert outputs(run)[0] == {"examples": 7, "win_rate": 4 / 6, "world_size": 1} | counts
+    assert "no verdict could be read" in failed["cause"]["evidence"]
+
+
+def test_a_task_of_the_harness_is_shared_among_the_ranks(lab, cook, tiny):
+    rows = [("good", "5"), ("bad", "1"), ("good", "5"), ("bad", "5"), ("bad", "1")]
+    lab.write("tasks/rows.jsonl", "".join(json.dumps({"word": word, "score": score}) + "\n" for word, score in rows))
+    task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "tasks/rows.jsonl"}}}
+    task |= {"test_split": "test", "output_type": "generate_until", "metric_list": [{"metric": "exact_match"}]}
+    task |= {"doc_to_text": "<user> judge {{word}} <end> <assistant>", "doc_to_target": "score"}
+    lab.job("tasks/own.yaml", generation_kwargs={"until": ["<end>"], "max_gen_toks": 3, "do_sample": False}, **task)
+    job = cook("deterministic", job={"nodes": 2}, model=str(tiny / "judge"), task="own", task_folder="tasks")
+    metrics, examples = outputs(lab.json("submit", job, "--wait"))
+    assert (metrics["own.exact_match"], metrics["world_size"]) == (0.8, 2)
+    assert [(each["doc_id"], each["exact_match"]) for each in examples] == list(enumerate([1, 1, 1, 0, 1]))
