@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .agent.errors import HpslurmError, InputError, UnreachableError
     from .aws.failures import ClusterFailedError
     from .client.admin.cluster import ClusterAdmin, list_clusters, quotas
+    from .client.batch_scripts import lint
     from .client.cluster import Cluster
     from .client.connect import Connected, connect
     from .client.log_files import diagnose
@@ -28,17 +29,55 @@ if TYPE_CHECKING:
     from .transport.base import Prompts
 
 __all__ = [
-    "Attempt", "Cause", "Cluster", "ClusterAdmin", "ClusterFailedError", "Connected", "Container", "Deleted",
-    "Diagnosis", "Distribution", "DryRun", "Executed", "Finding", "HpslurmError", "InputError", "Job", "JobError",
-    "LogLine", "Node", "Notify", "Prompts", "Pulled", "Python", "Random", "Report", "Resume", "Run", "Sandbox",
-    "Status", "Storage", "Sweep", "Trial", "UnreachableError", "connect", "diagnose", "list_clusters", "load_job",
-    "quotas", "render", "use", "validate",
+    "Attempt",
+    "Cause",
+    "Cluster",
+    "ClusterAdmin",
+    "ClusterFailedError",
+    "Connected",
+    "Container",
+    "Deleted",
+    "Diagnosis",
+    "Distribution",
+    "DryRun",
+    "Executed",
+    "Finding",
+    "HpslurmError",
+    "InputError",
+    "Job",
+    "JobError",
+    "LogLine",
+    "Node",
+    "Notify",
+    "Prompts",
+    "Pulled",
+    "Python",
+    "Random",
+    "Report",
+    "Resume",
+    "Run",
+    "Sandbox",
+    "Status",
+    "Storage",
+    "Sweep",
+    "Trial",
+    "UnreachableError",
+    "connect",
+    "diagnose",
+    "lint",
+    "list_clusters",
+    "load_job",
+    "quotas",
+    "render",
+    "use",
+    "validate",
 ]  # fmt: skip
 
 _MODULES = {
     "agent.errors": ("HpslurmError", "InputError", "UnreachableError"),
     "aws.failures": ("ClusterFailedError",),
     "client.admin.cluster": ("ClusterAdmin", "list_clusters", "quotas"),
+    "client.batch_scripts": ("lint",),
     "client.cluster": ("Cluster",),
     "client.connect": ("Connected", "connect"),
     "client.log_files": ("diagnose",),

@@ -228,7 +228,7 @@ def test_the_three_commands_of_a_new_user(hyperpod):
     changed = [line.split()[:3] for line in after.splitlines() if line not in before.splitlines()]
     assert changed == [["data:", "mine.jsonl", "#"], ["learning_rate:", "2e-4", "#"]]
     assert "--learning_rate=2e-4" in lab.json("submit", "job.yaml", "--dry-run")["script"]
-    assert "is here already" in lab.hpslurm("init", "recipe", "--model=a/b", status=2).stderr
+    assert "would be overwritten" in lab.hpslurm("init", "recipe", "--model=a/b", status=2).stderr
 
 
 def test_without_a_type_the_partitions_that_fit_are_offered(hyperpod):

@@ -22,12 +22,13 @@ def cancel(request: Request, run: str, at_once: bool) -> Json:
     found = candidates.exactly(run, prefer_alive=True)
     history = History(found, candidates.queue)
     told: set[int] = set()
+    listens = not at_once and found.record["launcher"] != "sbatch"
     # Again, since a job may have handed the run over to another meanwhile.
     while jobs := {job.job_id for job in history.live_jobs} - told:
         told |= jobs
         for job_id in jobs:
             found.add_event("cancelled", job_id, by=request.user)
-        working = [each for each in history.running_attempts() if each["array_size"] == 1 and not at_once]
+        working = [each for each in history.running_attempts() if each["array_size"] == 1 and listens]
         heeded = {each["job_id"] for each in working if _heeds(found.attempt(each["number"]))}
         if found.is_sweep and not at_once:
             heeded = steering.heeding(history)

@@ -1,6 +1,7 @@
 """Diagnose a run where its log lies."""
 
 import io
+import os
 from typing import IO
 
 from . import diagnosis
@@ -60,3 +61,11 @@ def explain(request: Request, run: str | None, attempt: int | None, ranks: int |
     if result["cause"] and not result["cause"]["evidence"]:
         result["cause"]["evidence"] = record.get("reason") or status["reason"] or ""
     return result | {"run": found.id, "attempt": record.get("number")}
+
+
+def cause_of(run: RunDir, attempt: Json) -> Json:
+    """Of one that has just failed, from the end of its log: a restart must not wait for gigabytes to be read."""
+    with run.attempt(attempt["number"]).log.open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - (8 << 20)))
+        cause: Json = diagnosis.diagnose(log, known_of(run, attempt))["cause"]
+    return cause | {"evidence": cause["evidence"] or attempt["reason"]}

@@ -1,6 +1,5 @@
 """From what the user typed (a run id, a prefix, a job name, a Slurm job id or nothing) to a run."""
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
@@ -8,9 +7,7 @@ from itertools import groupby
 from .errors import HpslurmError, InputError
 from .main import Request
 from .state import History, Queue
-from .store import RunDir, names_in
-
-_RUN_ID = re.compile(r".+-(\d{6}-\d{6})-[0-9a-f]{4}")
+from .store import RUN_ID, RunDir
 
 
 def _field(run: RunDir, name: str) -> str:
@@ -31,14 +28,13 @@ class Candidates:
         return Queue.load()
 
     @cached_property
-    def _stamped_ids(self) -> list[tuple[str, str]]:
-        matches = map(_RUN_ID.fullmatch, names_in(self.root.runs))
-        return sorted(((match[1], match[0]) for match in matches if match), reverse=True)
+    def _ids(self) -> list[str]:
+        return self.root.run_ids()
 
     def newest_first(self) -> Iterator[RunDir]:
         """The id holds the second of submission, so records are read only to break ties."""
-        for _, ids in groupby(self._stamped_ids, key=lambda pair: pair[0]):
-            runs = [self.root.run(run_id) for _, run_id in ids]
+        for _, ids in groupby(self._ids, key=lambda run_id: run_id[-18:-5]):
+            runs = [self.root.run(run_id) for run_id in ids]
             yield from (sorted(runs, key=lambda run: _field(run, "submitted_at"), reverse=True) if runs[1:] else runs)
 
     def for_reading(self, text: str | None) -> RunDir:
@@ -64,7 +60,7 @@ class Candidates:
         return self._only(text, alive or [run for run in runs if not run.is_deleted] or runs)
 
     def _named(self, text: str) -> Iterator[RunDir]:
-        if _RUN_ID.fullmatch(text) and "/" not in text and self.root.run(text).path.is_dir():
+        if RUN_ID.fullmatch(text) and "/" not in text and self.root.run(text).path.is_dir():
             yield self.root.run(text)
             return
         for run in self.newest_first():
@@ -73,7 +69,7 @@ class Candidates:
                 yield run
 
     def _by_prefix(self, text: str) -> list[RunDir]:
-        return [self.root.run(run_id) for _, run_id in self._stamped_ids if text and run_id.startswith(text)]
+        return [self.root.run(run_id) for run_id in self._ids if text and run_id.startswith(text)]
 
     def _only(self, text: str, runs: list[RunDir]) -> RunDir:
         if not runs:

@@ -25,6 +25,8 @@ OPERATIONS = {
     "explain": "explain",
     "status": "status",
     "list_runs": "status",
+    "run_ids": "status",
+    "overview": "overview",
     "watch": "watch",
     "read_logs": "logs",
     "cancel": "control",
@@ -115,6 +117,10 @@ def main(arguments: list[str]) -> int:
         from .sweep.keeper import keep
 
         return keep(arguments[1:])
+    if arguments[0] == "run-script":
+        from .batch_script import run_script
+
+        return run_script(arguments[1])
     if arguments[0] == "build":
         from .storage.builder import build
 

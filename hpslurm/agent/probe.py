@@ -10,13 +10,14 @@ from .main import Request
 from .store import login_name, now
 from .wire import Json
 
+SHOW_NODES = ("scontrol", "--oneliner", "--all", "--details", "show", "nodes")
 _INSTANCE_TYPE = re.compile(r"(?:ml\.)?([a-z]+\d[a-z\d-]*\.(?:\d*x?large|medium|metal))")
 _SERVICE_NAME = re.compile(r"(^|[^a-z])(login|head|controller)([^a-z]|node|$)")
 
 
 def probe(request: Request) -> Json:
     asked = [
-        slurm.start("scontrol", "--oneliner", "--all", "--details", "show", "nodes"),
+        slurm.start(*SHOW_NODES),
         slurm.start("scontrol", "--oneliner", "--all", "show", "partitions"),
         slurm.start("scontrol", "show", "config"),
         slurm.start("srun", "--help"),
@@ -38,7 +39,7 @@ def probe(request: Request) -> Json:
         "home": str(Path.home()),
         "time": now(),
         "python": python_for_nodes(),
-        "nodes": [_node(node, instances) for node in slurm.records(nodes) if "NodeName" in node],
+        "nodes": nodes_in(nodes, instances),
         "partitions": [_partition(each) for each in slurm.records(partitions) if "PartitionName" in each],
         "auto_resume": "--auto-resume" in srun_help,
         "pyxis": "--container-image" in srun_help,
@@ -54,6 +55,10 @@ def python_for_nodes() -> str:
     system = "/usr/bin/python3"
     version = re.fullmatch(r"python3\.(\d+)", os.path.basename(os.path.realpath(system)))
     return system if version and int(version[1]) >= 10 else os.path.realpath(sys.executable)
+
+
+def nodes_in(text: str, instances: dict[str, hyperpod.Instance]) -> list[Json]:
+    return [_node(node, instances) for node in slurm.records(text) if "NodeName" in node]
 
 
 def _words(text: str) -> list[str]:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from . import files, slurm, upload
-from .errors import HpslurmError
+from .errors import HpslurmError, InputError
 from .lookup import Candidates
 from .main import Request
 from .paths import MistakeError, check_paths
@@ -30,8 +30,13 @@ def _ended(request: Request, run: str) -> RunDir:
     return found
 
 
-def stored_job(request: Request, run: str, may_live: bool = False) -> Json:
-    return read_json((request.root.run(run) if may_live else _ended(request, run)).job_file)
+def stored_job(request: Request, run: str, may_live: bool = False, changes: bool = False) -> Json:
+    found = request.root.run(run) if may_live else _ended(request, run)
+    if changes and found.record["launcher"] == "sbatch":
+        raise InputError(
+            f"Run {found.id} is a script of your own, and resumes only as it is. Edit it, and submit it again."
+        )
+    return read_json(found.job_file)
 
 
 def resume(

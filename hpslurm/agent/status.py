@@ -45,3 +45,7 @@ def _describe_or_explain(run: RunDir, queue: Queue) -> Json:
         return describe(run, queue)
     except (HpslurmError, OSError) as error:
         return {"run": run.id, "name": run.id, "run_dir": str(run.path), "state": "unknown", "reason": str(error)}
+
+
+def run_ids(request: Request) -> list[str]:
+    return request.root.run_ids()

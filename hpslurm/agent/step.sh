@@ -221,7 +221,7 @@ release_other_tasks() {
 launch() {
   local hpslurm_status hpslurm_signal hpslurm_program hpslurm_caught=yes
   type -t -- "$1" >/dev/null ||
-    hpslurm_fail "$1 was not found on this node. Name its environment in the job file ('python: {venv: PATH}'), or install it (torchrun comes with 'pip install torch')."
+    hpslurm_fail "$1 was not found on this node. Install it (torchrun comes with 'pip install torch'), or name its environment in the job file: 'python: {venv: PATH}', or 'python: {requirements: [torch]}' to have one built."
   export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$HPSLURM_RUN_DIR/support/python # for hpslurm.training
   if [[ ${HPSLURM_STAGE-} == plan ]]; then # a sweep's worker asks what to start, and starts it for each trial
     trap - EXIT

@@ -7,6 +7,7 @@ appended to; nothing relies on locks, or on two nodes' clocks agreeing.
 import json
 import os
 import pwd
+import re
 import time
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from .errors import HpslurmError
 from .wire import Json
 
 FORMAT = 1
+RUN_ID = re.compile(r".+-\d{6}-\d{6}-[0-9a-f]{4}")
 
 
 def now() -> str:
@@ -192,3 +194,9 @@ class Root:
 
     def run(self, run_id: str) -> RunDir:
         return RunDir(self.runs / run_id)
+
+    def run_ids(self) -> list[str]:
+        """Newest first, to the second. An id ends in its time and four digits."""
+        return sorted(
+            filter(RUN_ID.fullmatch, names_in(self.runs)), key=lambda name: (name[-18:-5], name), reverse=True
+        )

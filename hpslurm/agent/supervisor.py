@@ -24,8 +24,6 @@ from .store import RunDir
 from .task_output import TaskOutput, secret_hider
 from .wire import Json
 
-_DIAGNOSED_BYTES = 8 << 20  # of the log's end; a restart must not wait for gigabytes to be read
-
 
 class Supervisor:
     def __init__(self, run: RunDir) -> None:
@@ -154,13 +152,10 @@ class Supervisor:
             self._diagnose()
 
     def _diagnose(self) -> None:
-        from . import diagnosis, explain, policy
+        from . import explain, policy
 
         attempt, record = self._attempt, self._attempt.record
-        with attempt.folder.log.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _DIAGNOSED_BYTES))
-            cause = record["cause"] = diagnosis.diagnose(log, explain.known_of(self._run, record))["cause"]
-        cause["evidence"] = cause["evidence"] or record["reason"]
+        cause = record["cause"] = explain.cause_of(self._run, record)
         if not record["stop"] and not cause.get("is_victim"):
             attempt.name_culprit(cause["rank"])
         record["blamed"] = policy.blame(cause, attempt.failures(), self._run.record["nodes"])

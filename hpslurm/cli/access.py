@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import output, report
+from . import completion, output, report
 from .common import ClusterOption, SetOption, detachable, open_cluster, split_command
 
 app = typer.Typer()
@@ -17,7 +17,12 @@ NodeOption = Annotated[str | None, typer.Option(metavar="NAME", help="This node,
 @app.command()
 def shell(
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN] [-- COMMAND...]", help="A running run; a command for a shell.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN] [-- COMMAND...]",
+            autocompletion=completion.runs,
+            help="A running run; a command for a shell.",
+        ),
     ] = None,
     node: NodeOption = None,
     new: Annotated[bool, typer.Option("--new", help="Take nodes for as long as the shell lasts.")] = False,
@@ -56,7 +61,10 @@ def shell(
 
 @app.command()
 def forward(
-    words: Annotated[list[str], typer.Argument(metavar="[RUN] PORT", help="The run, and the port on its node.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[RUN] PORT", autocompletion=completion.runs, help="The run, and the port on its node."),
+    ],
     local_port: Annotated[
         int | None, typer.Option(metavar="PORT", help="The port here. Default: the same, or any if that is taken.")
     ] = None,

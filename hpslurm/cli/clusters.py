@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..agent.errors import HpslurmError, InputError
-from . import output
+from . import completion, output
 from .common import AWS_FLAGS, JsonOption, ProfileOption, RegionOption, prompts
 
 app = typer.Typer()
@@ -92,7 +92,10 @@ def _say_if_overridden(name: str) -> None:
 
 @app.command()
 def use(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A saved cluster, local or sandbox.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="A saved cluster, local or sandbox.", autocompletion=completion.clusters),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show the clusters, or choose the one that commands go to.
@@ -128,7 +131,10 @@ def use(
 
 @app.command()
 def disconnect(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: the cluster in use.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="Default: the cluster in use.", autocompletion=completion.clusters),
+    ] = None,
     forget: Annotated[bool, typer.Option("--forget", help="Also remove it from the saved clusters.")] = False,
 ) -> None:
     """End the connection that is kept between commands. Jobs go on.
@@ -148,7 +154,10 @@ def disconnect(
 
 @app.command("ssh-config")
 def ssh_config(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: all saved clusters.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="Default: all saved clusters.", autocompletion=completion.clusters),
+    ] = None,
     write: Annotated[bool, typer.Option("--write", help="Have ~/.ssh/config include them all, kept current.")] = False,
 ) -> None:
     """Let plain ssh, rsync and VS Code reach a cluster by its name.

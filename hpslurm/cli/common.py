@@ -8,21 +8,30 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import output
+from . import completion, output
 
 if TYPE_CHECKING:
     from ..client.cluster import Cluster
     from ..transport.base import Prompts
 
 ClusterOption = Annotated[
-    str | None, typer.Option("--cluster", "-c", metavar="NAME", help="Not the one in use; see 'hpslurm use'.")
+    str | None,
+    typer.Option(
+        "--cluster",
+        "-c",
+        metavar="NAME",
+        help="Not the one in use; see 'hpslurm use'.",
+        autocompletion=completion.clusters,
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 RunArgument = Annotated[
     str | None,
     typer.Argument(
-        metavar="[RUN]", help="A run id, a unique prefix, a job name or a Slurm job id. Default: your newest."
+        metavar="[RUN]",
+        autocompletion=completion.runs,
+        help="A run id, a unique prefix, a job name or a Slurm job id. Default: your newest.",
     ),
 ]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import output, report
+from . import completion, output, report
 from .common import ClusterOption, JsonOption, RunArgument, SetOption, TrialOption, open_cluster
 
 if TYPE_CHECKING:
@@ -25,7 +25,12 @@ _NO_CAUSE = {
 @app.command()
 def diagnose(
     what: Annotated[
-        str | None, typer.Argument(metavar="[RUN | FILE]", help="A run, or any log file; - reads standard input.")
+        str | None,
+        typer.Argument(
+            metavar="[RUN | FILE]",
+            autocompletion=completion.runs,
+            help="A run, or any log file; - reads standard input.",
+        ),
     ] = None,
     attempt: Annotated[int | None, typer.Option(metavar="N", help="This attempt, not the newest.")] = None,
     ranks: Annotated[

@@ -5,17 +5,18 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..agent.errors import InputError
-from . import output, report
+from . import completion, output, report
 from .common import INTERRUPTED, ClusterOption, JsonOption, SetOption, detachable, open_cluster, split_command
 from .progress import TransferBar
 
 if TYPE_CHECKING:
-    from ..client.cluster import Cluster
+    from ..client.plans import DryRun
     from ..client.run import Run
     from ..spec.job import Job
 
@@ -33,7 +34,8 @@ OfflineOption = Annotated[
 @app.command(options_metavar="[OPTIONS]")
 def submit(
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="[FILE] [-- COMMAND...]", help="A job file, a command, or both.")
+        list[str] | None,
+        typer.Argument(metavar="[FILE] [-- COMMAND...]", help="A job file, a command, or both; or an sbatch script."),
     ] = None,
     settings: SetOption = None,
     nodes: Annotated[str | None, typer.Option(metavar="N", help="Short for --set nodes=N.")] = None,
@@ -51,20 +53,40 @@ def submit(
     hpslurm submit train.yaml --follow
     hpslurm submit train.yaml --set nodes=8 --set env.SEED=3
     hpslurm submit --nodes 2 -- train.py --lr 3e-4
+    hpslurm submit old.sbatch
     """
-    job = _job_from(words or [], settings or [], {"nodes": nodes, "name": name, "doctor": "true" if doctor else None})
-    target = open_cluster(cluster)
+    if words and not words[1:] and "--" not in sys.argv and _is_batch_script(words[0]):
+        if settings or nodes or doctor:
+            raise InputError(
+                f"{words[0]} is an sbatch script, and runs as it is. Leave out --set, --nodes and --doctor."
+            )
+        target = open_cluster(cluster)
+        rehearse, send = (
+            partial(target.dry_run_script, words[0], name=name),
+            partial(target.submit_script, words[0], name=name),
+        )
+    else:
+        job = _job_from(
+            words or [], settings or [], {"nodes": nodes, "name": name, "doctor": "true" if doctor else None}
+        )
+        target = open_cluster(cluster)
+        rehearse, send = partial(target.dry_run, job), partial(target.submit, job)
     if dry_run:
-        _dry_run(target, job, as_json)
+        _show_dry_run(rehearse(), as_json)
         return
     with shipping() as bar:
-        run = target.submit(job, on_warning=output.warning, on_progress=bar)
+        run = send(on_warning=output.warning, on_progress=bar)
     see_off(run, "Submitted", 0, wait, follow, as_json)
 
 
 @app.command()
 def resume(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run id, or a prefix or name that fits one run.")],
+    run: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
+        ),
+    ],
     settings: SetOption = None,
     update_code: UpdateCodeOption = False,
     wait: WaitOption = False,
@@ -122,7 +144,8 @@ def _job_from(words: list[str], settings: list[str], shorthands: dict[str, str |
     files, command = split_command(words)
     if files[1:] or not words or (files and files[0].endswith((".py", ".sh"))):
         raise InputError(
-            "submit takes one job file, or a command after --, as in: hpslurm submit --nodes 2 -- train.py"
+            "submit takes one job file or sbatch script, or a command after --, as in: "
+            "hpslurm submit --nodes 2 -- train.py"
         )
     layers = override_layers(settings)
     for key, value in shorthands.items():
@@ -146,10 +169,17 @@ def _as_command(words: list[str], parameters: list[str]) -> str | list[str]:
     return [re.sub(dollar, "$$", word) for word in words]
 
 
-def _dry_run(cluster: "Cluster", job: "Job", as_json: bool) -> None:
+def _is_batch_script(file: str) -> bool:
+    if file.endswith((".yaml", ".yml")):  # the usual case need not load the rest
+        return False
+    from ..client.batch_scripts import is_batch_script
+
+    return is_batch_script(file)
+
+
+def _show_dry_run(result: "DryRun", as_json: bool) -> None:
     from ..spec.units import counted, size_in_words
 
-    result = cluster.dry_run(job)
     for finding in result.warnings:
         output.warning(finding)
     if as_json:

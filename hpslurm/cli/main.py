@@ -9,14 +9,15 @@ import typer
 
 from .. import __version__
 from ..agent.errors import HpslurmError
-from . import common, output
+from . import common, completion, output
 
 # Each module's commands. typer reads every command that it is given, so it gets only the module that is needed.
 MODULES = {
-    "writing": ("init", "configure", "recipes"),
+    "writing": ("init", "configure", "reset", "schema", "lint", "import", "recipes"),
     "jobs": ("submit", "resume", "render", "validate"),
     "runs": ("list", "status", "logs", "wait", "exec", "cancel", "pull", "delete"),
     "insight": ("diagnose", "report", "doctor"),
+    "watch": ("watch",),
     "sweeps": ("sweep",),
     "storage": ("storage",),
     "nodes": ("nodes",),
@@ -29,7 +30,7 @@ MODULES = {
 
 def make_app(command: str | None = None) -> typer.Typer:
     app = typer.Typer(
-        add_completion=False,
+        add_completion=not any(command in commands for commands in MODULES.values()),
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # rich would double the time of --help
@@ -48,7 +49,10 @@ def _show_version(wanted: bool) -> None:
 
 
 def hpslurm(
-    cluster: Annotated[str | None, typer.Option(metavar="NAME", help="The cluster for any command.")] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The cluster for any command.", autocompletion=completion.clusters),
+    ] = None,
     profile: common.ProfileOption = None,
     region: common.RegionOption = None,
     debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,

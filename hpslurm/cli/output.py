@@ -39,12 +39,23 @@ def as_json(value: object) -> None:
     print(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    lines = [list(header), *(["-" if cell is None else _printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return [
+        "  ".join(coloured(cell.ljust(width)) for cell, width in zip(line, widths, strict=True)).rstrip()
+        for line in lines
+    ]
+
+
+def _printable(text: str) -> str:
+    """Other people's job names must not steer the terminal."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else "?" for each in text)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain columns that are never cut or wrapped, so that an id can be copied and a row can be searched for."""
-    lines = [list(header), *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(coloured(cell.ljust(width)) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(*table_lines(header, rows), sep="\n")
 
 
 def paragraph(text: str, indent: str) -> None:

@@ -55,7 +55,7 @@ def outcome(attempt: "Attempt") -> str:
 def show_status(status: "Status") -> None:
     print(headline(status, sys.stdout))
     placed = status.attempts[-1].nodes if status.attempts and status.state != "pending" else []
-    nodes = [f"{node.name} ({_ranks(node.ranks)})" for node in placed] or status.nodes
+    nodes = [node.name + (f" ({_ranks(node.ranks)})" if node.ranks else "") for node in placed] or status.nodes
     if status.sweep and nodes:
         nodes = [", ".join(sorted(set(nodes))[:8]) + f" and {len(set(nodes)) - 8} more" * (len(set(nodes)) > 8)]
     has_history = status.attempts[1:] or any(each.state != status.state for each in status.attempts)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..agent.errors import HpslurmError, InputError
-from . import output, report
+from . import completion, output, report
 from .common import (
     ClusterOption,
     JsonOption,
@@ -30,7 +30,12 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 ExactRunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run id, or a prefix, job name or Slurm job id that fits one run.")
+    str,
+    typer.Argument(
+        metavar="RUN",
+        autocompletion=completion.runs,
+        help="A run id, or a prefix, job name or Slurm job id that fits one run.",
+    ),
 ]
 
 
@@ -170,7 +175,10 @@ def wait(
 
 @app.command("exec")
 def execute(
-    words: Annotated[list[str], typer.Argument(metavar="[RUN] -- COMMAND...", help="The run, and what to run.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[RUN] -- COMMAND...", autocompletion=completion.runs, help="The run, and what to run."),
+    ],
     node: Annotated[str | None, typer.Option(metavar="NAME", help="This node, not the run's first.")] = None,
     all_nodes: Annotated[bool, typer.Option("--all-nodes", help="Every node of the run.")] = False,
     cluster: ClusterOption = None,
@@ -257,7 +265,10 @@ def pull(
 @app.command()
 def delete(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A run id, or a prefix or name that fits one run.")
+        str | None,
+        typer.Argument(
+            metavar="[RUN]", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
+        ),
     ] = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Instead, all your runs that ended so long ago.")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import output, report
+from . import completion, output, report
 from .common import ClusterOption, JsonOption, YesOption, confirm, open_cluster
 
 app = typer.Typer(name="storage", help="Check and warm storage; tier, snapshot and restore WEKA.", no_args_is_help=True)
@@ -73,7 +73,12 @@ def prefetch(
 
 @app.command()
 def sync(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run id, or a prefix or name that fits one run.")],
+    run: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
+        ),
+    ],
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import output, report
+from . import completion, output, report
 from .common import ClusterOption, JsonOption, RunArgument, SetOption, open_cluster
 from .jobs import FollowOption, UpdateCodeOption, WaitOption, see_off, shipping
 
@@ -14,7 +14,12 @@ app = typer.Typer(
     name="sweep", help="See a sweep's results, retry its failures, change its size.", no_args_is_help=True
 )
 
-SweepArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run id, or a prefix or name that fits one run.")]
+SweepArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
+    ),
+]
 _WIDEST_CELL = 40
 
 

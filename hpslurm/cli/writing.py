@@ -1,13 +1,14 @@
 """Commands that write and change job files, and list what a recipe takes."""
 
-import os
+import importlib.util
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from ..agent.errors import InputError
-from . import output
+from . import output, report
 from .common import AWS_FLAGS, JsonOption, SetOption, has_terminal
 
 if TYPE_CHECKING:
@@ -20,26 +21,38 @@ JOB_FILE = Path("job.yaml")
 
 @app.command()
 def init(
-    kind: Annotated[Literal["recipe"], typer.Argument(help="What kind of job.")],
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="A Hugging Face id, or a folder.")] = None,
+    kind: Annotated[Literal["ddp", "sweep", "recipe"], typer.Argument(help="What kind of job.")] = "ddp",
+    template: Annotated[bool, typer.Option("--template", help="With a copy of the sbatch template to edit.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A recipe's: a Hugging Face id, or a folder.")
+    ] = None,
     model_id: Annotated[str | None, typer.Option(metavar="ID", help="Instead, a JumpStart id.")] = None,
-    technique: Annotated[str, typer.Option(metavar="NAME", help="See 'hpslurm recipes'.")] = "sft",
-    data: Annotated[str, typer.Option(metavar="FILE", help="The recipe's records.")] = "train.jsonl",
+    technique: Annotated[str | None, typer.Option(metavar="NAME", help="See 'hpslurm recipes'. Default: sft.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="Its records. Default: train.jsonl.")] = None,
     instance_type: Annotated[str | None, typer.Option(metavar="TYPE", help="Default: offer those that fit.")] = None,
 ) -> None:
-    """Write a commented job.yaml. Nothing is overwritten.
+    """Write a commented job.yaml, and a program that runs. Nothing is overwritten.
 
     \b
+    hpslurm init
+    hpslurm init sweep
     hpslurm init recipe --model Qwen/Qwen3-0.6B --technique sft --instance-type ml.g5.48xlarge
     """
-    if os.path.lexists(JOB_FILE):
-        raise InputError(f"{JOB_FILE} is here already. Use another folder, or change it with 'hpslurm configure'.")
-    text = _recipe(model, model_id, technique, data, instance_type)
-    with JOB_FILE.open("x", encoding="utf-8") as file:
-        file.write(text)
-    print(
-        f"Wrote {JOB_FILE}. Check it with 'hpslurm validate {JOB_FILE}', then run: hpslurm submit {JOB_FILE} --follow"
+    from ..client import starters
+
+    starters.refuse_present(str(JOB_FILE))
+    if kind != "recipe" and (model or model_id or technique or data or instance_type):
+        raise InputError("These options are for 'hpslurm init recipe'. Other keys are set with 'hpslurm configure'.")
+    text = (
+        _recipe(model, model_id, technique or "sft", data or "train.jsonl", instance_type) if kind == "recipe" else None
     )
+    written = starters.write_new(kind, starters.files_for(kind, text, template))
+    print(f"Wrote {' and '.join(written)}. To run it: hpslurm submit {JOB_FILE} --follow")
+    if kind != "recipe" and "train.py" not in written:
+        output.note(f"train.py was here already, and stays. Give it its own arguments in {JOB_FILE}.")
+    elif kind != "recipe" and not importlib.util.find_spec("torch"):
+        output.note("train.py needs PyTorch where it runs. For the sandbox, run: pip install torch")
+        output.note("Or have it built for the job: hpslurm configure --set 'python.requirements=[torch]'")
 
 
 def _recipe(model: str | None, model_id: str | None, technique: str, data: str, instance_type: str | None) -> str:
@@ -116,6 +129,82 @@ def configure(
     left = configure(file, settings)
     print(f"Changed {file}.")
     for finding in left:
+        output.note(f"Still to mend: {finding}")
+
+
+@app.command()
+def reset(file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The job file.")] = JOB_FILE) -> None:
+    """Put a job file, and its template, back as init wrote them. Backups are kept.
+
+    \b
+    hpslurm reset
+    """
+    from ..client import starters
+
+    backups = starters.reset(file)
+    for path, backup in backups.items():
+        print(f"Reset {path}. What it was is in {backup}.")
+    if not backups:
+        print(f"{file} is as init wrote it.")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a job file, for an editor.
+
+    \b
+    hpslurm schema > .hpslurm-schema.json
+    """
+    from ..spec.schema import job_schema
+
+    output.as_json(job_schema())
+
+
+@app.command()
+def lint(
+    files: Annotated[list[Path], typer.Argument(metavar="SCRIPT...", help="sbatch scripts.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Find the traps in an sbatch script. Exits 1 if one is an error.
+
+    \b
+    hpslurm lint old.sbatch
+    """
+    from ..client.batch_scripts import lint
+
+    report.findings([finding for file in files for finding in lint(file)], as_json)
+
+
+@app.command("import")
+def import_(
+    config: Annotated[Path, typer.Argument(metavar="[CONFIG]", help="hyp's config.yaml.")] = Path("config.yaml"),
+    to: Annotated[str, typer.Option("--to", metavar="FILE", help="The job file to write; - prints it.")] = str(
+        JOB_FILE
+    ),
+    technique: Annotated[str | None, typer.Option(metavar="NAME", help="For a recipe's config.")] = None,
+) -> None:
+    """Turn a job of AWS's hyp into a job file, and list what has no place in it.
+
+    \b
+    hpslurm import config.yaml --to train.yaml
+    """
+    from ..client.configure import mistakes_in
+    from ..spec.hyp import imported
+    from ..spec.text import read_text
+
+    text, left_out = imported(read_text(config), str(config), technique)
+    if to == "-":
+        sys.stdout.write(text)
+    else:
+        try:
+            with open(to, "x", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise InputError(f"{to}: {error.strerror}. Name another file with --to.") from None
+        print(f"Wrote {to}. Check it with: hpslurm validate {to}")
+    for finding in left_out:
+        output.warning(finding)
+    for finding in mistakes_in(to, text):
         output.note(f"Still to mend: {finding}")
 
 

@@ -1,21 +1,24 @@
 """A Slurm cluster: submit jobs to it, and find its runs."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, get_args
 
 import msgspec
 
 from ..agent.errors import InputError
+from ..agent.store import Root
 from ..script.facts import Facts, Node
 from ..transport.base import Prompts
 from . import settings, target
 from .link import Link
 from .run import Run
-from .values import Cleared, OnProgress, State, Status
+from .values import Cleared, OnProgress, Overview, State, Status
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
     from ..spec.job import Job
+    from ..spec.load import FilePath
     from .plans import DryRun, JobLike
     from .storage import ClusterStorage, Confirm
 
@@ -38,6 +41,7 @@ class Cluster:
         found = target.resolve(name, root, prompts, profile, region)
         self.name = found.name
         self.is_fallback = found.is_fallback
+        self._root = found.root
         self.region = region or found.region
         self.user = settings.submitter()
         self.link = Link(found.transport, found.root, self.user, prompts)
@@ -74,6 +78,39 @@ class Cluster:
         from .plans import dry_run, with_code
 
         return dry_run(self.link, self.facts(), *with_code(job))
+
+    def submit_script(
+        self,
+        path: "FilePath",
+        *,
+        name: str | None = None,
+        on_warning: "Callable[[Finding], None] | None" = None,
+        on_progress: OnProgress | None = None,
+    ) -> Run:
+        """Submit an sbatch script as it is. What `lint` finds in it goes to `on_warning`."""
+        from .batch_scripts import Prepared
+
+        facts = self.facts()
+        look = {"placement": [], "has_free_node": any(node.is_free for node in facts.nodes or ())}
+        warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
+        return Prepared(self.link, facts, path, name, True).submit(
+            warn, on_progress, None if self.name == "sandbox" else look
+        )
+
+    def dry_run_script(self, path: "FilePath", *, name: str | None = None) -> "DryRun":
+        from .batch_scripts import Prepared
+
+        return Prepared(self.link, self.facts(), path, name, False).dry_run()
+
+    def overview(self, run: str | None = None, *, metric: str | None = None) -> Overview:
+        """The nodes, the queue, the newest runs, and a metric of `run` or of one's own newest that has any."""
+        return msgspec.convert(self.link.ask("overview", run=run, metric=metric), Overview)
+
+    def run_ids(self) -> list[str]:
+        """Newest first, without a word to Slurm."""
+        if self.name == "sandbox":  # which would start it
+            return Root(self._root).run_ids()
+        return list(self.link.ask("run_ids"))
 
     def run(self, run: str | int | None = None, *, exact: bool = False, prefer_alive: bool = False) -> Run:
         """Find a run by id, unique prefix, job name or Slurm job id. Without any, one's own newest.

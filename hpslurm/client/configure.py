@@ -13,7 +13,7 @@ from ..spec.load import FilePath, assemble, setting_of
 from ..spec.text import read_text
 
 
-def _mistakes(file: FilePath, text: str) -> list[Finding]:
+def mistakes_in(file: FilePath, text: str) -> list[Finding]:
     try:
         assemble(file, text=text)
     except JobError as error:
@@ -31,7 +31,7 @@ def configure(file: FilePath, settings: Sequence[str]) -> list[Finding]:
         text = editing.with_key(
             text, [*keys[:-1], OTHER_NAMES.get(keys[-1], keys[-1])] if keys[0] == "recipe" else keys, value
         )
-    earlier, left = {each.message for each in _mistakes(file, before)}, _mistakes(file, text)
+    earlier, left = {each.message for each in mistakes_in(file, before)}, mistakes_in(file, text)
     # What is only missing may come with the next call.
     if new := [
         each for each in left if each.message not in earlier and not (earlier and each.message.endswith("is missing."))

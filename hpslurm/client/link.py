@@ -21,6 +21,7 @@ _HARMLESS_TO_REPEAT = (
     "probe",
     "status",
     "list_runs",
+    "overview",
     "list_results",
     "rehearse",
     "cancel",

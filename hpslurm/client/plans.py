@@ -93,14 +93,17 @@ def _check_recipe(job: Job, trials: "Trials | None", plan: Plan | None, code: Sn
         raise_errors(recipe_checks.shipped_errors(job, trials, plan, code) if code else ())
 
 
+def new_run_id(name: str, facts: Facts, for_real: bool) -> str:
+    """By the cluster's clock, so that ids sort by age whoever submits."""
+    digits = re.sub(r"\D", "", facts.time)
+    return f"{slug(name)}-" + (f"{digits[2:8]}-{digits[8:14]}-{os.urandom(2).hex()}" if for_real else "preview")
+
+
 def _prepare(job: Job, facts: Facts, *, for_real: bool = False) -> Rendered:
     trials, remarks = _trials(job)
     plan, notes = make_plan(job, facts, trials.total if trials else None)
     _check_recipe(job, trials, plan, None)
-    # The cluster's clock, so that ids sort by age whoever submits.
-    digits = re.sub(r"\D", "", facts.time)
-    ending = f"{digits[2:8]}-{digits[8:14]}-{os.urandom(2).hex()}" if for_real else "preview"
-    run_id = f"{slug(job.name or '')}-{ending}"
+    run_id = new_run_id(job.name or "", facts, for_real)
     return Rendered(plan, run_id, render_script(plan, run_id), rules.warnings(job) + remarks + notes, trials)
 
 
@@ -144,8 +147,9 @@ def dry_run(link: Link, facts: Facts, job: Job, code: Snapshot) -> DryRun:
     result, notes = _get_ready(facts, job, code, for_real=False)
     forecast, findings = _rehearse(link, result, code)
     notes += unless_refused(findings)
-    shipped = sum("folder" not in entry for entry in code.entries)
-    return DryRun(result.plan.summary(), result.script, shipped, code.size, forecast["start"], forecast["nodes"], notes)
+    return DryRun(
+        result.plan.summary(), result.script, code.file_count, code.size, forecast["start"], forecast["nodes"], notes
+    )
 
 
 def submit(
@@ -202,7 +206,7 @@ def resume(
 ) -> Json:
     """The new status. With no change, the stored script is submitted as it is."""
     warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
-    values = link.ask("stored_job", run=status.run)
+    values = link.ask("stored_job", run=status.run, changes=bool(overrides or update_code))
     before, job = stored(values, ()), stored(values, overrides)
     problems = [job.error("secrets", *each) for each in _missing_secrets(job)]
     for key in ("name", "after", *("code",) * (not update_code and not job.workdir)):

@@ -32,14 +32,18 @@ def unless_refused(findings: list[Finding]) -> list[Finding]:
     return findings
 
 
+def slurms_words(refusal: str) -> str:
+    said = re.sub(r"(sbatch: )?(error: )?(Batch job submission failed: |allocation failure: )?", "", refusal)
+    return "; ".join(line for line in said.splitlines() if not line.startswith("Try "))
+
+
 def findings_in(answer: Json, plan: Plan) -> list[Finding]:
     job = plan.job
     findings = [job.warning(*each) for each in answer.get("warnings", ())]
     if mistake := answer.get("mistake"):
         raise JobError([job.error(*mistake)])
     if refusal := answer.get("refusal"):
-        said = re.sub(r"(sbatch: )?(error: )?(Batch job submission failed: |allocation failure: )?", "", refusal)
-        said = "; ".join(line for line in said.splitlines() if not line.startswith("Try "))
+        said = slurms_words(refusal)
         fix = next(
             (fix for pattern, fix in _REFUSAL_FIXES if re.search(pattern, said)), "Ask only for what the cluster has."
         )

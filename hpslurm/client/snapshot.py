@@ -32,6 +32,10 @@ class Snapshot(NamedTuple):
     commit: str | None
 
     @property
+    def file_count(self) -> int:
+        return sum("folder" not in entry for entry in self.entries)
+
+    @property
     def size(self) -> int:
         return sum(entry.get("size", 0) for entry in self.entries)
 

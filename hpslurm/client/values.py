@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from ..script.facts import Node
+
 State = Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
 TrialState = Literal["pending", "running", "succeeded", "failed"]
 OnProgress = Callable[[int, int], None]  # bytes that have arrived, of how many
@@ -168,3 +170,29 @@ class Cleared(Struct):
     runs: list[Deleted]
     spared: dict[str, str]  # why, by run
     caches: list[str]  # venvs and images that no run held
+
+
+class QueueEntry(Struct):
+    """Anyone's job, as squeue has it."""
+
+    id: str
+    user: str
+    state: str
+    time: str
+    nodes: str
+    reason: str
+    name: str
+
+
+class Curve(Struct):
+    run: str
+    metric: str
+    metrics: list[str]  # all that the run has
+    points: list[tuple[float, float]]  # the step and the value
+
+
+class Overview(Struct):
+    nodes: list[Node]
+    jobs: list[QueueEntry]
+    runs: list[Status]
+    curve: Curve | None

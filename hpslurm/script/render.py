@@ -20,10 +20,14 @@ DEFAULT_TEMPLATE = "job.sbatch.j2"
 _UNUSABLE_IN_ROOT = re.compile(r"[\x00-\x1f\x7f\\]|\$\$|\$\{?local_rank")
 
 
-def render_script(plan: Plan, run_id: str) -> str:
-    if odd := _UNUSABLE_IN_ROOT.search(plan.facts.root):
-        raise InputError(f"Runs cannot be kept in {plan.facts.root!r}: Slurm or torchrun would misread {odd[0]!r}. "
+def check_root(root: str) -> None:
+    if odd := _UNUSABLE_IN_ROOT.search(root):
+        raise InputError(f"Runs cannot be kept in {root!r}: Slurm or torchrun would misread {odd[0]!r}. "
                          "Set HPSLURM_ROOT to another folder.")  # fmt: skip
+
+
+def render_script(plan: Plan, run_id: str) -> str:
+    check_root(plan.facts.root)
     jinja = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped_folder("sbatch_templates")),
         undefined=jinja2.StrictUndefined,

@@ -78,7 +78,7 @@ def starter(name: str, region: str | None, instance_type: str, count: int) -> st
         raise InputError(f"{key}: {problem} {fix}")
     if not re.fullmatch(r"[\w.-]+", instance_type, re.ASCII):
         raise InputError(f"--instance-type: {shown(instance_type)} is not a type. Write one such as ml.p5.48xlarge.")
-    return string.Template(Path(__file__).with_name("cluster.yaml").read_text()).substitute(
+    return string.Template(Path(__file__).with_name("starters").joinpath("cluster.yaml").read_text()).substitute(
         name=name,
         region=f"region: {region}" if region else "# region: us-west-2             # default: your AWS profile's",
         instance_type=instances.full_name(instance_type),

@@ -13,10 +13,10 @@ _PLAIN = re.compile(r"[\w./$~+(][^\x00-\x1f#]*(?<![ :])|-\d[\w.+-]*")
 _NULLS = ("null", "Null", "NULL", "~")
 
 
-def _plain(node: Node) -> Any:
+def plain(node: Node) -> Any:
     if isinstance(node.value, Pairs):
-        return {str(key.value): _plain(value) for key, value in node.value.items}
-    return [_plain(each) for each in node.value] if isinstance(node.value, list) else node.value
+        return {str(key.value): plain(value) for key, value in node.value.items}
+    return [plain(each) for each in node.value] if isinstance(node.value, list) else node.value
 
 
 def _written(value: Any, is_in_brackets: bool) -> str:
@@ -117,7 +117,7 @@ def _expected(values: Any, path: list[str], value: Any, parent: str = "") -> Any
 
 def with_key(text: str, path: list[str], value: Node) -> str:
     """A null removes the key."""
-    new = None if value.bare and value.value in _NULLS else _plain(value)
+    new = None if value.bare and value.value in _NULLS else plain(value)
     root = yaml.compose(text, yaml.BaseLoader)
     if isinstance(root, yaml.MappingNode):
         edited = _edited(text, root, path, new, "")

@@ -1,0 +1,132 @@
+"""A live view of the cluster. It is drawn as plain lines, each cut to the terminal's width."""
+
+import shutil
+import sys
+import time
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..agent.errors import UnreachableError
+from . import output, report
+from .common import ClusterOption, JsonOption, RunArgument, open_cluster
+
+if TYPE_CHECKING:
+    from ..client.values import Curve, Overview, Status
+
+app = typer.Typer()
+
+_PLOT_ROWS, _BAR_CELLS = 5, 12
+
+
+def _nodes(view: "Overview") -> list[str]:
+    kinds = defaultdict(list)
+    for node in (node for node in view.nodes if node.is_compute):
+        kinds[node.instance_type or next(iter(node.partitions), "other")].append(node)
+    rows = []
+    for kind, nodes in kinds.items():
+        states = Counter("down" if not each.is_usable else "busy" if each.cpus_in_use else "idle" for each in nodes)
+        gpus = sum(each.gpus for each in nodes)
+        used = f"{sum(each.gpus_in_use for each in nodes)}/{gpus}" if gpus else None
+        rows.append((kind, states["busy"], states["idle"], states["down"], used))
+    return output.table_lines(("NODES", "BUSY", "IDLE", "DOWN", "GPUS"), rows)
+
+
+def _note(run: "Status") -> str:
+    if not (sweep := run.sweep):
+        return next(iter(run.warnings), None) or run.reason or ""
+    cells = _BAR_CELLS * (sweep.succeeded + sweep.failed) // sweep.total
+    failed = f", {sweep.failed:,} failed" * bool(sweep.failed)
+    return f"[{'#' * cells:{_BAR_CELLS}}] {sweep.succeeded:,}/{sweep.total:,}{failed}"
+
+
+def _plot(curve: "Curve", width: int) -> list[str]:
+    if not curve.points:
+        return [f"{curve.run} has no {curve.metric}. It has {', '.join(curve.metrics)}."]
+    values, room = [value for _, value in curve.points], max(2, width - 12)
+    # Each column is the mean of its points, or lies on the line between two.
+    if len(values) >= room:
+        parts = (values[len(values) * at // room : len(values) * (at + 1) // room] for at in range(room))
+        columns = [sum(part) / len(part) for part in parts]
+    else:
+        places = (divmod(at * (len(values) - 1) / (room - 1), 1) for at in range(room))
+        columns = [
+            values[int(at)] * (1 - share) + values[min(int(at) + 1, len(values) - 1)] * share for at, share in places
+        ]
+    low, high = min(columns), max(columns)
+    levels = [round((each - low) / (high - low) * (3 * _PLOT_ROWS - 1)) if high > low else 1 for each in columns]
+    labels = {_PLOT_ROWS - 1: f"{high:.3g}", 0: f"{low:.3g}"}
+    rows = [
+        f"{labels.get(row, ''):>9} |" + "".join(".-'"[level % 3] if level // 3 == row else " " for level in levels)
+        for row in reversed(range(_PLOT_ROWS))
+    ]
+    return [
+        f"{curve.metric} of {curve.run}: {values[-1]:.4g} at step {curve.points[-1][0]:,.0f}",
+        *map(str.rstrip, rows),
+    ]
+
+
+def _fitted(lines: list[str], room: int) -> list[str]:
+    return lines if len(lines) <= room else [*lines[: room - 1], f"and {len(lines) - room + 1:,} more"]
+
+
+def _screen(view: "Overview", width: int, height: int) -> list[str]:
+    nodes, plot = _fitted(_nodes(view), 5), _plot(view.curve, width) if view.curve else []
+    jobs = (
+        (each.id, each.name[:24], each.user, each.state.lower(), each.time, each.nodes, each.reason.replace("None", ""))
+        for each in view.jobs
+    )
+    queue = (
+        output.table_lines(("JOB", "NAME", "USER", "STATE", "TIME", "NODES", ""), jobs)
+        if view.jobs
+        else ["The queue is empty."]
+    )
+    rows = ((each.run, each.state, report.runtime(each), _note(each)) for each in view.runs)
+    runs = output.table_lines(("RUN", "STATE", "TIME", ""), rows) if view.runs else ["No runs."]
+    room = max(6, height - len(nodes) - len(plot) - 3)
+    queue = _fitted(queue, max(room // 2, room - len(runs)))
+    return [*nodes, "", *queue, "", *_fitted(runs, room - len(queue)), *[""] * bool(plot), *plot]
+
+
+@app.command()
+def watch(
+    run: RunArgument = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="Plot this. Default: reward, else loss.")] = None,
+    interval: Annotated[float, typer.Option(min=1, max=3600, metavar="SECONDS", help="Between looks.")] = 5,
+    once: Annotated[bool, typer.Option("--once", help="Print one view, as into a pipe.")] = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Watch the nodes, the queue and the runs, until Ctrl-C.
+
+    \b
+    hpslurm watch train --metric accuracy
+    """
+    target = open_cluster(cluster)
+    view = target.overview(run, metric=metric)
+    if as_json:
+        output.as_json(view)
+        return
+    if once or not sys.stdout.isatty():
+        print(*_screen(view, shutil.get_terminal_size().columns, 200), sep="\n")
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    console, trouble, seen = Console(), "", time.strftime("%H:%M:%S")
+    try:
+        with console.screen() as screen:
+            while True:
+                lines = [
+                    f"{target.name} at {seen}; {trouble or 'Ctrl-C leaves'}",
+                    *_screen(view, console.width, console.height - 1),
+                ]
+                screen.update(Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis"))
+                time.sleep(interval)
+                try:
+                    view, trouble, seen = target.overview(run, metric=metric), "", time.strftime("%H:%M:%S")
+                except UnreachableError as error:
+                    trouble = f"since then: {str(error).splitlines()[0]}"
+    except KeyboardInterrupt:
+        pass

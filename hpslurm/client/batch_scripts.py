@@ -1,0 +1,103 @@
+"""Lint an sbatch script of the user's, or submit it as it is."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ..agent.errors import HpslurmError, InputError
+from ..agent.wire import Json
+from ..script import batch_script
+from ..script.batch_script import BatchScript
+from ..script.facts import Facts
+from ..script.lint import lint_text
+from ..script.render import check_root
+from ..spec.findings import Finding
+from ..spec.job import Job
+from ..spec.load import FilePath, as_values
+from ..spec.text import read_text
+from ..spec.units import counted
+from . import code_checks, snapshot, upload
+from .link import Link
+from .plans import DryRun, new_run_id
+from .refusals import slurms_words
+from .run import Run
+from .values import OnProgress
+
+
+def is_batch_script(path: FilePath) -> bool:
+    if Path(path).suffix.lower() in (".sbatch", ".slurm"):
+        return True
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            start = file.read(1 << 16)
+    except OSError:
+        return False
+    return Path(path).suffix.lower() not in (".yaml", ".yml", ".json") and bool(re.search(rb"(?m)^#SBATCH\s", start))
+
+
+def lint(path: FilePath) -> list[Finding]:
+    file = Path(path).expanduser()
+    if "\0" in (text := read_text(file)) or file.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(f"{path} is not an sbatch script. For a job file, use 'hpslurm validate'.")
+    findings = lint_text(text, str(path))
+    if (start := file.read_bytes()[:4096]).startswith((b"\xef\xbb\xbf", b"\xff\xfe")) or b"\r" in start:
+        problem = "sbatch refuses a script with Windows line endings or a byte-order mark."
+        findings.insert(0, Finding("encoding", "error", problem, "Save it as UTF-8 with LF.", f"{path}:1"))
+    return findings or [Finding("lint", "ok", "No known trap.", place=str(path))]
+
+
+class Prepared:
+    """From a laptop the current folder is shipped. Elsewhere the script runs where it is called, as with sbatch."""
+
+    def __init__(self, link: Link, facts: Facts, path: FilePath, name: str | None, for_real: bool) -> None:
+        self._link, file = link, Path(path).expanduser()
+        script = BatchScript(read_text(file))
+        if not script.text.startswith("#!") or "\0" in script.text:
+            raise InputError(f"{path}:1: a script must begin with #!. Put #!/bin/bash first.")
+        check_root(facts.root)
+        own_name, folder = script.option("--job-name"), script.option("--chdir")
+        name = name or (own_name.value if own_name else "") or file.stem
+        given = folder.value if folder else "."
+        if link.transport.is_remote and not os.path.isabs(given) and given != ".":
+            raise InputError(f"{path}: --chdir={given} is relative to this machine. Give a whole path on the cluster.")
+        workdir = None if link.transport.is_remote and given == "." else os.path.abspath(given)
+        self.job = Job(name=name, command=["sbatch", file.name.replace("$", "$$")], workdir=workdir)
+        self.code, self.run_id = snapshot.take(self.job), new_run_id(name, facts, for_real)
+        self.script = batch_script.wrapped(script, name, f"{facts.root}/runs/{self.run_id}", self.run_id, facts.python)
+        # The run has a log that no requeue empties, and text that sbatch can read.
+        self.warnings = [each for each in lint(path) if each.check not in ("lint", "log-truncation", "encoding")]
+        self.warnings = [each for each in self.warnings if facts.auto_resume or each.check != "auto-resume"]
+        self.warnings += code_checks.warnings(self.job, self.code)
+        nodes = script.count("--nodes") or 1
+        self.request = f"the script {file.name}, on {counted(nodes, 'node')}"
+        self.record: Json = {"name": name, "request": self.request, "launcher": "sbatch", "nodes": nodes, "ranks": 1}
+        self.record |= {"commit": self.code.commit, "source": str(self.code.folder), "workdir": workdir, "after": []}
+        self.record |= {"container": False, "efa": False, "resume": {}, "checkpoint_dir": None, "venv": None}
+
+    def _checked(self, answer: Json) -> Json:
+        if mistake := answer.get("mistake"):
+            raise InputError(f"--chdir: {mistake[1]}")
+        if refusal := answer.get("refusal"):
+            raise HpslurmError(f"Slurm refuses the script: {slurms_words(refusal)}. Check its #SBATCH lines.")
+        return answer
+
+    def dry_run(self) -> DryRun:
+        forecast = self._checked(self._link.ask("rehearse", record=self.record, script=self.script))
+        return DryRun(
+            self.request,
+            self.script,
+            self.code.file_count,
+            self.code.size,
+            forecast["start"],
+            forecast["nodes"],
+            self.warnings,
+        )
+
+    def submit(self, warn: Callable[[Finding], None], on_progress: OnProgress | None, look: Json | None) -> Run:
+        for finding in self.warnings:
+            warn(finding)
+        submission = upload.Submission("submit", self.run_id, self.run_id, None)
+        request = {"record": self.record, "job": as_values(self.job), "script": self.script, "trials": None}
+        answer = upload.submit(self._link, submission, self.code, on_progress, secrets={}, look=look, **request)
+        return Run(self._link, self._checked(answer)["status"])

@@ -1,0 +1,127 @@
+"""Someone's own sbatch script: what is in it, and the script around it that makes it a tracked run."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..spec.job import slug
+from .quoting import directive_word, quote
+
+_SHORT = {"-N": "--nodes", "-n": "--ntasks", "-J": "--job-name", "-o": "--output", "-e": "--error", "-D": "--chdir",
+          "-a": "--array", "-W": "--wait"}  # fmt: skip
+# The run keeps the log, is found by its comment, and is waited for by hpslurm.
+_TAKEN_OVER = ("--output", "--error", "--open-mode", "--comment", "--chdir", "--wait", "--parsable", "--test-only")
+_PIECE = re.compile(
+    r"""(?P<comment>(?<![^\s;(])\#[^\n]*) | '[^']*' | "(?:[^"\\]|\\.)*" | \\. | (?P<end>\n)
+      | (?<!<)<<-?[ \t]*(?P<quote>['"\\]?)(?P<label>[A-Za-z_]\w*)['"]? | [^\n'"\\<\#]+ | .""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+class Option(NamedTuple):
+    line: int
+    name: str
+    value: str
+    words: list[str]
+
+
+class Statement(NamedTuple):
+    """A line of bash, with those that continue it and its here-documents, and without comments."""
+
+    line: int
+    text: str
+    is_in_function: bool
+
+
+def options_in(words: list[str], line: int = 0) -> Iterator[Option]:
+    groups: list[list[str]] = []
+    for word in words:
+        if word.startswith("-") or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    for first, *rest in groups:
+        name, _, value = first.partition("=") if first.startswith("--") else (first[:2], "", first[2:].lstrip("="))
+        yield Option(line, _SHORT.get(name, name), value or next(iter(rest), ""), [first, *rest])
+
+
+def _statements(text: str) -> Iterator[Statement]:
+    position, line, start, held, labels, depth = 0, 1, 1, "", list[str](), 0
+    while piece := _PIECE.match(text, position):
+        position = piece.end()
+        line += piece[0].count("\n")
+        labels += [piece["label"]] * bool(piece["label"])
+        if not piece["end"]:
+            held += "" if piece["comment"] else piece[0]
+            continue
+        for label in labels:
+            end = re.compile(rf"^\t*{label}$\n?", re.MULTILINE).search(text, position)
+            body = text[position : end.end() if end else None]
+            held, position, line = f"{held}\n{body}", position + len(body), line + body.count("\n")
+        first = held.strip().partition("\n")[0]
+        if depth or re.match(r"(function\s+[\w:-]+|[\w:-]+\s*\(\))", first):
+            yield Statement(start, held.strip(), True)
+            depth = max(0, depth + len(re.findall(r"(?<![^\s)]){(?!\S)", first)) - len(re.findall(r"(?<!\S)}", first)))
+        elif first:
+            yield Statement(start, held.strip(), False)
+        start, held, labels = line, "", []
+
+
+class BatchScript:
+    def __init__(self, text: str) -> None:
+        self.text, self.lines = text, text.split("\n")
+        self.statements = [each for each in _statements(text + "\n") if each.text]
+        self.first_command = next(
+            (at for at, line in enumerate(self.lines, 1) if line.strip() and not line.lstrip().startswith("#")),
+            len(self.lines) + 1,
+        )
+        self.directives = {
+            at: line for at, line in enumerate(self.lines[: self.first_command - 1], 1) if line.startswith("#SBATCH")
+        }
+        self.options = [each for at, line in self.directives.items() for each in options_in(words_of(line[7:]), at)]
+
+    def option(self, name: str) -> Option | None:
+        return next((each for each in reversed(self.options) if each.name == name), None)
+
+    def count(self, name: str) -> int | None:
+        """The lowest, of a range."""
+        found = (option := self.option(name)) and re.match(r"\d{1,9}", option.value)
+        return int(found[0]) if found else None
+
+
+def words_of(text: str) -> list[str]:
+    try:
+        return shlex.split(text, comments=True)
+    except ValueError:
+        return text.split()
+
+
+def wrapped(script: BatchScript, name: str, run_dir: str, run_id: str, python: str) -> str:
+    own = [f"--job-name={slug(name)}", f"--comment=hpslurm:{run_id}", f"--chdir={run_dir}", "--open-mode=append"]
+    lines = [f"#SBATCH {directive_word(each)}" for each in [*own, f"--output={run_dir.replace('%', '%%')}/slurm.log"]]
+    for at, line in script.directives.items():
+        given = [each for each in script.options if each.line == at]
+        # Slurm takes any unambiguous start of a long option.
+        kept = [
+            each for each in given if not (len(each.name) > 4 and any(one.startswith(each.name) for one in _TAKEN_OVER))
+        ]
+        if kept == given:
+            lines.append(line)
+        elif kept:
+            lines.append(" ".join(["#SBATCH", *(directive_word(word) for each in kept for word in each.words)]))
+    label = "END_OF_SCRIPT"
+    while label in script.text:
+        label += "_"
+    directives, text = "\n".join(lines), script.text.removesuffix("\n")
+    return f"""\
+#!/bin/bash
+# Written by hpslurm around a script of the user's, which follows as it was given.
+{directives}
+set -e
+export HPSLURM_RUN_DIR={quote(run_dir)}
+script=$HPSLURM_RUN_DIR/steps/script-$SLURM_JOB_ID
+cat >"$script" <<'{label}'
+{text}
+{label}
+exec {quote(python)} -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" run-script "$script"
+"""

@@ -1,0 +1,195 @@
+"""From the config.yaml of AWS's `hyp` to a job file."""
+
+import math
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..agent.errors import InputError
+from ..recipes.parameters import OTHER_NAMES, TECHNIQUES, parameters_of
+from . import document, editing
+from .findings import Finding
+
+_SAME_AS_REQUEST = "On Slurm the request is the limit"
+_NO_GROWTH = "A Slurm job keeps its size"
+# Each of hyp's parameters: the key that takes its place, and what to know of it.
+PARAMETERS = {
+    "job_name": ("name", ""),
+    "namespace": ("", "Slurm has no namespaces. The nearest is `account`"),
+    "image": ("container.image", "With `python`, no image is needed"),
+    "pull_policy": ("container.pull", "`Always` is `always`"),
+    "command": ("command", "hpslurm adds torchrun and its rendezvous itself"),
+    "args": ("command", ""),
+    "environment": ("env", "Tokens and passwords go under `secrets`"),
+    "instance_type": ("instance_type", ""),
+    "label_selector": ("", "Use `partition`, or `constraint` for a node's features"),
+    "replica_count": ("nodes", ""),
+    "node_count": ("nodes", ""),
+    "tasks_per_node": ("processes_per_node", "`auto` and `gpu` are the default"),
+    "accelerators": ("gpus_per_node", "On Trainium, use `processes_per_node`"),
+    "vcpu": ("cpus_per_node", ""),
+    "memory": ("memory", ""),
+    **dict.fromkeys(("accelerators_limit", "vcpu_limit", "memory_limit"), ("", _SAME_AS_REQUEST)),
+    **dict.fromkeys(("efa", "efa_limit"), ("", "A job sees all of its nodes' EFAs")),
+    **dict.fromkeys(
+        ("accelerator_partition_type", "accelerator_partition_count", "accelerator_partition_limit"),
+        ("", "Name the MIG type under `sbatch`, as in `--gres=gpu:1g.10gb:1`"),
+    ),
+    "queue_name": ("", "Name Slurm's queue as `partition`"),
+    "priority": ("", "Use `qos` or `nice`"),
+    "scheduler_type": ("", "Slurm is the scheduler"),
+    "max_retry": ("resume.max_restarts", "It counts from the last checkpoint"),
+    "deep_health_check_passed_nodes_only": ("doctor", "A short check of each node; the cluster file has the deep ones"),
+    "volume": ("container.mounts", "A host path only: give a claim's place on the nodes, such as `/fsx`"),
+    "service_account_name": ("", "A job has its nodes' role"),
+    "preferred_topology": ("topology", "`preferred`, for one switch"),
+    "required_topology": ("topology", "`required`, for one switch or block"),
+    **dict.fromkeys(("max_replica_count", "max_node_count"), ("", _NO_GROWTH)),
+    **dict.fromkeys(("elastic_replica_increment_step", "elastic_replica_discrete_values"), ("", _NO_GROWTH)),
+    **dict.fromkeys(
+        ("elastic_scaling_timeout_in_seconds", "elastic_scale_up_snooze_time_in_seconds"), ("", _NO_GROWTH)
+    ),
+    "elastic_graceful_shutdown_timeout_in_seconds": ("resume.grace", ""),
+}
+_LAUNCHERS = ("torchrun", "hyperpodrun")
+_SET_BY_HPSLURM = re.compile(r"--(nnodes|nproc.per.node|rdzv.\w+|master.(addr|port)|node.rank|max.restarts|standalone)")
+_SECRET = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|KEY|ACCESS_KEY_ID)")
+
+
+class Imported(NamedTuple):
+    text: str
+    left_out: list[Finding]
+
+
+def _words(value: Any) -> list[str]:
+    words = value if isinstance(value, list) else shlex.split(value) if isinstance(value, str) else []
+    return [str(word) for word in words]
+
+
+def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
+    """Yields what is left out."""
+    if len(words) == 3 and re.fullmatch(r"(.*/)?(ba)?sh", words[0]) and re.fullmatch(r"-\w*c", words[1]):
+        job["script"] = words[2]
+        if re.search("|".join(_LAUNCHERS), words[2]):
+            yield "the launcher in the script: give it --nnodes=$NNODES and $MASTER_ADDR:$MASTER_PORT, or use `command`"
+        return
+    if words and words[0].rpartition("/")[2] in _LAUNCHERS:
+        start = next((at for at, word in enumerate(words) if word.endswith(".py") or word == "-m"), len(words))
+        options = re.split(r" (?=-)", " ".join(words[1:start])) if start > 1 else []
+        for option in options:
+            if count := re.fullmatch(r"--nproc.per.node[= ](\d+)", option):
+                job["processes_per_node"] = count[1]
+            elif not _SET_BY_HPSLURM.match(option):
+                yield f"{option} of {words[0]}: add it to `launcher_args` if torchrun has it"
+        words = ["python"] * (words[start : start + 1] == ["-m"]) + words[start:]
+    # Kubernetes fills in $(NAME), and takes any other dollar sign as it is.
+    job["command"] = [
+        re.sub(r"\$\((\w+)\)|\$", lambda found: f"${{{found[1]}}}" if found[1] else "$$", each) for each in words
+    ]
+
+
+def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
+    """None for a value that the job does without, and ValueError for one that cannot be carried over."""
+    if name == "volume":
+        volumes = value if isinstance(value, list) else [value]
+        return [
+            f"{each['path']}:{each['mount_path']}" + ":ro" * (str(each.get("read_only")).lower() == "true")
+            for each in volumes
+            if each.get("type") == "hostPath"
+        ] or None
+    if not isinstance(value, str) or (name == "accelerators" and ".trn" in config.get("instance_type", "")):
+        raise ValueError
+    if name == "tasks_per_node" and not value.isdecimal() and value not in ("auto", "gpu"):
+        raise ValueError
+    ways: dict[str, Callable[[], str | None]] = {
+        "pull_policy": lambda: "always" if value.lower() == "always" else None,
+        "tasks_per_node": lambda: value if value.isdecimal() else None,
+        "vcpu": lambda: str(math.ceil(float(value))),
+        "memory": lambda: f"{float(value):g}G",
+        "deep_health_check_passed_nodes_only": lambda: "true" if value.lower() == "true" else None,
+        "preferred_topology": lambda: "preferred",
+        "required_topology": lambda: "required",
+        "elastic_graceful_shutdown_timeout_in_seconds": lambda: f"{value}s",
+    }
+    return ways[name]() if name in ways else value
+
+
+def _pytorch_job(config: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields what is left out, and why."""
+    yield from (("command", each) for each in _program(_words(config.get("command")) + _words(config.get("args")), job))
+    for name, value in config.items():
+        key, note = PARAMETERS.get(name.replace("efa_interfaces", "efa"), ("", "hpslurm does not know it"))
+        if name == "environment" and isinstance(value, dict):
+            job["secrets"] = [each for each in value if _SECRET.fullmatch(each)]
+            job["env"] = {
+                each: str(text).replace("$", "$$") for each, text in value.items() if each not in job["secrets"]
+            }
+            yield from ((name, f"the value of {each}: export it before you submit") for each in job["secrets"])
+        elif not key:
+            is_as_requested = name.endswith("_limit") and value == config.get(name.removesuffix("_limit"))
+            if not is_as_requested and (name, value) != ("namespace", "default"):
+                yield name, note
+        elif key != "command":
+            try:
+                if (new := _converted(name, value, config)) is not None:
+                    outer, _, inner = key.partition(".")
+                    job[outer] = job.get(outer, {}) | {inner: new} if inner else new
+                if name == "volume" and len(new or ()) < len(value if isinstance(value, list) else [value]):
+                    yield name, note
+            except (ValueError, KeyError, AttributeError, OverflowError):
+                yield name, note or "its value is not understood"
+
+
+def _recipe_job(config: dict[str, Any], job: dict[str, Any], technique: str | None) -> Iterator[tuple[str, str]]:
+    if (technique := str(technique or config.get("technique", "")).lower()) not in TECHNIQUES:
+        raise InputError(
+            f"A recipe's config.yaml does not say what it does. Give --technique, one of {', '.join(TECHNIQUES)}."
+        )
+    job["recipe"] = {"technique": technique}
+    own = {"name": "name", "job_name": "name", "instance_type": "instance_type", "replicas": "nodes"}
+    for name, value in config.items():
+        if name in own:
+            job[own[name]] = value
+        elif (key := OTHER_NAMES.get(name, name)) in parameters_of(technique):
+            job["recipe"][key] = value
+        elif name != "technique":
+            yield name, PARAMETERS.get(name, ("", ""))[1] or f"`hpslurm recipes {technique}` lists what it takes"
+
+
+def imported(text: str, source: str, technique: str | None = None) -> Imported:
+    tree = document.parse(text, source)
+    values = editing.plain(tree)
+    if not isinstance(tree.value, document.Pairs) or values.get("template") not in (
+        "hyp-pytorch-job",
+        "hyp-recipe-job",
+    ):
+        raise InputError(
+            f"{source} has no line 'template: hyp-pytorch-job' or 'hyp-recipe-job'. Give hyp's config.yaml of a job."
+        )
+    config = {
+        name: each
+        for name, each in values.items()
+        if each and each not in ("null", "None", "~") and name not in ("template", "version")
+    }
+    job: dict[str, Any] = {}
+    left = list(
+        _pytorch_job(config, job) if values["template"] == "hyp-pytorch-job" else _recipe_job(config, job, technique)
+    )
+    places = {key.value: key.place for key, _ in tree.value.items if isinstance(key.value, str)}
+    findings = [
+        Finding(
+            name,
+            "warning",
+            f"{name} is not carried over whole.",
+            f"{why[0].upper()}{why[1:]}.",
+            places.get(name, source),
+        )
+        for name, why in left
+    ]
+    lines = [
+        f"{key}: {editing.as_yaml(value)}"
+        for key, value in sorted(job.items(), key=lambda each: each[0] != "name")
+        if value
+    ]
+    return Imported("\n".join([*lines, ""]), findings)
