@@ -102,6 +102,23 @@ def test_other_requirements_or_another_interpreter_get_another_venv_and_a_lost_o
     assert lab.said(runs[0])[0] == ["1"] * 2 and "making the Python environment" in lab.log(runs[0])
 
 
+def test_a_rebuilt_wheel_gets_another_venv(lab):
+    keys = wheel(lab, 1)
+    (file,) = (lab.folder / "wheels").iterdir()
+    keys["python"]["requirements"] = ["--no-index", f"tiny @ {file.as_uri()}"]
+    lab.finish(**keys)
+    wheel(lab, 1)
+    lab.finish(**keys)
+    assert len(builds(lab)) == 2
+
+
+@pytest.mark.parametrize(("launcher", "module"), [("torchrun", "torch"), ("accelerate", "accelerate")])
+def test_a_launcher_from_outside_the_venv_is_not_used(lab, launcher, module):
+    lab.write("train.py", "")
+    run = lab.finish(status=1, **wheel(lab, 1) | {"command": "train.py", "launcher": launcher})
+    assert f"No module named '{module}'" in lab.log(run) and len(run["attempts"]) == 1
+
+
 def test_a_failed_build_shows_its_log_submits_nothing_and_is_tried_again(lab):
     keys = wheel(lab, 1)
     keys["python"]["requirements"][-1] = "tiny==3"
@@ -188,8 +205,10 @@ def test_a_token_reaches_the_installer_and_no_file(lab):
     lab.env["INDEX_TOKEN"] = "a-long-secret"
     lab.put_first_on_path("uv", '#!/bin/sh\necho "uv sees $INDEX_TOKEN and $UV_X"; exit 1')
     lines = ["--extra-index-url https://me:${INDEX_TOKEN}@index.example/simple", "tiny"]
-    job = lab.job(command="true", python={"requirements": lines}, secrets="INDEX_TOKEN", env={"UV_X": "x"})
-    assert "uv sees *** and x" in lab.hpslurm("submit", job, status=1).stderr
+    env = {"LOGIN": "me:${INDEX_TOKEN}", "UV_X": "$LOGIN@$$x"}
+    job = lab.job(command="true", python={"requirements": lines}, secrets="INDEX_TOKEN", env=env)
+    assert "uv sees *** and me:***@$x" in lab.hpslurm("submit", job, status=1).stderr
+    assert "use $LOST. List it" in lab.hpslurm("submit", job, "--set=env.UV_Y=$LOST", status=1).stderr
     assert not any(b"a-long-secret" in path.read_bytes() for path in lab.root.rglob("*") if path.is_file())
 
 
@@ -202,7 +221,12 @@ def test_a_token_reaches_the_installer_and_no_file(lab):
         ("--find-links wheels\nx", "editable or local"),
         ("x @ git+https://me:hunter2@git.example/x", "a URL holds a password"),
         ("-r r.txt", "include each other"),
-        ("-r gone.txt", "gone.txt: No such file"),
+        ("-r gone.txt", "gone.txt is not on this machine"),
+        ("-i https://${ME}:hunter2@index.example\nx", "a URL holds a password"),
+        ("x @ https://files.example/x.whl?a=1&private_token=hunter2", "a URL holds a password"),
+        ("-e git+https://git.example/x", "Drop the -e"),
+        ("Package Version\n------- -------\nnumpy 2.2", "r.txt:1: 'Package Version' is not a requirement"),
+        ("num\u200bpy", r"'num\u200bpy' is not a requirement"),
         ("# nothing", "no package is named"),
         ("numpy=1.26=py311", "not a requirement for pip"),
         ("[project]\nname = 'x'", "not a requirement for pip"),
@@ -221,6 +245,7 @@ def test_the_usual_forms_of_requirements_are_taken(tmp_path):
         "torch==2.6.0+cu124", "a[b,c]>=1,<2; python_version >= '3.10'", "x @ https://files.example/x-1.whl",
         "git+ssh://git@git.example/x.git@v1#egg=x", "git+https://git.example/x.git@0123456789abcdef0123456789abcdef",
         "--index-url https://index.example/simple", "/fsx/wheels/x.whl", "-f /fsx/wheels", "ruamel.yaml",
+        "--find-links ${WHEELS}", "${BASE}/x.whl", "-i https://${TOKEN_OF_THE_PRIVATE_INDEX}@index.example",
     ]  # fmt: skip
     (tmp_path / "r.txt").write_text("\n".join([*lines, "h==1 \\\n    --hash=sha256:ab  # via x"]))
     job = load_job(None, {"command": "a.py", "python.requirements": str(tmp_path / "r.txt")})

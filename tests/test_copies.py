@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import socket
 from pathlib import Path
 
 import pytest
 from lab import WAITING_SCRIPT, wait_for
 from stand_ins.cloud import REGION, Cloud
 from sweeping import AWAITS_GO, go, sweep_of
+
+from hpslurm.agent.storage import copier
+from hpslurm.agent.store import RunDir
 
 STORAGE = {"sync_to": "s3://results/team a/", "sync_every": "1s"}
 WRITES = 'cd "$HPSLURM_OUTPUT_DIR"; echo model >model; echo step >"$HPSLURM_CHECKPOINT_DIR/1"\n'
@@ -27,7 +31,7 @@ def copied(cloud, run):
 
 
 def test_files_go_once_they_have_stopped_changing_and_all_at_the_end(lab, cloud):
-    odd = "mkdir '*'; echo odd >'*/-é [x]'; ln -s model last; ln -s /usr data; echo draft >save.tmp"
+    odd = "mkdir '*'; echo odd >'*/-é [x]'; ln -s model last; ln -s /usr data; ln -s loop loop; echo draft >save.tmp"
     growing = "until [[ -e go ]]; do echo line >>events; sleep 0.02; done &"
     script = f"{WRITES}{odd}\n{growing}\n{WAITING_SCRIPT}; wait; echo MODEL >model; echo late >late"
     run = lab.submit(script=script, storage=STORAGE)
@@ -48,6 +52,53 @@ def test_files_go_once_they_have_stopped_changing_and_all_at_the_end(lab, cloud)
     }
     assert copied(cloud, run) == early | late
     assert cloud.calls.count("s3:PutObject") == 1 + len(early) + len(late)
+
+
+def test_a_file_that_goes_back_to_an_earlier_version_is_sent_again(lab, cloud):
+    run = lab.submit(script=WAITING_SCRIPT, storage=STORAGE)
+    folder = Path(run["output_dir"])
+    for name in "ab":
+        (lab.folder / name).write_text(name)
+    for name in "aba":
+        (folder / ".draft").symlink_to(lab.folder / name)
+        (folder / ".draft").rename(folder / "best")
+        wait_for(lambda name=name: copied(cloud, run) == {"outputs/best": name}, "the copy")
+    lab.release(run)
+    lab.json("wait")
+    puts = cloud.calls.count("s3:PutObject")
+    lab.json("storage sync", run["run"])
+    assert cloud.calls.count("s3:PutObject") == puts
+
+
+def test_a_requeue_during_the_last_copy_does_not_train_again(lab, cloud):
+    lab.put_first_on_path("aws", "#!/bin/sh\n[ -e job.json ] && [ ! -e outputs ] || exec sleep 600\n")
+    run = lab.submit(script=WRITES, storage=STORAGE | {"sync_every": "1h"})
+    lab.await_log(run, "copying the last")
+    lab.slurm("scontrol", "requeuehold", str(run["job_id"]))
+    wait_for(lambda: lab.json("status")["state"] == "pending", "the requeue")
+    (lab.folder / "first-on-path/aws").unlink()
+    lab.slurm("scontrol", "release", str(run["job_id"]))
+    status = lab.json("wait")
+    assert (len(status["attempts"]), status["storage"]["is_copied"], len(copied(cloud, run))) == (1, True, 2)
+
+
+def test_a_copy_gives_up_on_an_s3_that_says_nothing(lab, cloud, monkeypatch):
+    run = RunDir(Path(lab.finish(command="true", storage=STORAGE)["run_dir"]))
+    monkeypatch.setattr(copier, "_STALLED_AFTER_SECONDS", 3)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(
+            os, "environ", lab.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        )
+        with pytest.raises(copier.StalledError, match="nothing for 3 s"):
+            copier.Copier(run, lambda: False).send(list(copier.versions("x", str(run.job_file), True)))
+
+
+def test_sync_refuses_checkpoints_that_the_head_node_does_not_see(lab, cloud):
+    cloud.denied.add("s3:PutObject")
+    run = lab.finish(status=1, script=WRITES, storage=STORAGE, checkpoint_dir=str(lab.folder / "nvme"))
+    cloud.denied.clear()
+    (lab.folder / "nvme").rename(lab.folder / "away")
+    assert "nvme is not on the head node" in lab.hpslurm("storage", "sync", run["run"], status=1).stderr
 
 
 def test_a_failed_copy_is_reported_and_tried_again_while_the_training_goes_on(lab, cloud):

@@ -104,6 +104,13 @@ def test_sizes_and_deleting_what_is_old(lab):
     assert "has no unit" in lab.hpslurm("delete", "--older-than=30", status=2).stderr
 
 
+def test_an_old_run_stays_while_a_newer_one_keeps_checkpoints_in_it(lab):
+    age(old := lab.finish(command="true"), 365)
+    newer = lab.finish(command="true", checkpoint_dir=old["checkpoint_dir"])
+    cleared = lab.json("delete", "--older-than=30d", "--checkpoints", "--yes")
+    assert (cleared["runs"], cleared["spared"]) == ([], {old["run"]: f"{newer['run']} keeps its checkpoints in it"})
+
+
 def data_set(folder):
     files = [folder / "data" / name for name in [*ODD_NAMES, *(f"many/{n}" for n in range(600))]]
     for file in files:
@@ -146,6 +153,8 @@ def test_tiering_takes_no_key_and_can_be_repeated(own):
     said = lab.hpslurm(*command, "--yes", status=1).stderr
     assert "weka user login" in said and "very wrong" not in said
     lab.env["WEKA_PASSWORD"] = "very secret"
+    lab.hpslurm(*command, "--group=nope", "--keep-on-ssd=7d", "--yes", status=1)
+    assert "attached" not in weka.state
     for _ in range(2):
         lab.hpslurm(*command, "--keep-on-ssd=7d", "--demote-after=15m", "--yes")
     (store,) = weka.state["stores"].values()

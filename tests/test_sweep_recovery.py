@@ -206,3 +206,10 @@ def test_a_hung_trial_is_killed_and_a_torn_journal_is_read(lab):
     for file in Path(run["run_dir"], "sweep/workers").glob("*/journal"):
         file.write_bytes(b'{"trial":0,"att\0\0\0\n' + file.read_bytes() + b'{"trial":1,"attempt":1,"sta')
     assert counts(lab.json("status")) == {"succeeded": 1, "failed": 1}
+
+
+def test_trials_that_end_at_a_cancel_are_not_waited_for(lab):
+    script = 'while :; do echo $n >"$HPSLURM_CHECKPOINT_DIR/c"; sleep 0.02; done'
+    run = lab.submit(script=script, cpus_per_node=1, resume={"grace": "1h"}, sweep={"grid": {"n": list(range(16))}})
+    wait_for(lambda: len(list(Path(run["checkpoint_dir"]).rglob("c"))) == 16, "all trials")
+    assert lab.json("cancel", run["run"])["state"] == "cancelled"

@@ -99,6 +99,8 @@ def test_other_types_use_udp_unless_given_a_layout_and_a_failure_keeps_slurmd_do
         r"\[hpslurm\] step weka failed: .* no WEKA backend gives its client", machine.provision(files, status=1)[-1]
     )
     assert not (machine.root / "active/slurmd").exists()
+    files["hpslurm.json"] = json.dumps(json.loads(files["hpslurm.json"]) | {"step_seconds": 120})
+    assert machine.provision(files, first=SURROUNDINGS)[-1] == DONE and (machine.root / "active/slurmd").exists()
 
 
 def test_the_controller_withholds_cores_and_memory_again_after_each_rewrite_but_never_in_a_loop(aws):

@@ -131,7 +131,7 @@ SIGNATURES = (
         "Install it in the job's environment, name that under 'python', or check that the file was shipped.",
         (f"modulenotfounderror ~ {_RAISED}modulenotfounderror", f"importerror ~ {_RAISED}importerror",
          f"undefined symbol ~ {_RAISED}error|symbol lookup error", r": no module named ~ ^\S*python[\d.]*: no module",
-         "error while loading shared libraries"),
+         "error while finding module specification", "error while loading shared libraries"),
     ),
     Signature(
         "missing_command", CAUSE, "no", "A program, a file or a variable that the job needs is missing",

@@ -44,6 +44,11 @@ hpslurm_start_canary() {
   hpslurm_canary_pid=$!
 }
 
+hpslurm_end_canary() {
+  [[ ! $hpslurm_canary ]] || kill -KILL "$hpslurm_canary_pid" 2>/dev/null # a new one would miss a TERM
+  hpslurm_canary=
+}
+
 hpslurm_relay() {
   local pid
   hpslurm_caught=yes
@@ -161,6 +166,8 @@ activate_venv() {
   [[ -f $1/bin/activate ]] || hpslurm_fail "python.venv: $1/bin/activate is not on this node. Put the venv on shared storage."
   # shellcheck source=/dev/null
   source "$1/bin/activate"
+  hpslurm_has_environment=yes
+  [[ -e $1/bin/pip ]] || export PIP_PYTHON=$1/bin/python # else a pip from elsewhere would work on its own environment
 }
 
 # Print a folder on this node's own disk for this job's compiler caches, which race on shared storage.
@@ -184,6 +191,7 @@ activate_conda() {
       hpslurm_hook=$("$hpslurm_conda" shell.bash hook)
       eval "$hpslurm_hook"
       conda activate "$1"
+      hpslurm_has_environment=yes
       return
     fi
   done
@@ -247,13 +255,20 @@ launch() {
   hpslurm_program=$!
   while [[ $hpslurm_caught ]]; do
     hpslurm_caught=
+    # A signal can make bash miss the program's end, and it would then wait for any child.
+    kill -0 "$hpslurm_program" 2>/dev/null || hpslurm_end_canary
     wait "$hpslurm_program"
     hpslurm_status=$?
   done
-  kill -KILL "$hpslurm_canary_pid" 2>/dev/null # one that has only just started would miss a TERM
-  hpslurm_canary=
+  hpslurm_end_canary
   hpslurm_tell task "$hpslurm_status" "$hpslurm_signalled"
   exit "$hpslurm_status"
+}
+
+# Whether the job's environment lacks this launcher. One from further down the PATH would train in its own Python.
+hpslurm_is_foreign() {
+  local python
+  [[ ${hpslurm_has_environment-} ]] && python=$(type -P python) && [[ ! -x ${python%/*}/$1 ]]
 }
 
 # launch_ranks LAUNCHER... -- PROGRAM...: the same for torchrun and accelerate, with rank.py around each rank.
@@ -262,7 +277,12 @@ launch_ranks() {
   local hpslurm_word hpslurm_past_prefix=
   while [[ $1 != -- || ! $hpslurm_past_prefix ]]; do
     case $1 in --nnodes=* | --num_machines=*) hpslurm_past_prefix=yes ;; esac
-    hpslurm_launcher+=("$1")
+    if [[ ($1 == torchrun || $1 == accelerate) && ! $hpslurm_past_prefix ]] && hpslurm_is_foreign "$1"; then
+      [[ $1 == torchrun ]] && hpslurm_word=torch.distributed.run || hpslurm_word=accelerate.commands.accelerate_cli
+      hpslurm_launcher+=(python -m "$hpslurm_word")
+    else
+      hpslurm_launcher+=("$1")
+    fi
     shift
   done
   shift

@@ -17,12 +17,18 @@ from .notify import Notifier
 from .own_job import OwnJob
 from .state import unmet_dependency
 from .step import Step
-from .storage import needs
+from .storage import needs, outcome
 from .storage.delivery import Delivery
 from .storage.once import Waiter
 from .store import RunDir
 from .task_output import TaskOutput, secret_hider
 from .wire import Json
+
+
+def _story(record: Json) -> str:
+    cause = record.get("cause")
+    has_news = cause and cause["kind"] != "unknown" and record["stop"] in (None, "hang")
+    return str(record["reason"]) + (f". {cause['summary']}: {cause['evidence']}" if cause and has_news else "")
 
 
 class Supervisor:
@@ -42,15 +48,33 @@ class Supervisor:
     def supervise(self, command: list[str]) -> int:
         if why := handover.why_to_leave(self._run, self._job.job_id):
             raise HpslurmError(f"Job {self._job.job_id} leaves, as {why}.")
+        if ended := self._ended_but_undelivered():
+            self._log = self._run.attempt(ended["number"]).log
+            self._say("Slurm requeued the job after the program had ended, so only its copy is finished")
+            status = self._close(ended)
+            self._notifier.finish()
+            return status
         self._job.refresh()
         submitted = self._job.details.get("SubmitTime", "")
-        self._attempt = Attempt(self._run, handover.predecessor(), int(submitted) if submitted.isdecimal() else None)
+        self._begin(handover.predecessor(), int(submitted) if submitted.isdecimal() else None)
         try:
             return self._attempts(command)
         finally:
             if self._delivery:
                 self._delivery.stop_watching(at_once=True)  # the next job goes on with it
             self._notifier.finish()
+
+    def _begin(self, predecessor: int | None = None, queued_at: float | None = None) -> None:
+        self._attempt = Attempt(self._run, predecessor, queued_at)
+        self._log = self._attempt.folder.log
+
+    def _ended_but_undelivered(self) -> Json | None:
+        """This job's last attempt, if Slurm requeued the job during the copy that followed it."""
+        if not (self._delivery and int(os.environ.get("SLURM_RESTART_COUNT", 0))):
+            return None
+        own = [each for each in self._run.attempt_records() if each["own_id"] == int(os.environ["SLURM_JOB_ID"])]
+        is_over = own and own[-1]["state"] in ("succeeded", "failed") and not own[-1]["then"]
+        return own[-1] if is_over and not outcome.has_ended(self._run, own[-1]["number"]) else None
 
     def _attempts(self, command: list[str]) -> int:
         if obstacle := self._obstacle():
@@ -68,10 +92,13 @@ class Supervisor:
             if action is None:
                 return self._end_run(why)
             self._attempt.end(action, why)
-            self._tell("restarted", f"goes on after attempt {self._attempt.folder.number}: {self._story()}; {why}")
+            self._tell(
+                "restarted",
+                f"goes on after attempt {self._attempt.folder.number}: {_story(self._attempt.record)}; {why}",
+            )
             if action == "successor":
                 return 1  # not 0, or a job of another user that waits for this one to succeed would start
-            self._attempt = Attempt(self._run)
+            self._begin()
 
     def _tell(self, event: str, text: str) -> None:
         self._notifier.tell(event, text, self._attempt.record)
@@ -86,7 +113,7 @@ class Supervisor:
     def _say(self, text: str) -> None:
         """From any thread, and after the attempt has ended too."""
         lines = "".join(f"[hpslurm] {line}\n" for line in text.splitlines())
-        with contextlib.suppress(OSError), self._attempt.folder.log.open("ab") as log:
+        with contextlib.suppress(OSError), self._log.open("ab") as log:
             log.write(self._hide_secrets(lines.encode(errors="replace")))
 
     def _is_signalled(self, seconds: float = 0) -> bool:
@@ -110,12 +137,12 @@ class Supervisor:
             attempt.conclude("failed", None, str(error).partition("\n")[0])
         return bool(attempt.record["state"] == "running")
 
-    def _deliver(self, delivery: Delivery) -> list[str]:
+    def _deliver(self, delivery: Delivery, record: Json) -> list[str]:
         """After the verdict, which must be safe whenever Slurm ends this job."""
         while self._is_signalled():
             os.read(self._signals, 64)
         delivery.should_stop = self._is_signalled
-        return delivery.finish(self._attempt.folder.number, self._attempt.record["state"] == "succeeded")
+        return delivery.finish(record["number"], record["state"] == "succeeded")
 
     def _tell_if_requeued(self) -> None:
         """By the new supervisor, as the old one may have died with its node."""
@@ -126,7 +153,7 @@ class Supervisor:
         stop = self._attempt.record["stop"]
         self._attempt.conclude("interrupted", None, "its step was run again, as HyperPod does after a hardware fault")
         self._attempt.end()
-        self._attempt = Attempt(self._run)
+        self._begin()
         if stop in ("cancelled", "time_limit"):
             self._attempt.ask_to_stop(stop)
         self._tell("restarted", f"goes on as attempt {self._attempt.folder.number}: HyperPod ran its step again")
@@ -197,19 +224,15 @@ class Supervisor:
             return action, f"{why} (job {successor})"
         return None, obstacle
 
-    def _story(self) -> str:
-        record = self._attempt.record
-        cause = record.get("cause")
-        has_news = cause and cause["kind"] != "unknown" and record["stop"] in (None, "hang")
-        return str(record["reason"]) + (f". {cause['summary']}: {cause['evidence']}" if cause and has_news else "")
-
     def _end_run(self, why: str) -> int:
-        record = self._attempt.record
         self._attempt.end(None, why.removesuffix("; "))
+        return self._close(self._attempt.record)
+
+    def _close(self, record: Json) -> int:
         if record["state"] != reasons.STOPS["requeued"][0]:
-            story = f": {self._story()}" if record["state"] == "failed" else ""
+            story = f": {_story(record)}" if record["state"] == "failed" else ""
             story += f" ({record['decision']})" if record["decision"] else ""
-            problems = self._deliver(self._delivery) if self._delivery else []
+            problems = self._deliver(self._delivery, record) if self._delivery else []
             state = "failed" if problems and record["state"] == "succeeded" else record["state"]
             story += (
                 f"{'; also' if state == record['state'] else ': the program succeeded, but'} {'; '.join(problems)}"

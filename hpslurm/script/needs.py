@@ -17,11 +17,21 @@ def _with_pin(need: Json, *, fresh: bool = False) -> Json:
     return need | {"pin": f"{need['kind']}-{mark}", "fresh": fresh}
 
 
+def _for_the_installer(env: dict[str, str]) -> dict[str, str]:
+    """As texts for string.Template, so that the builder fills in a secret and nothing stores it."""
+    known: dict[str, str] = {}
+    for name, text in env.items():
+        known[name] = "".join(
+            part.replace("$", "$$") if isinstance(part, str) else known.get(part.name, f"${{{part.name}}}")
+            for part in words.parse(text)
+        )
+    return {name: text for name, text in known.items() if _FOR_THE_INSTALLER.fullmatch(name)}
+
+
 def venv(plan: Plan) -> Json | None:
     python = plan.job.python
     if not python or not python.requirements:
         return None
-    given = {name: words.parse(text) for name, text in plan.job.env.items() if _FOR_THE_INSTALLER.fullmatch(name)}
     return _with_pin(
         {
             "kind": "venv",
@@ -31,7 +41,7 @@ def venv(plan: Plan) -> Json | None:
                 line.removeprefix(CONSTRAINT) for line in python.requirements if line.startswith(CONSTRAINT)
             ],
             "interpreter": plan.path(python.interpreter) if python.interpreter else plan.facts.python,
-            "variables": {name: words.literal(word) for name, word in given.items() if not words.variables(word)},
+            "variables": _for_the_installer(plan.job.env),
         }
     )
 

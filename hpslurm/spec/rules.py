@@ -9,6 +9,7 @@ from ..agent import hostlist
 from . import instances, options, units, words
 from .findings import BadValueError, Finding, closest, shown
 from .job import BUCKET, EVENTS, NODE_VARIABLES, Job, Launcher
+from .requirements import URL_WITH_PASSWORD
 from .words import Word
 
 _BASH_VARIABLES = re.compile(
@@ -289,7 +290,8 @@ def _likely_slips(job: Job) -> Iterator[Finding]:
             "time", f"Slurm reads {job.time} as minutes and seconds: {meaning}.", f"Hours are {job.time}:00."
         )
     for name, text in job.env.items():
-        if _SECRET_NAME.fullmatch(name) and len(text) >= 8 and not words.variables(words.parse(text)):
+        is_key = _SECRET_NAME.fullmatch(name) and len(text) >= 8 and not words.variables(words.parse(text))
+        if is_key or URL_WITH_PASSWORD.search(text):
             yield job.warning(
                 f"env.{name}", "looks like a secret, and will be written into the script.", "Use 'secrets'."
             )

@@ -17,6 +17,7 @@ from .system import INSTALLED, UNITS, StepError, lines_of, log, patiently, run, 
 
 _SETTINGS = Path("/etc/wekaio/service.conf")
 _CHOSEN_NICS = Path("/var/lib/hpslurm/weka-nics.json")
+_HOLDS_SLURMD = Path("/var/lib/hpslurm/weka-holds-slurmd")
 _IN_HYPERPODS_NAMESPACE = ("nsenter", "--net=/run/netns/sagemaker_agent_namespace")  # where it keeps spare NICs
 _UNIT = f"""\
 [Unit]
@@ -120,8 +121,8 @@ def _is_active(unit: str) -> bool:
 def set_up(node: Node) -> None:
     weka = node.settings["weka"]
     # HyperPod may have started slurmd already, and the node would take jobs.
-    holds_slurmd = node.role == "compute" and not is_mounted(weka["path"]) and _is_active("slurmd")
-    if holds_slurmd:
+    if node.role == "compute" and not is_mounted(weka["path"]) and _is_active("slurmd"):
+        write(_HOLDS_SLURMD, "")  # for a later try, should this one fail
         run("systemctl", "stop", "slurmd")
     _keep_for_boot()
     if node.role == "compute":
@@ -132,5 +133,6 @@ def set_up(node: Node) -> None:
     _leave_cpusets_to_slurm()
     mount(node)
     run("systemctl", "enable", "--now", "hpslurm-weka")
-    if holds_slurmd:
+    if _HOLDS_SLURMD.exists():
         run("systemctl", "start", "slurmd")
+        _HOLDS_SLURMD.unlink()

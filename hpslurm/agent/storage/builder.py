@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import string
 import subprocess
 import tempfile
 import threading
@@ -34,13 +35,20 @@ def _run(command: list[str], order: Json, **variables: str) -> None:
         raise HpslurmError(f"{os.path.basename(command[0])} ended with status {process.returncode}")
 
 
+def _filled(variables: dict[str, str]) -> dict[str, str]:
+    try:
+        return {name: string.Template(text).substitute(os.environ) for name, text in variables.items()}
+    except KeyError as error:
+        raise HpslurmError(f"the installer's settings use ${error.args[0]}. List it under 'secrets'") from None
+
+
 def _venv(order: Json, venv: Path) -> None:
     wanted, constraints = venv.with_name("requirements.txt"), venv.with_name("constraints.txt")
     write_text(wanted, "\n".join([*order["lines"], ""]))
     write_text(constraints, "\n".join([*order["constraints"], ""]))
     # By name alone: pip and uv misread a path with a space or a per cent sign.
     sources = ["-r", wanted.name, *["-c", constraints.name] * bool(order["constraints"])]
-    python, variables = str(venv / "bin/python"), order["variables"]
+    python, variables = str(venv / "bin/python"), _filled(order["variables"])
     if uv := shutil.which("uv") or shutil.which("uv", path=os.path.expanduser("~/.local/bin")):
         _run([uv, "venv", "--no-project", "--python", order["interpreter"], str(venv)], order, **variables)
         # Copies, so that clearing uv's cache, or editing a file there, cannot reach the environment.

@@ -18,7 +18,7 @@ from ..store import RunDir, names_in, write_json
 from ..sweep.folder import SweepDir
 from ..wire import Json
 from . import outcome, weka
-from .copier import Copier, Version, destination, versions
+from .copier import Copier, StalledError, Version, destination, versions
 from .mounts import WEKA, mount_of
 
 Places = dict[str, str]  # a prefix in S3, and the folder or file that goes there
@@ -150,6 +150,8 @@ class Delivery:
                 copier.send(wanted)
                 if not any(map(copier.lacks, wanted)):
                     return None
+            except StalledError as error:
+                return str(error)
             except (HpslurmError, OSError) as error:
                 problem = str(error)
             if self.should_stop():
@@ -188,7 +190,8 @@ class Delivery:
             "snapshot": next(iter(snapshots), None),
             "is_copied": bool(self._copier and not problem),
         }
-        write_json(outcome.ending_file(run, mark), ending)
+        if not (problems and self.should_stop()):  # else a requeued job may yet finish it
+            write_json(outcome.ending_file(run, mark), ending)
         return problems
 
 
@@ -203,6 +206,9 @@ def sync(request: Request, run: str, secrets: Json) -> Json:
         raise HpslurmError(
             f"Run {found.id} " + ("was deleted." if found.is_deleted else "is alive, and copies its own files.")
         )
+    folder = found.record["checkpoint_dir"]
+    if folder and found.record["storage"].get("sync_to") and not os.path.isdir(folder):
+        raise HpslurmError(f"{found.id}: its checkpoint_dir {folder} is not on the head node. Mount or copy it there.")
     os.environ.update(secrets)
     delivery = Delivery(found, lambda text: request.send({"note": text}))
     delivery.should_stop = lambda: bool(request.pause(0))

@@ -7,9 +7,11 @@ makes what is missing or does not suit its nodes. The script finds them under th
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import unquote
 
 from ..errors import HpslurmError
 from ..main import Request
@@ -21,6 +23,7 @@ from .builder import PRODUCTS
 from .once import Waiter
 from .sharing import check_root
 
+_FILE = re.compile(r"(?:[^@/]+@ ?)?(?:file:(?://)?)?(/.*?\.(?:whl|zip|tar\.gz))(?![\w./])")
 _IDENTIFY = "import os, sys; print(os.path.realpath(sys._base_executable)); print(*sys.version_info[:2], sys.abiflags)"
 
 
@@ -36,8 +39,9 @@ def _order(root: Root, need: Json) -> tuple[Path, Json]:
                 f"python.interpreter: {need['interpreter']} does not run on {os.uname().nodename}"
             ) from None
         order["interpreter"], order["version"] = os.fsdecode(found.stdout).splitlines()[-2:]
-        wheels = [os.stat(line) for line in need["lines"] if line.startswith("/") and os.path.isfile(line)]
-        order["wheels"] = [(each.st_size, int(each.st_mtime)) for each in wheels]
+        paths = [unquote(file[1]) for line in need["lines"] if (file := _FILE.match(line))]
+        wheels = [os.stat(path) for path in paths if os.path.isfile(path)]
+        order["wheels"] = [(each.st_size, each.st_mtime_ns) for each in wheels]
     key = hashlib.sha256(json.dumps(order, sort_keys=True).encode()).hexdigest()[:16]
     return root.cache / f"{need['kind']}-{key}", order
 

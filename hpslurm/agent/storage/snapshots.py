@@ -64,12 +64,12 @@ def tier(
     os.environ.update(secrets)
     weka.checked(group, "group")
     place = {"bucket": bucket, "region": _region(region), "group": group}
+    if policy:  # first, as it shows a wrong group, and a bucket is hard to detach
+        options = [word for option, seconds in policy.items() for word in (option, f"{seconds}s")]
+        weka.call("fs", "group", "update", group, *options)
     weka.call_unless_done("fs", "tier", "s3", "attach", filesystem, weka.register(bucket, place["region"]))
     (folder := _notes(request).parent).mkdir(parents=True, exist_ok=True)
     write_json(folder / f"tier-{filesystem}.json", place)
-    if policy:
-        options = [word for option, seconds in policy.items() for word in (option, f"{seconds}s")]
-        weka.call("fs", "group", "update", group, *options)
     return place | {"filesystem": filesystem}
 
 

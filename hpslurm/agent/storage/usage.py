@@ -63,6 +63,11 @@ def old_runs(request: Request, seconds: float, everyone: bool, with_deleted: boo
                 spared[each["run"]] = "not all its files are in S3"
             else:
                 old.append(each)
+    gone = {each["run"] for each in old}
+    for other in statuses:
+        for host in gone.intersection(Path(other["checkpoint_dir"]).parts) if other["run"] not in gone else ():
+            spared[host] = f"{other['run']} keeps its checkpoints in it"
+    old = [each for each in old if each["run"] not in spared]
     return {"runs": with_sizes(old), "spared": spared}
 
 
