@@ -1,31 +1,54 @@
 import re
+import runpy
 import subprocess
 import sys
 
+import pytest
 import typer.main
 from head_node import make_key
 from lab import REPOSITORY
 
-from hpslurm import Job, load_job
+from hpslurm import load_job, render
 from hpslurm.aws.checks import RULES
 from hpslurm.cli.main import MODULES, make_app
+from hpslurm.script import lint
 from hpslurm.spec import cluster
 from hpslurm.spec.cluster_file import load_cluster
 from hpslurm.spec.convert import fields_of
+from hpslurm.spec.key_help import KEYS
+from hpslurm.spec.schema import job_schema
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+GENERATOR = runpy.run_path(str(REPOSITORY / "docs/reference/generate.py"))
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def test_every_job_file_in_the_manual_is_valid(tmp_path):
-    texts = [text for page in PAGES for text in blocks(page, "yaml") if "\ngroups:" not in text]
-    assert len(texts) >= 5
-    for text in texts:
-        (tmp_path / "job.yaml").write_text(text)
-        assert load_job(tmp_path / "job.yaml").command
+def job_files():
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(blocks(page, "yaml"), 1)
+        if "\ngroups:" not in text
+    ]
+
+
+@pytest.mark.parametrize("text", job_files())
+def test_every_job_file_in_the_manual_is_valid(tmp_path, text):
+    (tmp_path / "job.yaml").write_text(text)
+    job = load_job(tmp_path / "job.yaml")
+    assert job.command or job.script or job.recipe
+
+
+@pytest.mark.parametrize("text", [each for each in job_files() if each.id.startswith("frameworks")])
+def test_the_job_files_for_frameworks_render_without_a_trap(tmp_path, text):
+    (tmp_path / "job.yaml").write_text(text)
+    (tmp_path / "train.py").touch()
+    script = render(load_job(tmp_path / "job.yaml"))
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    assert lint.lint_text(script, "job.sbatch") == []
 
 
 def test_the_page_on_clusters_has_a_valid_file_and_every_key_and_check(tmp_path):
@@ -43,21 +66,53 @@ def test_the_page_on_clusters_has_a_valid_file_and_every_key_and_check(tmp_path)
     assert names <= set(re.findall(r"`([\w-]+)[ `]", page.read_text() + weka.read_text()))
 
 
-def test_every_key_is_documented():
-    table = (REPOSITORY / "docs/job-file.md").read_text().partition("## Keys")[2].partition("\n## ")[0]
-    documented = {
-        key for line in table.splitlines() if line[:1] == "|" for key in re.findall(r"`(\w+)`", line.split("|")[1])
-    }
-    assert documented == {*fields_of(Job), "extends"}
+def test_the_references_are_current():
+    stale = [path.name for path, text in GENERATOR["pages"]().items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, "Run: python docs/reference/generate.py"
 
 
-def test_every_command_is_documented_and_found_by_its_name():
+def keys_in(schema, prefix=""):
+    for choice in schema.get("anyOf", ()):
+        yield from keys_in(choice, prefix)
+    for name, inner in schema.get("properties", {}).items():
+        yield prefix + name
+        if name != "recipe":  # whose keys have a page of their own
+            yield from keys_in(inner, f"{prefix}{name}.")
+
+
+def test_every_key_is_explained():
+    assert set(keys_in(job_schema())) == set(KEYS)
+
+
+def test_every_command_is_found_by_its_name():
     commands = typer.main.get_command(make_app()).commands
     assert sorted(commands) == sorted(name for names in MODULES.values() for name in names)
-    page = (REPOSITORY / "docs/commands.md").read_text()
     for name in commands:
         assert name in typer.main.get_command(make_app(name)).commands
-        assert re.search(rf"`{name}[ `]", page), name
+
+
+def test_the_examples_use_commands_and_options_that_exist():
+    commands = dict(GENERATOR["commands_under"](typer.main.get_command(make_app())))
+    lines = [line for page in PAGES for text in blocks(page, "console") for line in re.findall(r"(?m)^\$ .*", text)]
+    for example in (each for line in lines for each in re.findall(r"(?<= )hpslurm [a-z][^&|#]*", line)):
+        words = example.partition(" -- ")[0].split()
+        command = commands.get(" ".join(words[:3])) or commands[" ".join(words[:2])]
+        assert not hasattr(command, "commands"), example
+        known = {name for each in [*command.params, *commands["hpslurm"].params] for name in each.opts}
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, example
+
+
+def test_every_rule_of_lint_is_documented():
+    page = (REPOSITORY / "docs/sbatch-scripts.md").read_text()
+    assert set(re.findall(r"(?m)^\| `([\w-]+)` \|", page)) == {
+        "encoding",
+        *(rule.__name__.replace("_", "-") for rule in lint.RULES),
+    }
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {REPOSITORY / path for path in re.findall(r"\]\(([^)#]+)", PAGES[0].read_text())}
+    assert set(PAGES[1:]) <= linked
 
 
 def test_links_lead_somewhere():

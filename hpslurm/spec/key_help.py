@@ -8,12 +8,12 @@ KEYS = {
     "recipe": ("Instead of `command`: a `technique` with its parameters", ""),
     "launcher": ("`torchrun`, `accelerate`, `srun` or `none`", "`torchrun` for Python, else `none`"),
     "nodes": ("How many nodes", "1"),
-    "gpus_per_node": ("0 makes it a CPU job", "All"),
+    "gpus_per_node": ("How many GPUs on each node; 0 makes it a CPU job", "All"),
     "processes_per_node": (
         "How many processes the launcher starts on a node",
         "One for each GPU or NeuronCore, else 1",
     ),
-    "cpus_per_node": ("As Slurm counts them", "All, or its share"),
+    "cpus_per_node": ("How many CPUs on each node, as Slurm counts them", "All, or its share"),
     "memory": ("For each node: `64G`, `512M`, `all`. Left out where Slurm does not count memory", "All, or its share"),
     "exclusive": ("Whether other jobs are kept off its nodes", "True, unless it takes part of a node"),
     "instance_type": ("Such as `ml.p5.48xlarge`. It finds the partition", ""),
@@ -87,7 +87,7 @@ KEYS = {
     "sweep.timeout": ("For each attempt, such as `30m`. The program then has `resume.grace` to leave", ""),
     "sweep.max_failures": (
         "Start no further trial once so many have failed",
-        "Stop if the first 10 or more fail alike",
+        "Stop if the first 10 or more all fail alike",
     ),
     "sbatch": ("Further options of sbatch, such as `[--mail-type=END]`", ""),
     "srun": ("Further options of srun", ""),

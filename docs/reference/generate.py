@@ -1,0 +1,125 @@
+"""Write the pages beside this file from the code. tests/test_docs.py fails while one is stale."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+import typer.main
+
+from hpslurm.cli.main import make_app
+from hpslurm.recipes import parameters
+from hpslurm.spec import hyp
+from hpslurm.spec.key_help import KEYS
+
+NOTICE = "<!-- Written by docs/reference/generate.py. Change the code, and run that. -->"
+EXPLAINED_ONCE = ("--cluster", "--json")
+
+
+def code(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words if word)
+
+
+def table(head: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    first, *rest = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (head, *rows))
+    return "\n".join([first, "|---" * len(head) + "|", *rest])
+
+
+def commands_under(command, name: str = "hpslurm") -> Iterator[tuple]:
+    yield name, command
+    for word, each in getattr(command, "commands", {}).items():
+        if not each.hidden:
+            yield from commands_under(each, f"{name} {word}")
+
+
+def _spelling(parameter) -> str:
+    value = parameter.metavar or "|".join(getattr(parameter.type, "choices", ())) or parameter.name.upper()
+    if parameter.param_type_name == "argument":
+        return value if parameter.required or value.startswith("[") else f"[{value}]"
+    names = ", ".join([*parameter.opts, *parameter.secondary_opts])
+    return names if parameter.is_flag else f"{names} {value}"
+
+
+def _meaning(parameter) -> str:
+    has_default = parameter.default is not None and parameter.default is not False
+    default = f" Default: `{parameter.default}`." * has_default
+    return f"{parameter.help}{default}" + " May be repeated." * parameter.multiple
+
+
+def _command(name: str, command) -> Iterator[str]:
+    prose, _, examples = inspect.cleandoc(command.help).partition("\b")
+    yield from (f"{'##' if name.count(' ') < 2 else '###'} {name}", prose.strip())
+    if examples:
+        yield "```console\n" + "\n".join(f"$ {line}" for line in examples.strip().splitlines()) + "\n```"
+    shown = [each for each in command.params if not each.hidden]
+    shared = [each.opts[0] for each in shown if each.opts[0] in EXPLAINED_ONCE and name != "hpslurm"]
+    if rows := [(code([_spelling(each)]), _meaning(each)) for each in shown if each.opts[0] not in shared]:
+        yield table(("Takes", "Meaning"), rows)
+    if shared:
+        yield f"It {'also ' * bool(rows)}takes {code(shared)}."
+
+
+def commands() -> Iterator[str]:
+    root = typer.main.get_command(make_app())
+    yield "# Every command"
+    yield "[Commands](../commands.md) explains `--cluster`, `--json`, the names of runs and exit statuses."
+    yield ", ".join(f"[{word}](#hpslurm-{word})" for word, each in root.commands.items() if not each.hidden)
+    for name, command in commands_under(root):
+        yield from _command(name, command)
+
+
+def keys() -> Iterator[str]:
+    yield "# Every key of a job file"
+    yield (
+        "`python.venv` stands for `venv` under `python`. [The job file](../job-file.md) has the rules for values. See "
+        "also\n[environments](../environments.md), [storage](../storage.md), [recovery](../recovery.md), "
+        "[sweeps](../sweeps.md) and the\n[parameters under `recipe`](recipes.md)."
+    )
+    yield table(("Key", "Meaning", "Default"), ((code([key]), *words) for key, words in KEYS.items()))
+
+
+def _default(parameter: parameters.Parameter) -> str:
+    if not isinstance(parameter.default, dict):
+        return code([parameter.default])
+    return ", ".join(
+        f"{code([value])} for {name}" if name else f"else {code([value])}" for name, value in parameter.default.items()
+    )
+
+
+def recipes() -> Iterator[str]:
+    yield "# Every parameter of a recipe"
+    yield "These are the keys under `recipe` in a job file. [Recipes](../recipes.md) explains their use."
+    yield table(("`technique`", "Is"), ((code([name]), words) for name, words in parameters.TECHNIQUES.items()))
+    groups = {tuple(parameters.TECHNIQUES): "All", parameters.TRAINING: "All that train"}
+    rows = (
+        (
+            code([each.name]),
+            groups.get(each.techniques, ", ".join(each.techniques)),
+            each.help + f". It is {each.allowed}" * (each.allowed != "text"),
+            _default(each),
+        )
+        for each in parameters.PARAMETERS
+    )
+    yield table(("Parameter", "For", "Meaning", "Default"), rows)
+    yield "hyp's names for these work too:"
+    yield table(("hyp", "Here"), ((code([other]), code([name])) for other, name in parameters.OTHER_NAMES.items()))
+
+
+def hyp_parameters() -> Iterator[str]:
+    yield "# hyp's job parameters"
+    yield (
+        "Each parameter of `hyp-pytorch-job`, with the [key](keys.md) that takes its place. "
+        "[`import`](../from-hyp.md#import-a-job)\ncarries over those that have one."
+    )
+    alike = groupby(hyp.PARAMETERS, hyp.PARAMETERS.get)
+    yield table(("hyp", "Key", "Note"), ((code(names), code([key]) or "None", note) for (key, note), names in alike))
+
+
+def pages() -> dict[Path, str]:
+    writers = {"commands.md": commands, "keys.md": keys, "recipes.md": recipes, "hyp.md": hyp_parameters}
+    return {Path(__file__).with_name(name): "\n\n".join([NOTICE, *parts()]) + "\n" for name, parts in writers.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
