@@ -4,7 +4,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo test test-all lint benchmark setup system-packages ssm-plugin
+.PHONY: demo test test-all test-slurm-24.11 lint benchmark setup system-packages ssm-plugin
 
 demo: setup  ## Train the example on two nodes of the sandbox
 	$(BIN)/hpslurm submit examples/ddp/train.yaml --cluster sandbox --follow
@@ -14,6 +14,10 @@ test: lint ssm-plugin  ## Lint, and run all but the slow tests
 
 test-all: lint ssm-plugin $(VENV)/recipes-installed  ## The same with the slow tests, among them all eight recipes
 	$(PYTEST)
+
+test-slurm-24.11: ssm-plugin $(VENV)/recipes-installed  ## All tests on Debian 13's Slurm; needs root
+	@scripts/install-system-packages $(PYTHON) patchelf
+	scripts/with-slurm-24.11 $(VENV)/slurm-24.11 $(PYTEST)
 
 lint: setup
 	$(BIN)/ruff check
