@@ -4,6 +4,7 @@ import ast
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from lab import REPOSITORY
@@ -37,6 +38,26 @@ def test_a_new_environment_runs_a_job(private, source):
     run(venv / "bin/hpslurm", "cluster", "init", cwd=lab.project, env=lab.env)
     listing = "from hpslurm.aws.bundle import own_scripts; print(*own_scripts())"
     assert "provision/users.py" in run(venv / "bin/python", "-c", listing, cwd=lab.project, env=lab.env)
+    if source == "wheel":
+        init_and_train(lab, venv)
+
+
+def init_and_train(lab, venv):
+    (empty := lab.folder / "empty").mkdir()
+
+    def hpslurm(*words):
+        return subprocess.run([venv / "bin/hpslurm", *words], cwd=empty, env=lab.env, capture_output=True, text=True)
+
+    assert "pip install torch" in hpslurm("init", "--template").stderr
+    without = hpslurm("submit", "job.yaml", "--follow")
+    assert without.returncode == 1 and "pip install torch" in without.stdout
+
+    # Lends it this environment's torch, which is too large to install again.
+    (next(venv.glob("lib/*/site-packages")) / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    (venv / "bin/torchrun").write_text(f"#!{venv}/bin/python\nfrom torch.distributed.run import main\nmain()\n")
+    (venv / "bin/torchrun").chmod(0o755)
+    trained = hpslurm("submit", "job.yaml", "--follow")
+    assert trained.returncode == 0 and "loss fell from" in trained.stdout, trained.stdout
 
 
 @pytest.mark.parametrize("folder", ["hpslurm/agent", "lifecycle_scripts/provision"])

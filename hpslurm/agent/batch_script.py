@@ -10,23 +10,18 @@ import sys
 import time
 from pathlib import Path
 
-from . import explain, hostlist
+from . import explain, hostlist, slurm
 from .attempt import Attempt
 from .errors import HpslurmError
 from .own_job import OwnJob
 from .step_output import OneTask, as_last_drawn
 from .store import RunDir
 
-_PASSED_ON = (
-    signal.SIGTERM,
-    signal.SIGINT,
-    signal.SIGHUP,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGQUIT,
-    signal.SIGURG,
+_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGURG")
+_STEP_FAILED = re.compile(
+    rb"srun: (error: .*: tasks? [\d,-]+: |error: Unable to create step|fatal: |unrecognized option)"
 )
-_STEP_FAILED = re.compile(rb"srun: error: .*: tasks? [\d,-]+: ")
+_STEP_RETRIED = b"Retrying step. Attempt number"  # by HyperPod
 _LINGER_SECONDS = 1  # for what the script has left behind to finish its output
 
 
@@ -38,14 +33,18 @@ def _start(run: RunDir, attempt: Attempt, script: str) -> subprocess.Popen[bytes
     variables |= {"HPSLURM_OUTPUT_DIR": str(run.outputs), "HPSLURM_CHECKPOINT_DIR": str(run.checkpoints)}
     os.chmod(script, 0o700)  # for one that has srun start it again
     return subprocess.Popen(
-        [*interpreter, script], cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        [*interpreter, script, *run.record["arguments"]],
+        cwd=folder,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
 
 
-def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> bool:
-    """Whether a step has failed."""
+def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> bool | None:
+    """Whether a step has failed for good; None if srun has said nothing of it."""
     assert process.stdout
-    lines, has_failed, chunk, deadline = OneTask(), False, b"-", float("inf")
+    lines, has_failed, chunk, deadline = OneTask(), None, b"-", float("inf")
     while chunk:
         if process.poll() is not None:
             deadline = min(deadline, time.monotonic() + _LINGER_SECONDS)
@@ -57,16 +56,29 @@ def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> boo
             continue
         for _, line in lines.feed(chunk):
             attempt.on_output()
-            has_failed |= bool(_STEP_FAILED.match(line))
+            if _STEP_RETRIED in line or _STEP_FAILED.search(line):
+                has_failed = _STEP_RETRIED not in line
             attempt.write(b"[%s] %s\n" % (node.encode(), as_last_drawn(line)))
     return has_failed
+
+
+def _name_of(job: OwnJob) -> str:
+    return f"{job.job_id}_{os.environ['SLURM_ARRAY_TASK_ID']}" if job.is_array else str(job.job_id)
+
+
+def _slurm_saw_a_step_fail(job: OwnJob) -> bool:
+    """For a script that sends srun's messages to a file. Slurm's figure may be left over from before a requeue."""
+    with contextlib.suppress(HpslurmError):
+        shown = slurm.ask("scontrol", "--details", "show", "job", _name_of(job))
+        return bool(re.search(r"DerivedExitCode=(?!0:0)", shown)) and not int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return False
 
 
 def _attempt(run: RunDir, script: str) -> int:
     job, attempt = OwnJob(None), Attempt(run)
     names = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
     attempt.update(nodes=[{"name": name, "ranks": []} for name in names])
-    attempt.say(f"attempt {attempt.folder.number}, job {job.job_id}, on {', '.join(names)}")
+    attempt.say(f"attempt {attempt.folder.number}, job {_name_of(job)}, on {', '.join(names)}")
     try:
         process = _start(run, attempt, script)
     except OSError as error:
@@ -79,22 +91,27 @@ def _attempt(run: RunDir, script: str) -> int:
             attempt.record["stop"] = "signal"
         process.send_signal(number)
 
-    for number in _PASSED_ON:
-        signal.signal(number, pass_on)
+    for name in _PASSED_ON:
+        signal.signal(signal.Signals[name], pass_on)
     has_failed_step = _relay(process, attempt, os.environ["SLURMD_NODENAME"])
     status = process.wait() if process.wait() >= 0 else 128 - process.wait()
     attempt.record["stop"] = job.why_it_stops() or attempt.record["stop"]
+    subject = f"array task {os.environ['SLURM_ARRAY_TASK_ID']}" if job.is_array else "the script"
     if attempt.record["stop"]:
         attempt.conclude(*attempt.outcome(status))
     elif status:
-        attempt.conclude("failed", status, f"the script exited with status {status}")
-    else:  # it may have tried again, or it may have lost the status
-        attempt.conclude(
-            "succeeded", 0, "the script exited with 0, but an srun in it had failed" if has_failed_step else None
-        )
+        attempt.conclude("failed", status, f"{subject} exited with status {status}")
+    elif not run.record["expects_failed_steps"] and (
+        _slurm_saw_a_step_fail(job) if has_failed_step is None else has_failed_step
+    ):
+        attempt.conclude("failed", status := 1, f"an srun failed, though {subject} went on and exited with 0")
+    else:
+        attempt.conclude("succeeded", 0, f"{subject} went on after an srun had failed" if has_failed_step else None)
     if attempt.record["state"] == "failed":
         with contextlib.suppress(OSError):
-            attempt.record["cause"] = explain.cause_of(run, attempt.record)
+            cause = attempt.record["cause"] = explain.cause_of(run, attempt.record)
+            if "--rank N" in cause["fix"]:  # this log has no ranks
+                cause["fix"] = f"Read the log: 'hpslurm logs RUN --attempt {attempt.folder.number}'."
     attempt.end()
     return status
 

@@ -28,8 +28,8 @@ def _rows(file: Path) -> list[Json]:
             for at in range(_POINTS):
                 stream.seek(size * at // _POINTS)
                 lines.append([stream.readline(1 << 16) for _ in range(2 if at else 1)][-1])
-            stream.seek(size - 4096)
-            lines += stream.readlines()[-2:]
+            stream.seek(size - 2048)
+            lines += stream.readlines()[1:]
     for line in lines:
         with contextlib.suppress(ValueError, TypeError):
             rows.append(dict(json.loads(line)))

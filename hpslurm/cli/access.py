@@ -32,7 +32,7 @@ def shell(
     settings: SetOption = None,
     cluster: ClusterOption = None,
 ) -> None:
-    """Open a shell on the head node, on a run's node, or on new nodes.
+    """Open a shell on the head node, a run's node, or new nodes.
 
     Exits with the shell's status.
 
@@ -71,7 +71,7 @@ def forward(
     node: NodeOption = None,
     cluster: ClusterOption = None,
 ) -> None:
-    """Reach TensorBoard or Jupyter on a run's node from this machine.
+    """Reach TensorBoard or Jupyter on a run's node from here.
 
     It listens on 127.0.0.1 only, and goes on until the run ends.
 

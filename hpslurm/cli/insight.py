@@ -75,7 +75,7 @@ def diagnose(
 
 @app.command("report")
 def show_report(run: RunArgument = None, cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
-    """Show a run's attempts on a timeline, and the time that was lost.
+    """Show a run's attempts on a timeline, and the time lost.
 
     \b
     hpslurm report train
@@ -121,7 +121,7 @@ def doctor(
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check each node, and the network between them, with a short job.
+    """Check each node, and the network, with a short job.
 
     \b
     hpslurm doctor train.yaml

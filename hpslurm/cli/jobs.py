@@ -53,18 +53,15 @@ def submit(
     hpslurm submit train.yaml --follow
     hpslurm submit train.yaml --set nodes=8 --set env.SEED=3
     hpslurm submit --nodes 2 -- train.py --lr 3e-4
-    hpslurm submit old.sbatch
+    hpslurm submit old.sbatch -- --its-own-option
     """
-    if words and not words[1:] and "--" not in sys.argv and _is_batch_script(words[0]):
+    files, arguments = split_command(words or [])
+    if files and _is_batch_script(files[0]):
         if settings or nodes or doctor:
-            raise InputError(
-                f"{words[0]} is an sbatch script, and runs as it is. Leave out --set, --nodes and --doctor."
-            )
-        target = open_cluster(cluster)
-        rehearse, send = (
-            partial(target.dry_run_script, words[0], name=name),
-            partial(target.submit_script, words[0], name=name),
-        )
+            raise InputError(f"{files[0]} runs as it is. Leave out --set, --nodes and --doctor, or edit it.")
+        target, script = open_cluster(cluster), (files[0], files[1:] + arguments)
+        rehearse = partial(target.dry_run_script, *script, name=name)
+        send = partial(target.submit_script, *script, name=name)
     else:
         job = _job_from(
             words or [], settings or [], {"nodes": nodes, "name": name, "doctor": "true" if doctor else None}
@@ -177,6 +174,11 @@ def _is_batch_script(file: str) -> bool:
     return is_batch_script(file)
 
 
+def _refuse_batch_script(file: str) -> None:
+    if _is_batch_script(file):
+        raise InputError(f"{file} is an sbatch script. Use 'hpslurm lint {file}' or 'hpslurm submit {file} --dry-run'.")
+
+
 def _show_dry_run(result: "DryRun", as_json: bool) -> None:
     from ..spec.units import counted, size_in_words
 
@@ -207,6 +209,7 @@ def render(
     from ..client.plans import rendered
     from ..spec.load import load_job
 
+    _refuse_batch_script(file)
     result = rendered(load_job(file, settings or ()), None if offline else open_cluster(cluster))
     for finding in result.warnings:
         output.warning(finding)
@@ -234,6 +237,7 @@ def validate(
     from ..spec.findings import JobError
     from ..spec.load import load_job
 
+    _refuse_batch_script(file)
     try:
         job = load_job(file, settings or ())
         findings = plans.validate(job, None if offline else open_cluster(cluster))

@@ -39,7 +39,17 @@ def make_app(command: str | None = None) -> typer.Typer:
     app.callback()(hpslurm)
     for name in [name for name, commands in MODULES.items() if command in commands] or MODULES:
         app.add_typer(importlib.import_module(f".{name}", __package__).app)
+    _keep_summaries_whole(app)
     return app
+
+
+def _keep_summaries_whole(app: typer.Typer) -> None:
+    """A summary that is given is wrapped; one that typer takes from the docstring is cut to the terminal."""
+    for command in app.registered_commands:
+        command.short_help = (command.callback.__doc__ or "").partition("\n")[0].split(". ")[0].removesuffix(".") + "."
+    for group in app.registered_groups:
+        if group.typer_instance:
+            _keep_summaries_whole(group.typer_instance)
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,7 +70,7 @@ def hpslurm(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train models on Slurm and SageMaker HyperPod. Start with: hpslurm submit train.yaml --follow"""
+    """Train models on Slurm and SageMaker HyperPod. To start: hpslurm init"""
     if cluster:
         os.environ["HPSLURM_CLUSTER"] = cluster
     common.AWS_FLAGS.update({name: value for name, value in (("profile", profile), ("region", region)) if value})

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..agent.errors import UnreachableError
+from ..agent.errors import HpslurmError
 from . import output, report
 from .common import ClusterOption, JsonOption, RunArgument, open_cluster
 
@@ -56,13 +56,13 @@ def _plot(curve: "Curve", width: int) -> list[str]:
         ]
     low, high = min(columns), max(columns)
     levels = [round((each - low) / (high - low) * (3 * _PLOT_ROWS - 1)) if high > low else 1 for each in columns]
-    labels = {_PLOT_ROWS - 1: f"{high:.3g}", 0: f"{low:.3g}"}
+    labels = {_PLOT_ROWS - 1: f"{high:.3g}" * (high > low), 0: f"{low:.3g}"}
     rows = [
         f"{labels.get(row, ''):>9} |" + "".join(".-'"[level % 3] if level // 3 == row else " " for level in levels)
         for row in reversed(range(_PLOT_ROWS))
     ]
     return [
-        f"{curve.metric} of {curve.run}: {values[-1]:.4g} at step {curve.points[-1][0]:,.0f}",
+        f"{curve.metric} {values[-1]:.4g} at step {curve.points[-1][0]:,.0f} of {curve.run}",
         *map(str.rstrip, rows),
     ]
 
@@ -105,6 +105,8 @@ def watch(
     """
     target = open_cluster(cluster)
     view = target.overview(run, metric=metric)
+    if metric and not view.curve and not as_json:
+        output.note(f"There is no {metric} to plot yet. A program reports it with hpslurm.training.log_metrics.")
     if as_json:
         output.as_json(view)
         return
@@ -112,6 +114,7 @@ def watch(
         print(*_screen(view, shutil.get_terminal_size().columns, 200), sep="\n")
         return
     from rich.console import Console
+    from rich.control import Control
     from rich.text import Text
 
     console, trouble, seen = Console(), "", time.strftime("%H:%M:%S")
@@ -122,11 +125,12 @@ def watch(
                     f"{target.name} at {seen}; {trouble or 'Ctrl-C leaves'}",
                     *_screen(view, console.width, console.height - 1),
                 ]
+                console.control(Control.home())
                 screen.update(Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis"))
                 time.sleep(interval)
                 try:
                     view, trouble, seen = target.overview(run, metric=metric), "", time.strftime("%H:%M:%S")
-                except UnreachableError as error:
+                except HpslurmError as error:
                     trouble = f"since then: {str(error).splitlines()[0]}"
     except KeyboardInterrupt:
         pass

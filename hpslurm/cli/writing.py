@@ -47,7 +47,8 @@ def init(
         _recipe(model, model_id, technique or "sft", data or "train.jsonl", instance_type) if kind == "recipe" else None
     )
     written = starters.write_new(kind, starters.files_for(kind, text, template))
-    print(f"Wrote {' and '.join(written)}. To run it: hpslurm submit {JOB_FILE} --follow")
+    names = " and ".join(filter(None, (", ".join(written[:-1]), written[-1])))
+    print(f"Wrote {names}. To run it: hpslurm submit {JOB_FILE} --follow")
     if kind != "recipe" and "train.py" not in written:
         output.note(f"train.py was here already, and stays. Give it its own arguments in {JOB_FILE}.")
     elif kind != "recipe" and not importlib.util.find_spec("torch"):
@@ -143,7 +144,7 @@ def reset(file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The job f
 
     backups = starters.reset(file)
     for path, backup in backups.items():
-        print(f"Reset {path}. What it was is in {backup}.")
+        print(f"Reset {path}." + (f" What it was is in {backup}." if backup else ""))
     if not backups:
         print(f"{file} is as init wrote it.")
 
@@ -178,12 +179,10 @@ def lint(
 @app.command("import")
 def import_(
     config: Annotated[Path, typer.Argument(metavar="[CONFIG]", help="hyp's config.yaml.")] = Path("config.yaml"),
-    to: Annotated[str, typer.Option("--to", metavar="FILE", help="The job file to write; - prints it.")] = str(
-        JOB_FILE
-    ),
+    to: Annotated[str, typer.Option("--to", metavar="FILE", help="The file to write; - prints it.")] = JOB_FILE.name,
     technique: Annotated[str | None, typer.Option(metavar="NAME", help="For a recipe's config.")] = None,
 ) -> None:
-    """Turn a job of AWS's hyp into a job file, and list what has no place in it.
+    """Turn a job of AWS's hyp into a job file. Lists what has no place in it.
 
     \b
     hpslurm import config.yaml --to train.yaml

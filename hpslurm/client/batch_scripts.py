@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..agent.errors import HpslurmError, InputError
@@ -11,6 +11,7 @@ from ..script import batch_script
 from ..script.batch_script import BatchScript
 from ..script.facts import Facts
 from ..script.lint import lint_text
+from ..script.placement import inventory
 from ..script.render import check_root
 from ..spec.findings import Finding
 from ..spec.job import Job
@@ -47,11 +48,29 @@ def lint(path: FilePath) -> list[Finding]:
     return findings or [Finding("lint", "ok", "No known trap.", place=str(path))]
 
 
+def _warnings(script: BatchScript, path: FilePath, facts: Facts) -> list[Finding]:
+    # The run has a log that no requeue empties, text that sbatch can read, and a verdict of its own.
+    harmless = ["log-truncation", "exit-status", *["auto-resume"] * (not facts.auto_resume)]
+    found = [each for each in lint_text(script.text, str(path)) if each.check not in harmless]
+    if log := script.option("--output") or script.option("--error"):
+        problem = f"The run keeps the log, so {log.value} is not written."
+        found.insert(0, Finding("log", "warning", problem, "Read it with 'hpslurm logs'.", f"{path}:{log.line}"))
+    return found
+
+
+def _request(script: BatchScript, name: str) -> str:
+    nodes, array = script.count("--nodes"), script.option("--array")
+    parts = [f"the script {name}", nodes and f"on {counted(nodes, 'node')}", array and f"as the array {array.value}"]
+    return ", ".join(str(each) for each in parts if each)
+
+
 class Prepared:
     """From a laptop the current folder is shipped. Elsewhere the script runs where it is called, as with sbatch."""
 
-    def __init__(self, link: Link, facts: Facts, path: FilePath, name: str | None, for_real: bool) -> None:
-        self._link, file = link, Path(path).expanduser()
+    def __init__(
+        self, link: Link, facts: Facts, path: FilePath, arguments: Sequence[str], name: str | None, for_real: bool
+    ) -> None:
+        self._link, self._facts, file = link, facts, Path(path).expanduser()
         script = BatchScript(read_text(file))
         if not script.text.startswith("#!") or "\0" in script.text:
             raise InputError(f"{path}:1: a script must begin with #!. Put #!/bin/bash first.")
@@ -62,24 +81,28 @@ class Prepared:
         if link.transport.is_remote and not os.path.isabs(given) and given != ".":
             raise InputError(f"{path}: --chdir={given} is relative to this machine. Give a whole path on the cluster.")
         workdir = None if link.transport.is_remote and given == "." else os.path.abspath(given)
-        self.job = Job(name=name, command=["sbatch", file.name.replace("$", "$$")], workdir=workdir)
+        self.job = Job(
+            name=name, command=[each.replace("$", "$$") for each in ("sbatch", file.name, *arguments)], workdir=workdir
+        )
         self.code, self.run_id = snapshot.take(self.job), new_run_id(name, facts, for_real)
         self.script = batch_script.wrapped(script, name, f"{facts.root}/runs/{self.run_id}", self.run_id, facts.python)
-        # The run has a log that no requeue empties, and text that sbatch can read.
-        self.warnings = [each for each in lint(path) if each.check not in ("lint", "log-truncation", "encoding")]
-        self.warnings = [each for each in self.warnings if facts.auto_resume or each.check != "auto-resume"]
-        self.warnings += code_checks.warnings(self.job, self.code)
-        nodes = script.count("--nodes") or 1
-        self.request = f"the script {file.name}, on {counted(nodes, 'node')}"
-        self.record: Json = {"name": name, "request": self.request, "launcher": "sbatch", "nodes": nodes, "ranks": 1}
-        self.record |= {"commit": self.code.commit, "source": str(self.code.folder), "workdir": workdir, "after": []}
-        self.record |= {"container": False, "efa": False, "resume": {}, "checkpoint_dir": None, "venv": None}
+        self.warnings = [*_warnings(script, path, facts), *code_checks.warnings(self.job, self.code)]
+        self.request = _request(script, file.name)
+        self.record: Json = {
+            "name": name, "request": self.request, "launcher": "sbatch", "nodes": script.count("--nodes") or 1,
+            "arguments": list(arguments), "expects_failed_steps": script.expects_failed_steps(),
+            "commit": self.code.commit, "source": str(self.code.folder), "workdir": workdir, "ranks": 1, "after": [],
+            "container": False, "efa": False, "resume": {}, "checkpoint_dir": None, "venv": None,
+        }  # fmt: skip
 
     def _checked(self, answer: Json) -> Json:
         if mistake := answer.get("mistake"):
             raise InputError(f"--chdir: {mistake[1]}")
         if refusal := answer.get("refusal"):
-            raise HpslurmError(f"Slurm refuses the script: {slurms_words(refusal)}. Check its #SBATCH lines.")
+            raise HpslurmError(
+                f"Slurm refuses the script: {slurms_words(refusal)}. Check its #SBATCH lines.\n"
+                f"The cluster has:\n{inventory(self._facts)}"
+            )
         return answer
 
     def dry_run(self) -> DryRun:

@@ -82,6 +82,7 @@ class Cluster:
     def submit_script(
         self,
         path: "FilePath",
+        arguments: Sequence[str] = (),
         *,
         name: str | None = None,
         on_warning: "Callable[[Finding], None] | None" = None,
@@ -93,14 +94,13 @@ class Cluster:
         facts = self.facts()
         look = {"placement": [], "has_free_node": any(node.is_free for node in facts.nodes or ())}
         warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
-        return Prepared(self.link, facts, path, name, True).submit(
-            warn, on_progress, None if self.name == "sandbox" else look
-        )
+        prepared = Prepared(self.link, facts, path, arguments, name, for_real=True)
+        return prepared.submit(warn, on_progress, None if self.name == "sandbox" else look)
 
-    def dry_run_script(self, path: "FilePath", *, name: str | None = None) -> "DryRun":
+    def dry_run_script(self, path: "FilePath", arguments: Sequence[str] = (), *, name: str | None = None) -> "DryRun":
         from .batch_scripts import Prepared
 
-        return Prepared(self.link, self.facts(), path, name, False).dry_run()
+        return Prepared(self.link, self.facts(), path, arguments, name, for_real=False).dry_run()
 
     def overview(self, run: str | None = None, *, metric: str | None = None) -> Overview:
         """The nodes, the queue, the newest runs, and a metric of `run` or of one's own newest that has any."""

@@ -1,7 +1,9 @@
 """The files that `init` writes, and `reset` writes again."""
 
+import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 import yaml
@@ -14,6 +16,7 @@ from .new_recipe import checked_technique, recipe_text
 
 JOB_FILE, SCHEMA_FILE = "job.yaml", ".hpslurm-schema.json"
 _FOR_EDITORS = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
+_OF_ANOTHER_KIND = re.compile(r"^(groups:|template: hyp-)", re.MULTILINE)  # a cluster's file, or hyp's
 _STARTERS = Path(schema.__file__).with_name("starters")
 
 
@@ -60,13 +63,17 @@ def _as_it_began(text: str) -> dict[str, str]:
     return files_for("sweep" if "sweep" in job else "ddp", job_text, job.get("template") == DEFAULT_TEMPLATE)
 
 
-def reset(file: Path) -> dict[Path, Path]:
-    """The backup of each file that has changed."""
-    backups = {}
-    for name, text in _as_it_began(read_text(file)).items():
+def reset(file: Path) -> dict[Path, Path | None]:
+    """Each file that was written again, with its backup if it was there."""
+    backups: dict[Path, Path | None] = {}
+    before = read_text(file)
+    if file.suffix.lower() not in (".yaml", ".yml") or _OF_ANOTHER_KIND.search(before):
+        raise InputError(f"{file} is not a job file, and only one of those can be reset.")
+    for name, text in _as_it_began(before).items():
         path = file if name == JOB_FILE else file.with_name(name)
-        if path.exists() and path.read_bytes() != text.encode():
-            numbered = (path.with_name(f"{path.name}.~{number}~") for number in range(1, 1 << 30))
-            backups[path] = path.rename(next(each for each in numbered if not os.path.lexists(each)))
-        path.write_text(text, encoding="utf-8")
+        if not path.exists() or path.read_bytes() != text.encode():
+            numbered = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+            free = next(each for each in numbered if not os.path.lexists(each))
+            backups[path] = path.rename(free) if path.exists() else None
+            path.write_text(text, encoding="utf-8")
     return backups

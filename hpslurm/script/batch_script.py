@@ -9,7 +9,7 @@ from ..spec.job import slug
 from .quoting import directive_word, quote
 
 _SHORT = {"-N": "--nodes", "-n": "--ntasks", "-J": "--job-name", "-o": "--output", "-e": "--error", "-D": "--chdir",
-          "-a": "--array", "-W": "--wait"}  # fmt: skip
+          "-a": "--array", "-W": "--wait", "--tasks-per-node": "--ntasks-per-node"}  # fmt: skip
 # The run keeps the log, is found by its comment, and is waited for by hpslurm.
 _TAKEN_OVER = ("--output", "--error", "--open-mode", "--comment", "--chdir", "--wait", "--parsable", "--test-only")
 _PIECE = re.compile(
@@ -17,6 +17,13 @@ _PIECE = re.compile(
       | (?<!<)<<-?[ \t]*(?P<quote>['"\\]?)(?P<label>[A-Za-z_]\w*)['"]? | [^\n'"\\<\#]+ | .""",
     re.VERBOSE | re.DOTALL,
 )
+_QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
+_SRUN = re.compile(
+    r"(?:^|[;&|{!]|\b(?:time|exec|then|else|do|if|until|while|eval|nohup|timeout .*?) ) *(?:\w+=\S* +)*(?:\S*/)?srun\s"
+)
+# Signs that a script tries a failed step again, lets it pass, or ends one itself.
+_HANDLES_ITS_STEP = re.compile(r"\b(if|until|while|timeout)\b.*\bsrun\b|\|\|(?! *(echo|printf|exit)\b)")
+_STEERS_ITS_STEPS = re.compile(r"(?<![\w./-])(break|continue|p?kill|scancel)(?![\w./-])")
 
 
 class Option(NamedTuple):
@@ -32,6 +39,7 @@ class Statement(NamedTuple):
     line: int
     text: str
     is_in_function: bool
+    last_line: int
 
 
 def options_in(words: list[str], line: int = 0) -> Iterator[Option]:
@@ -52,7 +60,7 @@ def _statements(text: str) -> Iterator[Statement]:
         line += piece[0].count("\n")
         labels += [piece["label"]] * bool(piece["label"])
         if not piece["end"]:
-            held += "" if piece["comment"] else piece[0]
+            held += "" if piece["comment"] or piece[0] == "\\\n" else piece[0]
             continue
         for label in labels:
             end = re.compile(rf"^\t*{label}$\n?", re.MULTILINE).search(text, position)
@@ -60,17 +68,23 @@ def _statements(text: str) -> Iterator[Statement]:
             held, position, line = f"{held}\n{body}", position + len(body), line + body.count("\n")
         first = held.strip().partition("\n")[0]
         if depth or re.match(r"(function\s+[\w:-]+|[\w:-]+\s*\(\))", first):
-            yield Statement(start, held.strip(), True)
+            yield Statement(start, held.strip(), True, line - 1)
             depth = max(0, depth + len(re.findall(r"(?<![^\s)]){(?!\S)", first)) - len(re.findall(r"(?<!\S)}", first)))
         elif first:
-            yield Statement(start, held.strip(), False)
+            yield Statement(start, held.strip(), False, line - 1)
         start, held, labels = line, "", []
+
+
+def _starts_a_step(line: str) -> bool:
+    return "srun" in line and bool(_SRUN.search(_QUOTED.sub("", line[:4000]) + " "))
 
 
 class BatchScript:
     def __init__(self, text: str) -> None:
         self.text, self.lines = text, text.split("\n")
         self.statements = [each for each in _statements(text + "\n") if each.text]
+        self.code = "\n".join(each.text for each in self.statements)
+        self.sruns = [each for each in self.statements if _starts_a_step(each.text.partition("\n")[0])]
         self.first_command = next(
             (at for at, line in enumerate(self.lines, 1) if line.strip() and not line.lstrip().startswith("#")),
             len(self.lines) + 1,
@@ -88,6 +102,12 @@ class BatchScript:
         found = (option := self.option(name)) and re.match(r"\d{1,9}", option.value)
         return int(found[0]) if found else None
 
+    def expects_failed_steps(self) -> bool:
+        """Then its own status is its result. Otherwise a failed srun fails the run, whatever follows it."""
+        commands = (each.text for each in self.statements if not re.match(r"echo|printf", each.text))
+        is_handled = any(_HANDLES_ITS_STEP.search(each.text) for each in self.sruns)
+        return is_handled or any(map(_STEERS_ITS_STEPS.search, commands))
+
 
 def words_of(text: str) -> list[str]:
     try:
@@ -96,15 +116,17 @@ def words_of(text: str) -> list[str]:
         return text.split()
 
 
+def _is_taken_over(name: str) -> bool:
+    """Slurm takes any unambiguous start of a long option."""
+    return len(name) > 4 and any(each.startswith(name) for each in _TAKEN_OVER)
+
+
 def wrapped(script: BatchScript, name: str, run_dir: str, run_id: str, python: str) -> str:
     own = [f"--job-name={slug(name)}", f"--comment=hpslurm:{run_id}", f"--chdir={run_dir}", "--open-mode=append"]
     lines = [f"#SBATCH {directive_word(each)}" for each in [*own, f"--output={run_dir.replace('%', '%%')}/slurm.log"]]
     for at, line in script.directives.items():
         given = [each for each in script.options if each.line == at]
-        # Slurm takes any unambiguous start of a long option.
-        kept = [
-            each for each in given if not (len(each.name) > 4 and any(one.startswith(each.name) for one in _TAKEN_OVER))
-        ]
+        kept = [each for each in given if not _is_taken_over(each.name)]
         if kept == given:
             lines.append(line)
         elif kept:

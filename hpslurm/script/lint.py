@@ -9,9 +9,6 @@ from .batch_script import BatchScript, Statement, options_in, words_of
 
 Problems = Iterator[tuple[Literal["error", "warning"], int, str, str]]  # the level, the line, the message, the fix
 
-_SRUN = re.compile(
-    r"(?:^|[;&|]\s*|\b(?:time|exec|then|do|if|until|while|eval) +|! +)(?:\w+=\S* +)*(?:\S*/)?srun\s(.*)", re.DOTALL
-)
 _LAUNCHER = re.compile(r"\btorchrun\b|torch\.distributed\.(run|launch)\b|\baccelerate launch\b")
 _ASSIGNMENT = re.compile(
     r"(?:(?:export|readonly|declare -\w+) +)*(\w+)\+?=(.*)|(?:mapfile|readarray)(?: -t)? (\w+)(.*)", re.DOTALL
@@ -33,47 +30,43 @@ _VARIABLES = (
 )  # fmt: skip
 
 
-def _sruns(script: BatchScript) -> list[Statement]:
-    return [
-        each
-        for each in script.statements
-        if _SRUN.search(each.text.partition("\n")[0] + " ") and not re.match(r"echo|printf", each.text)
-    ]
-
-
-def _code(script: BatchScript) -> str:
-    return "\n".join(each.text for each in script.statements)
-
-
 def _assignments(script: BatchScript) -> Iterator[tuple[Statement, str, str]]:
-    """Those of the batch shell itself."""
+    """Those of the batch shell itself, each with its name and value."""
     for each in script.statements:
-        if not each.is_in_function and (found := _ASSIGNMENT.match(each.text)):
+        if not each.is_in_function and each not in script.sruns and (found := _ASSIGNMENT.match(each.text)):
             yield each, found[1] or found[3], found[2] or found[4] or ""
 
 
+def _expanded(script: BatchScript, statement: Statement) -> str:
+    """With the variables that hold its options or its command."""
+    text = statement.text
+    for _, name, value in reversed(list(_assignments(script))):
+        text = value.join(re.split(rf"\$\{{?{name}\b(?:\[@\])?\}}?", text))[:100_000]
+    return text
+
+
 def _resumes(script: BatchScript) -> bool:
-    return bool(re.search(r"--auto-resume(?![= ]0)", _code(script)))
+    return bool(re.search(r"--auto-resume(?![= ]0)", script.code))
 
 
 def _is_supervised(script: BatchScript) -> bool:
     """hpslurm leaves --auto-resume out only where it does not apply."""
-    return bool(re.search(r'/support/agent" (supervise|work|run-script)\b', _code(script)))
+    return bool(re.search(r'/support/agent" (supervise|work|run-script)\b', script.code))
 
 
 def header(script: BatchScript) -> Problems:
     if not script.text.startswith("#!"):
         yield "error", 1, "sbatch refuses a script that does not begin with #!.", "Put #!/bin/bash first."
-    inside = {
-        each.line + at for each in script.statements for at in range(each.text.count("\n") + 1) if "<<" in each.text
-    }
+    # A here-document or a string may hold another script.
+    quoted = {at for each in script.statements for at in range(each.line + 1, each.last_line + 1)}
     for at, line in enumerate(script.lines, 1):
-        if re.match(r"\s*#SBATCH\s", line) and at not in script.directives and at not in inside:
-            if at > script.first_command:
-                problem = f"Slurm ignores this directive, as it follows the command on line {script.first_command}."
-                yield "error", at, problem, "Move it above that line."
-            else:
-                yield "error", at, "Slurm ignores a directive that is indented.", "Start it in the first column."
+        if not re.match(r"\s*#SBATCH\s", line) or at in script.directives or at in quoted:
+            continue
+        if at > script.first_command:
+            problem = f"Slurm ignores this directive, as it follows the command on line {script.first_command}."
+            yield "error", at, problem, "Move it above that line."
+        else:
+            yield "error", at, "Slurm ignores a directive that is indented.", "Start it in the first column."
 
 
 def directive_values(script: BatchScript) -> Problems:
@@ -84,22 +77,30 @@ def directive_values(script: BatchScript) -> Problems:
             yield "error", option.line, f"No shell reads a directive, so Slurm takes {text} to the letter.", fix
         elif re.search("(^| )[\u2013\u2014]", text):
             yield "error", option.line, "This holds a dash of a word processor's.", "Type -- in its place."
+        elif option.name == "--auto-resume":
+            yield "error", option.line, "sbatch does not know --auto-resume.", "Give it to srun."
+        elif option.name == "--mem-per-cpu" and script.option("--mem"):
+            yield "error", option.line, "sbatch refuses --mem-per-cpu beside --mem.", "Keep one of them."
 
 
 def log_truncation(script: BatchScript) -> Problems:
     mode, output = script.option("--open-mode"), script.option("--output")
-    if script.directives and not (mode and mode.value.startswith("a")) and not script.option("--no-requeue"):
-        line = (mode or output).line if mode or output else min(script.directives)  # type: ignore[union-attr]
-        if not output or output.value != "/dev/null":
-            problem = "A requeue, as after a node's failure, empties the log, and with it the evidence."
-            yield "warning", line, problem, "Add: #SBATCH --open-mode=append"
+    is_safe = (mode and mode.value.startswith("a")) or (output and output.value == "/dev/null")
+    if script.directives and not is_safe and not script.option("--no-requeue"):
+        culprit = mode or output
+        problem = "A requeue, as after a node's failure, empties the log, and with it the evidence."
+        yield "warning", culprit.line if culprit else min(script.directives), problem, "Add: #SBATCH --open-mode=append"
 
 
 def auto_resume(script: BatchScript) -> Problems:
-    if (sruns := _sruns(script)) and not (_resumes(script) or _is_supervised(script) or script.option("--array")):
-        main = next((each for each in sruns if _LAUNCHER.search(each.text)), sruns[-1])
+    if not script.sruns or _is_supervised(script):
+        return
+    main = next((each for each in script.sruns if _LAUNCHER.search(_expanded(script, each))), script.sruns[-1])
+    if not _resumes(script) and not script.option("--array"):
         fix = "Give this srun --auto-resume=1, and find the master's address inside its step."
         yield "warning", main.line, "On HyperPod, a hardware fault ends this job for good.", fix
+    elif _resumes(script) and script.directives and not script.option("--exclusive"):
+        yield "warning", main.line, "HyperPod resumes only a job that has whole nodes.", "Add: #SBATCH --exclusive"
 
 
 def master_address(script: BatchScript) -> Problems:
@@ -107,16 +108,16 @@ def master_address(script: BatchScript) -> Problems:
         return  # a requeue runs the whole script again
     own, fixed = list(_assignments(script)), dict[str, Statement]()
     for statement, name, value in own:
+        is_for_later = re.match(r"['\"]?\s*\n|'", value)  # the text of a command, which the step runs
         is_derived = any(re.search(rf"\$\{{?{each}\b", value) for each in fixed)
-        if not re.match(r"['\"]?\s*\n|'", value) and (
-            _NAMES_A_NODE.search(value) or is_derived or name == "MASTER_ADDR"
-        ):
+        if not is_for_later and (_NAMES_A_NODE.search(value) or is_derived or name == "MASTER_ADDR"):
             fixed[name] = statement
-    inside = "\n".join(each.text for each in script.statements if each not in [statement for statement, *_ in own])
+    rest = "\n".join(each.text for each in script.statements if each not in fixed.values())
     for name, statement in fixed.items():
-        is_master = name == "MASTER_ADDR" or re.search(rf"{_AS_MASTER}{name}\b", _code(script))
+        is_master = name == "MASTER_ADDR" or re.search(rf"{_AS_MASTER}{name}\b", script.code)
         is_local = re.search(r"=[\"']?(localhost|127\.0\.0\.1)\b", statement.text)
-        if is_master and not is_local and not re.search(rf"\b{name}=(?!\"?\$\{{?{name}\b)", inside):
+        is_found_again = re.search(rf"\b{name}=(?!\"?\$\{{?{name}\b)", rest)
+        if is_master and not is_local and not is_found_again:
             problem = f"{name} is fixed before srun. When HyperPod replaces that node, the step calls a dead host."
             yield "error", statement.line, problem, "Find it inside the step, from 'squeue -h -j $SLURM_JOB_ID -o %N'."
             return
@@ -124,79 +125,81 @@ def master_address(script: BatchScript) -> Problems:
 
 def variables(script: BatchScript) -> Problems:
     is_for_neuron = re.search(r"neuron|\btrn\d", script.text, re.IGNORECASE)
+    rules = [each for each in _VARIABLES if not (is_for_neuron and each[0] == "FI_EFA_USE_DEVICE_RDMA")]
     for at, line in enumerate(script.lines, 1):
-        for name, harmful, why, fix in _VARIABLES:
-            found = re.search(rf"^[^#]*?\b({name}=[\"']?{harmful})(?![\w,])", line, re.IGNORECASE)
-            if (
-                found
-                and not (is_for_neuron and name == "FI_EFA_USE_DEVICE_RDMA")
-                and not line.lstrip().startswith("echo")
-            ):
+        for name, harmful, why, fix in () if line.lstrip().startswith("echo") else rules:
+            if found := re.search(rf"^[^#]*?\b({name}=[\"']?{harmful})(?![\w,])", line, re.IGNORECASE):
                 yield "warning", at, re.sub("['\"]", "", found[1]) + f" {why}.", fix
 
 
-def _expanded(script: BatchScript, statement: Statement) -> str:
-    """With the variables that hold its options or its command."""
-    text = statement.text.replace("\\\n", " ")
-    for each, name, value in reversed(list(_assignments(script))):
-        if each is not statement:
-            text = re.sub(rf"\$\{{?{name}\b(\[@\])?\}}?", lambda _, value=value: value, text)[:100_000]  # type: ignore[misc]
-    return text
+def _has_several_tasks_a_node(script: BatchScript, own: dict[str, str]) -> bool:
+    """`own` are the options of one srun, which outrank the directives."""
+    directives = {each.name: each.value for each in script.options}
+    given = own if {"--ntasks-per-node", "--ntasks"} & set(own) else directives
+    each, tasks = given.get("--ntasks-per-node", ""), given.get("--ntasks", "")
+    nodes = (directives | own).get("--nodes", "").rpartition("-")[2]
+    if tasks.isdecimal() and nodes.isdecimal():
+        return int(tasks) > int(nodes)
+    return each.isdecimal() and int(each) > 1
 
 
 def launchers(script: BatchScript) -> Problems:
-    nodes, sruns = script.count("--nodes") or 1, _sruns(script)
-    for statement in sruns:
-        if launcher := _LAUNCHER.search(text := _expanded(script, statement)):
-            given = {
-                each.name: each.value for each in options_in(words_of(re.sub("[\"'()]", " ", text[: launcher.start()])))
-            }
-            layout = [name for name in ("--ntasks-per-node", "--ntasks") if name in given]
-            counts = {name: given[name] for name in layout} or {
-                name: str(script.count(name) or "") for name in ("--ntasks-per-node", "--ntasks")
-            }
-            limits = {"--ntasks-per-node": 1, "--ntasks": nodes}
-            if any(count.isdecimal() and int(count) > limits[name] for name, count in counts.items()):
-                problem = (
-                    f"Several tasks on a node each start {launcher[0]}, and they collide on its port and its GPUs."
-                )
-                yield (
-                    "error",
-                    statement.line,
-                    problem,
-                    "Use --ntasks-per-node=1: the launcher starts a process for each GPU.",
-                )
-            elif nodes > 1 and "--standalone" in text and not {"--nodes", "--ntasks"} & set(given):
-                yield (
-                    "error",
-                    statement.line,
-                    "With --standalone each node trains alone.",
-                    "Give --nnodes and a rendezvous.",
-                )
-    starts = (each for each in script.statements if _LAUNCHER.match(each.text) and not each.is_in_function)
-    if nodes > 1 and not sruns and (statement := next(starts, None)):  # type: ignore[assignment]
-        yield "error", statement.line, f"This runs only on the first of the {nodes} nodes.", "Start it with srun."
+    nodes = script.count("--nodes") or 1
+    for statement in script.sruns:
+        if not (launcher := _LAUNCHER.search(text := _expanded(script, statement))):
+            continue
+        words = words_of(re.sub("[\"'()]", " ", text[: launcher.start()]))
+        own, line = {each.name: each.value for each in options_in(words)}, statement.line
+        if _has_several_tasks_a_node(script, own):
+            problem = f"Several tasks on a node each start {launcher[0]}, and they collide on its port and its GPUs."
+            yield "error", line, problem, "Use --ntasks-per-node=1: the launcher starts a process for each GPU."
+        elif nodes > 1 and "--standalone" in text and not {"--nodes", "--ntasks"} & set(own):
+            yield "error", line, "With --standalone each node trains alone.", "Give --nnodes and a rendezvous."
+        elif nodes > 1 and re.search(r" -\w*c +'[^']*rdzv[-_]id[= ]\"?\$\{?RANDOM", text):
+            yield "error", line, "Each node draws its own $RANDOM, so they never meet.", "Use --rdzv-id=$SLURM_JOB_ID."
+    alone = next((each for each in script.statements if _LAUNCHER.match(each.text) and not each.is_in_function), None)
+    if alone and nodes > 1 and not script.sruns:
+        yield "error", alone.line, f"This runs only on the first of the {nodes} nodes.", "Start it with srun."
+
+
+def warning_signal(script: BatchScript) -> Problems:
+    option = script.option("--signal")
+    is_for_the_steps = option and re.match(r"(R:)?((SIG)?USR[12]|10|12)\b", option.value)
+    if (
+        option
+        and is_for_the_steps
+        and _LAUNCHER.search(script.code)
+        and not re.search("signals.to.handle", script.code)
+    ):
+        fix = "Put B: before it, and trap it in this script."
+        yield (
+            "warning",
+            option.line,
+            "This signal goes to the launcher, which dies of it before anything is saved.",
+            fix,
+        )
 
 
 def exit_status(script: BatchScript) -> Problems:
-    code, own = _code(script), [each for each in _sruns(script) if not each.is_in_function]
-    if not own or "$?" in code or "PIPESTATUS" in code:
+    own = [each for each in script.sruns if not each.is_in_function]
+    if not own or "$?" in script.code or "PIPESTATUS" in script.code:
         return
-    last, rest = own[-1], [each for each in script.statements if each.line > own[-1].line]
-    stops_at_errors = re.search(r"\bset +(-\w*e|-o errexit)", code) or re.match(r"#!.* -\w*e", script.text)
-    if re.search(r"\| *tee\b", last.text) and "pipefail" not in code:
+    last = own[-1]
+    stops_at_errors = re.search(r"\bset +(-\w*e|-o errexit)", script.code) or re.match(r"#!.* -\w*e", script.text)
+    goes_on = any(
+        each.line > last.line and not re.match(r"(fi|done|esac|wait)\b|[)}]|exit$", each.text)
+        for each in script.statements
+    )
+    if re.search(r"\| *tee\b", last.text) and "pipefail" not in script.code:
         yield "warning", last.line, "tee hides srun's failure, so the job ends as COMPLETED.", "Add: set -o pipefail"
-    elif (
-        not stops_at_errors
-        and "||" not in last.text
-        and any(not re.match(r"fi|done|esac|wait|[)}]", each.text) for each in rest)
-    ):
+    elif goes_on and not stops_at_errors and "||" not in last.text and not script.expects_failed_steps():
         problem = "The job's status is its last command's, so it ends as COMPLETED when this srun has failed."
         yield "warning", last.line, problem, "Add: set -e"
 
 
 RULES: tuple[Callable[[BatchScript], Problems], ...] = (
-    header, directive_values, log_truncation, auto_resume, master_address, variables, launchers, exit_status,
+    header, directive_values, log_truncation, auto_resume, master_address, variables, launchers, warning_signal,
+    exit_status,
 )  # fmt: skip
 
 

@@ -1,15 +1,20 @@
 """From the config.yaml of AWS's `hyp` to a job file."""
 
+import contextlib
 import math
 import re
 import shlex
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import yaml
+
 from ..agent.errors import InputError
 from ..recipes.parameters import OTHER_NAMES, TECHNIQUES, parameters_of
 from . import document, editing
-from .findings import Finding
+from .convert import fields_of
+from .findings import Finding, in_reading_order, shown
+from .job import Job
 
 _SAME_AS_REQUEST = "On Slurm the request is the limit"
 _NO_GROWTH = "A Slurm job keeps its size"
@@ -52,6 +57,8 @@ PARAMETERS = {
     ),
     "elastic_graceful_shutdown_timeout_in_seconds": ("resume.grace", ""),
 }
+_TEMPLATES = ("hyp-pytorch-job", "hyp-recipe-job")
+_IN_PARTS = ("command", "environment", "volume")
 _LAUNCHERS = ("torchrun", "hyperpodrun")
 _SET_BY_HPSLURM = re.compile(r"--(nnodes|nproc.per.node|rdzv.\w+|master.(addr|port)|node.rank|max.restarts|standalone)")
 _SECRET = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|KEY|ACCESS_KEY_ID)")
@@ -62,9 +69,21 @@ class Imported(NamedTuple):
     left_out: list[Finding]
 
 
+def _unquoted(value: Any) -> Any:
+    """`hyp configure` may leave a list or a mapping as JSON in a string."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        with contextlib.suppress(yaml.YAMLError):
+            return yaml.load(value, yaml.BaseLoader)
+    return value
+
+
 def _words(value: Any) -> list[str]:
-    words = value if isinstance(value, list) else shlex.split(value) if isinstance(value, str) else []
-    return [str(word) for word in words]
+    if not isinstance(value, str):
+        return [str(word) for word in value or ()]
+    try:
+        return shlex.split(value)
+    except ValueError:
+        raise InputError(f"command: a quote is not closed in {shown(value)}. Write it as a list of words.") from None
 
 
 def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
@@ -72,8 +91,10 @@ def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
     if len(words) == 3 and re.fullmatch(r"(.*/)?(ba)?sh", words[0]) and re.fullmatch(r"-\w*c", words[1]):
         job["script"] = words[2]
         if re.search("|".join(_LAUNCHERS), words[2]):
-            yield "the launcher in the script: give it --nnodes=$NNODES and $MASTER_ADDR:$MASTER_PORT, or use `command`"
+            yield "Give the script's launcher --nnodes=$NNODES and $MASTER_ADDR:$MASTER_PORT, or use `command`"
         return
+    if words[1:3] == ["-m", "torch.distributed.run"]:
+        words = ["torchrun", *words[3:]]
     if words and words[0].rpartition("/")[2] in _LAUNCHERS:
         start = next((at for at, word in enumerate(words) if word.endswith(".py") or word == "-m"), len(words))
         options = re.split(r" (?=-)", " ".join(words[1:start])) if start > 1 else []
@@ -81,7 +102,7 @@ def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
             if count := re.fullmatch(r"--nproc.per.node[= ](\d+)", option):
                 job["processes_per_node"] = count[1]
             elif not _SET_BY_HPSLURM.match(option):
-                yield f"{option} of {words[0]}: add it to `launcher_args` if torchrun has it"
+                yield f"Add {option} to `launcher_args`, if torchrun has it"
         words = ["python"] * (words[start : start + 1] == ["-m"]) + words[start:]
     # Kubernetes fills in $(NAME), and takes any other dollar sign as it is.
     job["command"] = [
@@ -106,7 +127,7 @@ def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
         "pull_policy": lambda: "always" if value.lower() == "always" else None,
         "tasks_per_node": lambda: value if value.isdecimal() else None,
         "vcpu": lambda: str(math.ceil(float(value))),
-        "memory": lambda: f"{float(value):g}G",
+        "memory": lambda: f"{math.ceil(float(value.removesuffix('Gi')))}G",
         "deep_health_check_passed_nodes_only": lambda: "true" if value.lower() == "true" else None,
         "preferred_topology": lambda: "preferred",
         "required_topology": lambda: "required",
@@ -117,15 +138,18 @@ def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
 
 def _pytorch_job(config: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields what is left out, and why."""
-    yield from (("command", each) for each in _program(_words(config.get("command")) + _words(config.get("args")), job))
     for name, value in config.items():
-        key, note = PARAMETERS.get(name.replace("efa_interfaces", "efa"), ("", "hpslurm does not know it"))
+        key, note = PARAMETERS.get(
+            name.replace("efa_interfaces", "efa"), ("", "It is not among hyp's known parameters")
+        )
         if name == "environment" and isinstance(value, dict):
             job["secrets"] = [each for each in value if _SECRET.fullmatch(each)]
             job["env"] = {
                 each: str(text).replace("$", "$$") for each, text in value.items() if each not in job["secrets"]
             }
-            yield from ((name, f"the value of {each}: export it before you submit") for each in job["secrets"])
+            yield from (
+                (name, f"Export {each} before you submit, as it is now under `secrets`") for each in job["secrets"]
+            )
         elif not key:
             is_as_requested = name.endswith("_limit") and value == config.get(name.removesuffix("_limit"))
             if not is_as_requested and (name, value) != ("namespace", "default"):
@@ -138,7 +162,9 @@ def _pytorch_job(config: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[
                 if name == "volume" and len(new or ()) < len(value if isinstance(value, list) else [value]):
                     yield name, note
             except (ValueError, KeyError, AttributeError, OverflowError):
-                yield name, note or "its value is not understood"
+                yield name, note or "Its value is not understood"
+    # Last, as a launcher's own count of processes outranks tasks_per_node.
+    yield from (("command", each) for each in _program(_words(config.get("command")) + _words(config.get("args")), job))
 
 
 def _recipe_job(config: dict[str, Any], job: dict[str, Any], technique: str | None) -> Iterator[tuple[str, str]]:
@@ -160,36 +186,30 @@ def _recipe_job(config: dict[str, Any], job: dict[str, Any], technique: str | No
 def imported(text: str, source: str, technique: str | None = None) -> Imported:
     tree = document.parse(text, source)
     values = editing.plain(tree)
-    if not isinstance(tree.value, document.Pairs) or values.get("template") not in (
-        "hyp-pytorch-job",
-        "hyp-recipe-job",
-    ):
-        raise InputError(
-            f"{source} has no line 'template: hyp-pytorch-job' or 'hyp-recipe-job'. Give hyp's config.yaml of a job."
-        )
-    config = {
-        name: each
-        for name, each in values.items()
-        if each and each not in ("null", "None", "~") and name not in ("template", "version")
-    }
+    if not isinstance(tree.value, document.Pairs) or values.get("template") not in _TEMPLATES:
+        raise InputError(f"{source}: its template is not {' or '.join(_TEMPLATES)}. Give hyp's config.yaml of a job.")
+    is_recipe = values.pop("template") == "hyp-recipe-job"
+    config = {name: _unquoted(each) for name, each in values.items() if name != "version"}
+    config = {name: each for name, each in config.items() if each and each not in ("null", "None", "~")}
     job: dict[str, Any] = {}
-    left = list(
-        _pytorch_job(config, job) if values["template"] == "hyp-pytorch-job" else _recipe_job(config, job, technique)
-    )
     places = {key.value: key.place for key, _ in tree.value.items if isinstance(key.value, str)}
     findings = [
         Finding(
             name,
             "warning",
-            f"{name} is not carried over whole.",
-            f"{why[0].upper()}{why[1:]}.",
+            f"{name} is left out{', in part' * (name in _IN_PARTS)}.",
+            f"{why}.",
             places.get(name, source),
         )
-        for name, why in left
+        for name, why in (_recipe_job(config, job, technique) if is_recipe else _pytorch_job(config, job))
     ]
-    lines = [
-        f"{key}: {editing.as_yaml(value)}"
-        for key, value in sorted(job.items(), key=lambda each: each[0] != "name")
-        if value
-    ]
-    return Imported("\n".join([*lines, ""]), findings)
+    keys = [key for key in fields_of(Job) if job.get(key)]
+    return Imported("".join(_as_lines(key, job[key]) for key in keys), in_reading_order(findings))
+
+
+def _as_lines(key: str, value: Any) -> str:
+    if not isinstance(value, dict):
+        return f"{key}: {editing.as_yaml(value)}\n"
+    return f"{key}:\n" + "".join(
+        f"  {editing.as_yaml(name)}: {editing.as_yaml(each)}\n" for name, each in value.items()
+    )
