@@ -122,6 +122,7 @@ def test_a_copy_that_keeps_failing_never_passes_for_done_and_can_be_made_up_for(
     assert "AccessDenied" in status["reason"] and f"hpslurm storage sync {run['run']}" in status["reason"]
     assert lab.json("wait", later["run"])["state"] == "succeeded"
     assert Path(run["run_dir"], "told").read_text() == "failed\n"
+    assert "Not all its files are in S3" in lab.hpslurm("delete", run["run"], status=2).stderr
     assert lab.json("delete", "--older-than=0", "--yes")["spared"] == {run["run"]: "not all its files are in S3"}
     cloud.denied.clear()
     assert lab.json("storage sync", run["run"])["state"] == "succeeded"

@@ -4,18 +4,20 @@ import ast
 import json
 import re
 import shutil
+import sys
 
 import pytest
 from lab import REPOSITORY, Terminal
 
 from hpslurm import JobError, load_job, validate
-from hpslurm.client import recipe_models
+from hpslurm.client import new_recipe, recipe_models
 from hpslurm.recipes import judges, verifiers
 from hpslurm.recipes.parameters import PARAMETERS, TECHNIQUES, RecipeError, batch_layout, options_of
 from hpslurm.recipes.records import records_in
 
 GOOD = '{"prompt": "Say é", "completion": "é"}'
 TALK = [{"role": "user", "content": "Say é"}, {"role": "assistant", "content": "é"}]
+JUDGED = {"recipe.technique": "llmaj", "recipe.judge_model_id": "a/b"}
 # Of Qwen3-0.6B, which has 596 million parameters, and of Llama-3.1-8B, which has 8.03 billion.
 SMALL = {
     "model_type": "qwen3",
@@ -65,6 +67,7 @@ def test_data_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         ("sft", json.dumps({"messages": TALK[:1]}), "its last message must be the assistant's"),
         ("sft", json.dumps({"messages": [{"from": "human", "value": "a"}]}), "messages[0] needs a role"),
         ("sft", "\n", "d.jsonl is empty"),
+        ("sft", '{"prompt": "a", "response": ["x", "y"]}', "response is a list of texts"),
         ("cpt", '"just text"', "this is not a JSON object"),
         ("dpo", '{"prompt": "a", "chosen": "b"}', "the field rejected is missing"),
         ("dpo", json.dumps({"chosen": TALK, "rejected": TALK[1:]}), "must differ only in their last message"),
@@ -84,6 +87,9 @@ def test_the_records_of_hyp_are_taken(tmp_path):
     assert sum_["reference"] == "0"
     (asked,) = read(tmp_path, '{"system": "Be brief", "query": "a", "response": "b"}', "deterministic")
     assert [each["role"] for each in asked["prompt"]] == ["system", "user"]
+    (both,) = read(tmp_path, json.dumps({"prompt": "Say é", "messages": TALK}))
+    (pair,) = read(tmp_path, json.dumps({"system": "Be brief", "chosen": TALK, "rejected": TALK}), "dpo")
+    assert (both["messages"], pair["prompt"][0]["content"]) == (TALK, "Be brief")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +105,13 @@ def test_the_records_of_hyp_are_taken(tmp_path):
         ("numeric", "12, or rather 13", "12", 0),
         ("numeric", "10000001", "10000000", 0),
         ("numeric", "none", "0", 0),
+        ("numeric", "2", r"\frac{1}{2}", 0),
+        ("numeric", "0.5", r"$\dfrac{1}{2}$", 1),
+        ("numeric", "-$5", "-5", 1),
+        ("numeric", r"\boxed{1{,}200}", "1200", 1),
+        ("numeric", r"\sqrt{2}", "2", 0),
+        ("numeric", "so x^2=4", "4", 1),
+        ("f1", "-5", "5", 0),
         ("regex", "It is (B).", r"\(B\)", 1),
         ("f1", "The cat sat.", "the cat", 0.8),
         ("f1", "東京です", "東京", 2 / 3),
@@ -144,6 +157,10 @@ def test_the_global_batch_size_is_met_exactly_or_refused():
         ({"recipe.learning_rate": "1,5"}, "Use a number from 1e-10 to 1"),
         ({"recipe.learning_rate": "nan"}, "is not allowed"),
         ({"recipe.lora_rank": "1.5"}, "a whole number"),
+        ({"recipe.tuning": "full", "recipe.lora_rank": "4"}, "only for a recipe with tuning: lora"),
+        ({"recipe.technique": "deterministic", "recipe.top_k": "4"}, "with a temperature above 0"),
+        (JUDGED | {"recipe.rubric": "Kind?", "recipe.judge_prompt_template": "{answer}"}, "and {question} in it"),
+        ({"recipe.technique": "rlvr", "recipe.reward_function": "bad.py:f"}, "bad.py:1 is not valid"),
         ({"recipe.beta": "0.1"}, "is not for sft"),
         ({"recipe.technique": "ppo"}, "recipe.reward_model: is missing"),
         ({"recipe.model": "after"}, "none is named"),
@@ -162,6 +179,7 @@ def test_the_global_batch_size_is_met_exactly_or_refused():
 def test_a_mistake_shows_before_a_submit(tmp_path, monkeypatch, changes, said):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (tmp_path / "d.jsonl").write_text(GOOD)
+    (tmp_path / "bad.py").write_text("def f(:")
     (tmp_path / "job.yaml").write_text("recipe: {technique: SFT, model_name_or_path: Qwen/Qwen3-0.6B, data: d.jsonl}")
     assert [each.level for each in validate(tmp_path / "job.yaml")] == ["ok"]
     try:
@@ -178,6 +196,21 @@ def test_data_on_the_cluster_is_checked_there_before_anything_is_built(lab):
     job = lab.job(recipe=recipe | {"model": "/no/model"})
     assert "recipe.model: /no/model is not on the cluster" in lab.hpslurm("submit", job, status=2).stderr
     assert not list(lab.root.glob("*/[!.]*"))
+
+
+def test_a_model_cannot_come_from_a_sweep_or_an_evaluation(lab):
+    lab.write("d.jsonl", GOOD)
+    keys = {"recipe": {"technique": "deterministic", "model": "a/b", "data": "d.jsonl"}, "python": {"venv": sys.prefix}}
+    lab.submit(name="scores", sbatch=["--hold"], **keys)
+    lab.submit(name="many", sbatch=["--hold"], command="true", sweep={"grid": {"n": [1, 2]}})
+    for name, said in (("scores", "trains no model"), ("many", "is a sweep")):
+        answer = lab.hpslurm("submit", lab.job(after=name, **keys), "--set=recipe.model=after", status=2)
+        assert said in answer.stderr
+
+
+def test_the_estimate_counts_the_host_and_a_gpu_without_bfloat16():
+    for size, technique, kind in ((8e9, "cpt", "ml.g5.xlarge"), (3e9, "deterministic", "ml.g4dn.xlarge")):
+        assert new_recipe.fit(size, technique, new_recipe.known_instance(kind), 64).nodes is None
 
 
 def test_a_recipe_brings_its_requirements_unless_told_otherwise_and_needs_no_torch_here(private):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import statistics
 import subprocess
@@ -146,6 +147,52 @@ def test_cpt_saves_when_it_is_cancelled_and_goes_on_only_as_it_was(lab, cook):
     assert f"checkpoint-{stopped_at}\n" in lab.log(run, "--attempt=3")
     first, last = first_and_last(run, "loss")
     assert last < first / 2 and Path(run["output_dir"], "model/config.json").exists()
+
+
+def test_one_update_changes_the_model_and_a_finished_run_makes_no_more(lab, cook, tiny):
+    run = lab.json("submit", cook("cpt", [{"text": "one red"}] * 9), "--wait")
+    weights = Path(run["output_dir"], "model/model.safetensors")
+    tuned = weights.read_bytes()
+    assert tuned != (tiny / "policy/model.safetensors").read_bytes() and "so few updates" in lab.log(run)
+    lab.json("resume", run["run"], "--wait")
+    assert weights.read_bytes() == tuned and "step 2/1" not in lab.log(run)
+    cook("cpt", [{"text": "two red"}] * 9)
+    changed = lab.json("resume", run["run"], "--update-code", "--wait", status=1)
+    assert "was saved with data whose SHA-256" in changed["cause"]["evidence"]
+
+
+def test_a_reply_is_learned_whole_and_ends_with_its_turn(lab, tiny):
+    program = f"""if True:
+        from hpslurm.recipes import models
+        tokenizer, asked = models.tokenizer_of({str(tiny / "judge")!r}), [{{"role": "user", "content": "judge good"}}]
+        template, tokenizer.eos_token = tokenizer.chat_template, "<pad>"
+        tokenizer.save_pretrained("base")
+        model = models.load({str(tiny / "judge")!r}, is_frozen=True)
+        model.generation_config.eos_token_id = 0
+        model.save_pretrained("base")
+        print(*models.Speaker("base").answer([asked], 9))
+        for tokenizer.chat_template in (template.replace("<assistant>", "<assistant> say"), None):
+            print(*tokenizer.convert_ids_to_tokens(models.prompt_and_reply(tokenizer, asked, "red")[1]))
+    """
+    said = subprocess.check_output([sys.executable, "-c", program], cwd=lab.project, env=lab.env, text=True)
+    assert said.splitlines() == ["5", "red <end>", "red <pad>"]
+
+
+def test_an_evaluation_is_made_anew_when_its_model_has_changed(lab, cook, tiny):
+    model = shutil.copytree(tiny / "policy", lab.folder / "model")
+    job = cook("deterministic", [{"prompt": "judge good", "response": "5"}], model=str(model), max_new_tokens=3)
+    run = lab.json("submit", job, "--wait")
+    before = outputs(run)[0]["exact_match"]
+    shutil.copy(tiny / "judge/model.safetensors", model)
+    assert (before, outputs(lab.json("resume", run["run"], "--wait"))[0]["exact_match"]) == (0, 1)
+
+
+def test_ppo_on_one_process_with_empty_answers_gives_an_adapter_that_rlvr_takes(lab, cook, tiny):
+    recipe = REINFORCED | {"global_batch_size": 16, "max_steps": 4, "micro_batch_size": 1, "ppo_epochs": 1}
+    recipe |= {"tuning": "lora", "merge_weights": False, "reward_model": str(tiny / "reward")}
+    lab.json("submit", cook("ppo", PROMPTS, **recipe), "--wait")
+    later = cook("rlvr", PROMPTS, {"after": "ppo"}, model="after", **REINFORCED | {"max_steps": 2})
+    assert len(series(lab.json("submit", later, "--wait"), "kl")) == 2
 
 
 def test_dpo_widens_the_margin(lab, cook):

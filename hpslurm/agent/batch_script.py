@@ -109,9 +109,7 @@ def _attempt(run: RunDir, script: str) -> int:
         attempt.conclude("succeeded", 0, f"{subject} went on after an srun had failed" if has_failed_step else None)
     if attempt.record["state"] == "failed":
         with contextlib.suppress(OSError):
-            cause = attempt.record["cause"] = explain.cause_of(run, attempt.record)
-            if "--rank N" in cause["fix"]:  # this log has no ranks
-                cause["fix"] = f"Read the log: 'hpslurm logs RUN --attempt {attempt.folder.number}'."
+            attempt.record["cause"] = explain.cause_of(run, attempt.record)
     attempt.end()
     return status
 

@@ -34,7 +34,7 @@ def submit(
 ) -> Json:
     """`look` has the arguments of `check_root`, where the nodes are other machines."""
     try:
-        warnings, after = check_paths(record, request.root), _earlier_runs(request, record["after"])
+        warnings, after = check_paths(record, request.root), _earlier_runs(request, record)
     except MistakeError as mistake:
         return {"mistake": mistake.args}
     record = {"format": FORMAT, "submitted_by": request.user, "submitted_at": now(), **record}
@@ -119,7 +119,7 @@ def rehearse(request: Request, record: Json, script: str) -> Json:
     try:
         warnings, options = (
             check_paths(record, request.root),
-            _dependency(request, _earlier_runs(request, record["after"])),
+            _dependency(request, _earlier_runs(request, record)),
         )
         options += ["--array=0"] * bool(record.get("sweep"))  # a limit on submitted jobs would only mean fewer workers
         sbatch = slurm.start("sbatch", "--test-only", *options, piped=True)
@@ -141,8 +141,8 @@ def pin_needs(run: RunDir, root: Root, record: Json) -> None:
         pin_what_is_made(run, root, record["needs"])
 
 
-def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
-    if not names:
+def _earlier_runs(request: Request, record: Json) -> list[Json]:
+    if not (names := record["after"]):
         return []
     candidates = Candidates(request)
     try:
@@ -153,6 +153,12 @@ def _earlier_runs(request: Request, names: list[str]) -> list[Json]:
         if status["state"] not in ALIVE and not has_done_its_work(status):
             problem = f"run {status['run']} is {status['state']}, so this job would never start."
             raise MistakeError("after", problem, "Submit that run again first, or take it out of 'after'.")
+    if (record.get("recipe") or {}).get("takes_model"):
+        first = request.root.run(earlier[0]["run"])
+        if first.is_sweep:
+            raise MistakeError("after", f"{first.id} is a sweep, with many models.", "Give the path of one trial's.")
+        if not (first.record.get("recipe") or {}).get("makes_model", True):
+            raise MistakeError("after", f"{first.id} trains no model.", "Name a run that does first.")
     return earlier
 
 

@@ -297,7 +297,9 @@ def delete(
         )
     if not yes:
         what = "code, logs, outputs and checkpoints" if checkpoints else "code, logs and outputs"
-        confirm(f"Delete the {what} of {found.id}, which {found.last_status.submitted_by} submitted?")
+        storage = found.last_status.storage
+        lack = "Not all its files are in S3. " if storage and storage.copied_to and not storage.is_copied else ""
+        confirm(f"{lack}Delete the {what} of {found.id}, which {found.last_status.submitted_by} submitted?")
     deleted = found.delete(checkpoints=checkpoints)
     if as_json:
         output.as_json(deleted)

@@ -77,9 +77,7 @@ def _recipe(model: str | None, model_id: str | None, technique: str, data: str, 
     elif instance and instance.gpus:
         way = new_recipe.fit(size, technique, instance, 64)
         needs = f"about {way.needed_gib:,.0f} of each GPU's {way.gpu_gib:.0f} GiB"
-        output.note(
-            f"{size / 1e9:.2g} billion parameters take {needs}{'' if way.nodes else ', so it will hardly fit'}."
-        )
+        output.note(f"{size / 1e9:.2g} billion parameters take {needs}{'' if way.nodes else ', so it does not fit'}.")
         strategy, nodes = (way.strategy, way.nodes) if way.nodes else (strategy, nodes)
     elif not instance and (offer := _choose(size, new_recipe.offers(size, technique, output.note))):
         placement = {"instance_type": offer.instance_type, "partition": offer.partition}

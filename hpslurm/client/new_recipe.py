@@ -49,9 +49,10 @@ def fit(parameters: float, technique: str, instance: instances.InstanceType, mos
     table, room = parameters_of(technique), recipe_models.gpu_bytes(instance)
     tuning = table["tuning"].default_for(technique) if "tuning" in table else None
     choices = [("ddp", 1, 1)]
-    choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, most_nodes + 1) if "strategy" in table]
+    if "strategy" in table and recipe_models.host_holds(parameters, tuning, instance):
+        choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, most_nodes + 1)]
     for strategy, nodes, shards in choices:
-        if (needed := recipe_models.bytes_on_a_gpu(parameters, technique, tuning, shards)) <= room:
+        if (needed := recipe_models.bytes_on_a_gpu(parameters, technique, tuning, instance, shards)) <= room:
             return Fit(tuning, strategy, nodes, needed / GIB, room / GIB)
     return Fit(tuning, strategy, None, needed / GIB, room / GIB)
 

@@ -295,9 +295,17 @@ def _missing_secrets(job: Job) -> list[tuple[str, str]]:
 
 
 def _recipe_record(plan: Plan, trials: "Trials | None") -> Json:
+    from ..recipes.parameters import FROM_EARLIER_RUN, TRAINING
+    from ..spec.recipes import technique_of
     from .recipe_checks import on_the_cluster
 
-    return {"files": on_the_cluster(plan, trials), "has_bash": bool(plan.job.before or plan.job.setup)}
+    job = plan.job
+    return {
+        "files": on_the_cluster(plan, trials),
+        "has_bash": bool(job.before or job.setup),
+        "takes_model": FROM_EARLIER_RUN in job.recipe.values(),
+        "makes_model": technique_of(job) in TRAINING,
+    }
 
 
 def _record(plan: Plan, code: Snapshot, trials: "Trials | None") -> Json:

@@ -1,5 +1,6 @@
 """What can be known of a recipe before it holds a GPU."""
 
+import ast
 import os
 import re
 from collections.abc import Iterator
@@ -100,3 +101,8 @@ def shipped_errors(job: Job, trials: "Trials | None", plan: Plan | None, code: S
                 )
         elif each["options"] and (problem := records.problem_of(str(code.folder / name), each["options"], name)):
             yield job.error(key, problem, "")
+        elif key == "recipe.reward_function":
+            try:
+                ast.parse((code.folder / name).read_bytes())
+            except SyntaxError as error:
+                yield job.error(key, f"{name}:{error.lineno} is not valid for this Python: {error.msg}.", "Correct it.")

@@ -18,7 +18,7 @@ _GPU_GIB = {
     "H200": 140, "B200": 178, "GB200": 184, "B300": 267, "ml.p4de.24xlarge": 79,
 }  # fmt: skip
 # For each parameter. A changing one has itself, its gradient and Adam's two moments in 32 bits, and a copy in 16.
-_CHANGING_BYTES, _FROZEN_BYTES, _ADAPTER_BYTES = 18, 2, 0.3
+_CHANGING_BYTES, _ADAPTER_BYTES = 18, 0.3
 _MARGIN, _WORKING_BYTES = 1.2, 6 * GIB
 _NEURON = {
     "llama": "tensor and pipeline parallelism",
@@ -83,14 +83,24 @@ def on_trainium(name: str) -> str:
     return f"these recipes need GPUs or CPUs, not Trainium. {verdict}"
 
 
-def bytes_on_a_gpu(parameters: float, technique: str, tuning: str | None, shards: int = 1) -> float:
+def _frozen_bytes(instance: InstanceType) -> int:
+    return 4 if instance.accelerator == "T4" else 2  # which has no bfloat16
+
+
+def bytes_on_a_gpu(parameters: float, technique: str, tuning: str | None, instance: InstanceType, shards: int) -> float:
     """An estimate, which leaves out a local judge. docs/recipes.md has the sum."""
-    each = {"full": _CHANGING_BYTES, "lora": _FROZEN_BYTES + _ADAPTER_BYTES, None: _FROZEN_BYTES}[tuning]
+    frozen = _frozen_bytes(instance)
+    each = {"full": _CHANGING_BYTES, "lora": frozen + _ADAPTER_BYTES, None: frozen}[tuning]
     if tuning == "full" and technique not in ("sft", "cpt"):
-        each += _FROZEN_BYTES * (2 if technique in ("rlvr", "rlaif") else 1)  # the model as it began
+        each += 4 if technique in ("rlvr", "rlaif") else frozen  # the model as it began
     if technique == "ppo":
-        each += _CHANGING_BYTES + _FROZEN_BYTES  # a value model and a reward model of the same size
+        each += _CHANGING_BYTES + frozen  # a value model and a reward model of the same size
     return parameters * each * _MARGIN / shards + _WORKING_BYTES
+
+
+def host_holds(parameters: float, tuning: str | None, instance: InstanceType) -> bool:
+    """Before FSDP shards a model, each process has all of it in the node's own memory."""
+    return parameters * (4 if tuning == "full" else _frozen_bytes(instance)) * instance.gpus < instance.memory_gib * GIB
 
 
 def gpu_bytes(instance: InstanceType) -> int:

@@ -18,7 +18,7 @@ from .records import Record
 
 
 def _harness_model(options: SimpleNamespace) -> Any:
-    speaker = models.Speaker(options.model)
+    speaker = models.Speaker(options.model, for_chat=False)
     model = HFLM(pretrained=speaker.model, tokenizer=speaker.tokenizer, batch_size=options.micro_batch_size)
     if ranks.WORLD_SIZE > 1:  # by itself it shares the work only among one node's GPUs
         model.accelerator, model._rank, model._world_size = Accelerator(), ranks.RANK, ranks.WORLD_SIZE
@@ -48,11 +48,9 @@ def run(options: SimpleNamespace) -> None:
             f"lm-evaluation-harness has no task {unknown[0]}. See 'lm-eval ls tasks', or set task_folder."
         )
     model, metrics, examples = None, dict[str, float](), list[Record]()
+    inputs = sharding.mark_of_model(options.model), options.task_folder and sharding.mark_of(options.task_folder)
     for task in options.task:
-        file = (
-            sharding.place_for("benchmark", task, options.model, options.num_fewshot, options.limit, options.seed)
-            / "done"
-        )
+        file = sharding.place_for("benchmark", task, inputs, options.num_fewshot, options.limit, options.seed) / "done"
         if not ranks.gather(file.exists())[0]:
             if training.should_stop():
                 raise ranks.Stopped

@@ -13,6 +13,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import set_seed
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import grpo_trainer
 
 from hpslurm import training
 
@@ -105,6 +106,8 @@ def run(options: SimpleNamespace) -> None:
         **tuning.arguments(options),
     )
     rows = [{"prompt": models.as_prompt(tokenizer, each["prompt"]), "number": at} for at, each in enumerate(records)]
+    # The trainer takes no reference model, and cannot load one from an adapter's folder.
+    grpo_trainer.create_model_from_path = lambda *_, **__: models.load(folder, is_frozen=False)
     trainer = GRPOTrainer(
         model=models.load(folder, is_frozen=options.tuning == "lora"),
         args=settings,

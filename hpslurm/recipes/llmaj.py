@@ -37,7 +37,8 @@ def _of_scores(results: list[Record]) -> dict[str, Any]:
 def run(options: SimpleNamespace) -> None:
     records = sharding.answered(options)
     how = {name: value for name, value in vars(options).items() if name not in ("micro_batch_size", "judge_url")}
-    folder = sharding.place_for("verdicts", how, records)
+    judge = sharding.mark_of_model(options.judge_model_id) if options.judge == "local" else None
+    folder = sharding.place_for("verdicts", how, judge, records)
     results = sharding.for_each(folder, records, options.micro_batch_size, lambda: _judging(options))
     metrics = _of_pairs(results) if options.mode == "pairwise" else _of_scores(results)
     examples = [sharding.as_example(record) | result for record, result in zip(records, results, strict=True)]

@@ -54,11 +54,27 @@ def folder_of(name: str) -> str:
     return folder if os.path.isdir(folder) else _download(name)
 
 
-def tokenizer_of(folder: str) -> Any:
+def _end_of_turn(tokenizer: Any) -> str | None:
+    talk = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
+    rest = tokenizer.apply_chat_template(talk, tokenize=False).rpartition("two")[2].lstrip()
+    return max(filter(rest.startswith, tokenizer.get_added_vocab()), key=len, default=None)
+
+
+def tokenizer_of(folder: str, for_chat: bool = True) -> Any:
+    """A base model's end token is often not the one with which its template ends a turn."""
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    if for_chat and tokenizer.chat_template and (end := _end_of_turn(tokenizer)):
+        tokenizer.eos_token = end
     return tokenizer
+
+
+def with_end_token(model: Any, tokenizer: Any) -> Any:
+    own = model.generation_config.eos_token_id
+    ends = dict.fromkeys([tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])])
+    model.generation_config.eos_token_id = [each for each in ends if each is not None]
+    return model
 
 
 def load(folder: str, *, is_frozen: bool, kind: Any = AutoModelForCausalLM) -> Any:
@@ -84,23 +100,35 @@ def as_prompt(tokenizer: Any, messages: Messages) -> Messages | str:
     return messages if tokenizer.chat_template else "\n".join(each["content"] for each in messages)
 
 
-def as_reply(tokenizer: Any, text: str) -> Messages | str:
-    return [{"role": "assistant", "content": text}] if tokenizer.chat_template else text
-
-
 def tokens_of(tokenizer: Any, messages: Messages) -> list[int]:
     if tokenizer.chat_template:
         return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
     return list(tokenizer(as_prompt(tokenizer, messages))["input_ids"])
 
 
+def prompt_and_reply(tokenizer: Any, messages: Messages, text: str) -> tuple[list[int], list[int]]:
+    """The reply is whole even where the prompt alone would end in other tokens, which trl would take from it."""
+    prompt = tokens_of(tokenizer, messages)
+    if not tokenizer.chat_template:
+        return prompt, [*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+    talk = [*messages, {"role": "assistant", "content": text}]
+    whole = list(tokenizer.apply_chat_template(talk, return_dict=True)["input_ids"])
+    shared = next((at for at, token in enumerate(prompt) if whole[at : at + 1] != [token]), len(prompt))
+    return whole[:shared], whole[shared:]
+
+
 class Speaker:
-    def __init__(self, name: str) -> None:
-        folder = folder_of(name)
-        self.tokenizer, self.model = tokenizer_of(folder), load(folder, is_frozen=True).to(ranks.DEVICE).eval()
+    def __init__(self, name: str, for_chat: bool = True) -> None:
+        self.tokenizer = tokenizer_of(folder := folder_of(name), for_chat)
+        self.model = with_end_token(load(folder, is_frozen=True), self.tokenizer).to(ranks.DEVICE).eval()
 
     def answer(self, prompts: list[Messages], most_tokens: int, sampling: SimpleNamespace | None = None) -> list[str]:
         tokens = [tokens_of(self.tokenizer, each) for each in prompts]
+        longest, room = max(tokens, key=len), getattr(self.model.config, "max_position_embeddings", None)
+        if room and len(longest) >= room:
+            start = prompts[tokens.index(longest)][-1]["content"][:60]
+            raise RecipeError(f"a prompt has {len(longest):,} tokens, and the model takes {room:,}. Shorten {start!r}.")
+        most_tokens = min(most_tokens, room - len(longest)) if room else most_tokens
         batch = self.tokenizer.pad({"input_ids": tokens}, return_tensors="pt").to(ranks.DEVICE)
         # All are given, as a model's own settings would change the result unseen.
         how: dict[str, object] = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, PrinterCallback, set_seed
-from trl.experimental.ppo import PPOConfig, PPOTrainer
+from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
 from hpslurm import training
 
@@ -32,6 +32,7 @@ class _Resumable(tuning.Progress):
             self._trainer.optimizer.load_state_dict(saved["optimizer"])
             self._trainer.lr_scheduler.load_state_dict(saved["scheduler"])
             state.global_step, state.episode = saved["step"], saved["step"] * args.batch_size
+            tuning.check_length(state)
             args.num_total_batches -= saved["step"]
             # Else it would draw as it did in its first steps.
             set_seed((self._trainer.local_seed + saved["step"]) % 2**32)
@@ -79,6 +80,11 @@ def _pad_apart(tokenizer: Any, records: list[Record]) -> None:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spare)
 
 
+def _masked_mean(values: Any, mask: Any) -> Any:
+    """The trainer's own divides 0 by 0 where a part of the batch has only empty answers."""
+    return (values * mask).sum() / mask.sum().clamp(min=1)
+
+
 def _scorer(folder: str, is_frozen: bool) -> Any:
     model = models.load(folder, is_frozen=is_frozen, kind=AutoModelForSequenceClassification)
     if model.config.num_labels != 1 or not hasattr(model, "score"):
@@ -111,6 +117,7 @@ def run(options: SimpleNamespace) -> None:
         kl_coef=options.kl_loss_coef,
         stop_token="eos",
         num_sample_generations=0,
+        warmup_steps=tuning.warmup_of(options, steps),
         **shared,
     )
     data = Dataset.from_list([{"input_ids": each["tokens"]} for each in records])
@@ -126,7 +133,8 @@ def run(options: SimpleNamespace) -> None:
         eval_dataset=data,
     )
     trainer.dataloader = _Batches(trainer, records)
-    if ranks.WORLD_SIZE > 1:  # the trainer looks for it on DDP's wrapper. As a submodule it would be there twice
+    ppo_trainer.masked_mean = _masked_mean
+    if not hasattr(trainer.model, "policy"):  # it is looked for on DDP's wrapper. A submodule would be there twice
         vars(trainer.model)["policy"] = trainer.policy_model
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(_Resumable(options, trainer))

@@ -78,6 +78,8 @@ def _messages(value: object, name: str, role: str) -> Messages:
     """Plain text is one message in that role."""
     if not isinstance(value, list):
         return [{"role": role, "content": _text(value, name)}]
+    if value and all(isinstance(each, str) for each in value):
+        raise RecipeError(f"{name} is a list of texts. Give one, or a record for each.")
     for at, each in enumerate(value):
         if not isinstance(each, dict) or each.get("role") not in _ROLES or each.get("tool_calls"):
             raise RecipeError(
@@ -104,12 +106,17 @@ def _has(given: Record, *names: str) -> bool:
     return any(given.get(name) is not None for name in names)
 
 
+def _with_system(given: Record, talk: Messages) -> Messages:
+    is_wanted = talk and given.get("system") and talk[0]["role"] != "system"
+    return _messages(given["system"], "system", "system") + talk if is_wanted else talk
+
+
 def _conversation(given: Record, needs_answer: bool) -> Messages:
-    talk = _messages(*_field(given, "prompt", "query", "messages"), "user")
-    if given.get("system") and talk[0]["role"] != "system":
-        talk = _messages(given["system"], "system", "system") + talk
+    if _has(given, "messages") and not _has(given, "completion", "response"):  # a prompt beside them only repeats one
+        given = {name: given.get(name) for name in ("messages", "system")}
+    talk = _with_system(given, _messages(*_field(given, "prompt", "query", "messages"), "user"))
     if _has(given, "completion", "response") or (needs_answer and talk[-1]["role"] != "assistant"):
-        if _has(given, "messages") and not _has(given, "prompt", "query", "completion", "response"):
+        if _has(given, "messages") and not _has(given, "completion", "response"):
             raise RecipeError("its last message must be the assistant's.")
         talk += _messages(*_field(given, "completion", "response"), "assistant")
     if not any(each["role"] == "user" for each in talk[: -1 if talk[-1]["role"] == "assistant" else None]):
@@ -133,7 +140,8 @@ def _dpo(given: Record, _: SimpleNamespace) -> Record:
     chosen, rejected = (_messages(*_field(given, name), "assistant") for name in ("chosen", "rejected"))
     if chosen[:-1] != rejected[:-1] or {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
         raise RecipeError("chosen and rejected must differ only in their last message, which is the assistant's.")
-    prompt = chosen[:-1] or _question({key: given.get(key) for key in given if key != "response"})["prompt"]
+    own = {key: given.get(key) for key in given if key != "response"}
+    prompt = _with_system(given, chosen[:-1]) or _question(own)["prompt"]
     return {"prompt": prompt, "chosen": chosen[-1]["content"], "rejected": rejected[-1]["content"]}
 
 
@@ -144,7 +152,7 @@ def _rlvr(given: Record, options: SimpleNamespace) -> Record:
     nested = given["reward_model"] if isinstance(given.get("reward_model"), dict) else {}
     truth = _text(*_field(given | nested, "ground_truth", "answer", "solution", "response", "completion"))
     if options.preset_reward_function == "numeric" and last_number(truth) is None:
-        raise RecipeError(f"the ground truth {truth[:40]!r} holds no number.")
+        raise RecipeError(f"the ground truth {truth[:40]!r} holds no plain number. Give a reward_function.")
     if options.preset_reward_function == "regex":
         try:
             re.compile(truth)

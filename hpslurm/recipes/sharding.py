@@ -20,6 +20,7 @@ from .records import Record, records_in
 Work = Callable[[list[Record]], list[Any]]
 
 _REPORT_EVERY_SECONDS = 30
+_SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
 
 
 def place_for(stage: str, *inputs: object) -> Path:
@@ -27,6 +28,25 @@ def place_for(stage: str, *inputs: object) -> Path:
     mark = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
     (folder := training.checkpoint_dir() / f"{stage}-{mark}").mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def mark_of(folder: str) -> str:
+    """From samples of its files, as a model has gigabytes. A small file is read whole."""
+    mark = hashlib.sha256()
+    for path in sorted(Path(folder).rglob("[!.]*")) if ranks.RANK == 0 else ():
+        if path.is_file() and path.suffix != ".pyc":
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(start)
+                    mark.update(file.read(_SAMPLE_BYTES))
+    return str(ranks.gather(mark.hexdigest())[0])
+
+
+def mark_of_model(name: str) -> str:
+    from .models import folder_of
+
+    return mark_of(folder_of(name))
 
 
 def _kept(folder: Path) -> dict[int, Any]:
@@ -76,7 +96,7 @@ def answered(options: SimpleNamespace) -> list[Record]:
     how = [getattr(options, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k", "seed")]
     for field, model in (("answer", options.model), ("baseline", getattr(options, "baseline_model", None))):
         if model:
-            folder = place_for(f"{field}s", model, how, [each["prompt"] for each in records])
+            folder = place_for(f"{field}s", mark_of_model(model), how, [each["prompt"] for each in records])
             answers = for_each(folder, records, options.micro_batch_size, partial(_answering, model, options))
             records = [record | {field: answer} for record, answer in zip(records, answers, strict=True)]
     return records

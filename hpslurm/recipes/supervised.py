@@ -1,16 +1,20 @@
 """sft, cpt and dpo, on trl's trainers."""
 
 import random
+from collections.abc import Iterator
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from transformers import set_seed
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from . import models, ranks, tuning
 from .parameters import RecipeError
-from .records import Record, records_in
+from .records import Messages, Record, records_in
+
+_NOT_LEARNED = -100
 
 
 def _split(options: SimpleNamespace) -> tuple[list[Record], list[Record]]:
@@ -22,26 +26,39 @@ def _split(options: SimpleNamespace) -> tuple[list[Record], list[Record]]:
     return records[:count], records[count:]
 
 
+def _example(tokenizer: Any, messages: Messages, text: str) -> Record:
+    prompt, reply = models.prompt_and_reply(tokenizer, messages, text)
+    return {"input_ids": prompt + reply, "labels": [_NOT_LEARNED] * len(prompt) + reply}
+
+
+def _pair(tokenizer: Any, record: Record) -> Record:
+    both = [models.prompt_and_reply(tokenizer, record["prompt"], record[name]) for name in ("chosen", "rejected")]
+    shared = min(len(prompt) for prompt, _ in both)
+    chosen, rejected = (prompt + reply for prompt, reply in both)
+    return {"prompt_ids": chosen[:shared], "chosen_ids": chosen[shared:], "rejected_ids": rejected[shared:]}
+
+
+class _OnTokens(DPOTrainer):  # type: ignore[misc]
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        return dataset.filter(lambda pair: len(pair["prompt_ids"]) < args.max_length)
+
+
 def _examples(records: list[Record], tokenizer: Any, technique: str) -> Any:
+    rows: Iterator[Record]
     if technique == "cpt":
-        rows = [{"text": each["text"]} for each in records]
+        rows = ({"text": each["text"]} for each in records)
     elif technique == "dpo":
-        rows = [
-            {"prompt": models.as_prompt(tokenizer, each["prompt"])}
-            | {name: models.as_reply(tokenizer, each[name]) for name in ("chosen", "rejected")}
-            for each in records
-        ]
+        rows = (_pair(tokenizer, each) for each in records)
     else:  # an example for each of the assistant's turns, so that it learns only those, with any template
-        rows = [
-            {
-                "prompt": models.as_prompt(tokenizer, each["messages"][:at]),
-                "completion": models.as_reply(tokenizer, turn["content"]),
-            }
+        rows = (
+            _example(tokenizer, each["messages"][:at], turn["content"])
             for each in records
             for at, turn in enumerate(each["messages"])
             if at and turn["role"] == "assistant"
-        ]
-    return Dataset.from_list(rows) if rows else None
+        )
+    # In parts, as a token takes several times more room in a list.
+    parts = list(map(Dataset.from_list, iter(lambda: list(islice(rows, 1000)), [])))
+    return concatenate_datasets(parts) if parts else None
 
 
 def _report_lengths(records: list[Record], tokenizer: Any, most: int) -> None:
@@ -62,7 +79,8 @@ def run(options: SimpleNamespace) -> None:
     set_seed(options.seed)
     own, held_out = _split(options)
     folder = models.folder_of(options.model)
-    tokenizer, model = models.tokenizer_of(folder), models.load(folder, is_frozen=options.tuning == "lora")
+    tokenizer = models.tokenizer_of(folder, for_chat=options.technique != "cpt")
+    model = models.load(folder, is_frozen=options.tuning == "lora")
     most = min(options.dataset_max_len, getattr(model.config, "max_position_embeddings", options.dataset_max_len))
     ranks.say(f"{len(own):,} records to train on and {len(held_out):,} to validate, of up to {most:,} tokens")
     if options.technique != "cpt":
@@ -77,7 +95,7 @@ def run(options: SimpleNamespace) -> None:
     }
     if options.technique == "dpo":
         reference = models.load(folder, is_frozen=True) if options.tuning == "full" else None
-        trainer = DPOTrainer(args=DPOConfig(beta=options.beta, **settings), ref_model=reference, **shared)
+        trainer = _OnTokens(args=DPOConfig(beta=options.beta, **settings), ref_model=reference, **shared)
     else:  # the other ways to pack need Flash Attention, and drop the end of a long text
         packing = {"packing": True, "packing_strategy": "wrapped"} if options.technique == "cpt" else {}
         trainer = SFTTrainer(args=SFTConfig(**settings, **packing), **shared)

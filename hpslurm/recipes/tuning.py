@@ -1,5 +1,8 @@
 """What the six training recipes share: the trainer's settings, its progress, and the model at the end."""
 
+import contextlib
+import functools
+import hashlib
 import json
 import math
 import os
@@ -18,6 +21,7 @@ from . import models, ranks
 from .parameters import FROM_EARLIER_RUN, RecipeError, batch_layout
 
 _COMPLETE = "complete"
+_FEW_UPDATES = 10
 # A checkpoint holds its own value of these, or makes no sense with another.
 _FIXED_BY_A_CHECKPOINT = (
     "technique", "model", "data", "tuning", "lora_rank", "lora_alpha", "learning_rate", "weight_decay",
@@ -45,7 +49,6 @@ def arguments(options: SimpleNamespace) -> dict[str, Any]:
         "max_steps": options.max_steps or -1,
         "learning_rate": options.learning_rate,
         "lr_scheduler_type": options.lr_scheduler.replace("constant", "constant_with_warmup"),
-        "warmup_steps": options.lr_warmup_steps_ratio,
         "weight_decay": options.weight_decay,
         "seed": options.seed,
         "use_cpu": not ranks.USES_GPU,
@@ -73,8 +76,23 @@ def adapters(options: SimpleNamespace) -> Any:
     return LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **settings)
 
 
+def warmup_of(options: SimpleNamespace, updates: int) -> int:
+    """Rounded down: its first update has a rate of 0, and may not be the only one."""
+    return int(updates * options.lr_warmup_steps_ratio)
+
+
+@functools.cache
+def _hash_of(path: str) -> str:
+    mark = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            mark.update(block)
+    return mark.hexdigest()[:16]
+
+
 def _fixed(options: SimpleNamespace) -> dict[str, object]:
-    return {name: getattr(options, name, None) for name in _FIXED_BY_A_CHECKPOINT}
+    fixed = {name: getattr(options, name, None) for name in _FIXED_BY_A_CHECKPOINT}
+    return fixed | {"data whose SHA-256 begins": _hash_of(options.data)}
 
 
 def mark_complete(folder: Path, options: SimpleNamespace) -> None:
@@ -102,6 +120,15 @@ def _latest_checkpoint() -> Path | None:
     return ranks.gather(latest)[0]
 
 
+class _FinishedError(Exception):
+    """The checkpoint has all its updates, and the trainer would make one more."""
+
+
+def check_length(state: Any) -> None:
+    if state.global_step > state.max_steps:
+        raise RecipeError(f"it has made {state.global_step} updates, and now is to make {state.max_steps}. Raise that.")
+
+
 class Progress(TrainerCallback):
     """Reports each update, and has the trainer save in good time and leave when it is asked to."""
 
@@ -117,6 +144,11 @@ class Progress(TrainerCallback):
         ranks.say(f"world size {args.world_size}; {state.max_steps} updates, each {parts} x {size} on every process")
         batch = args.world_size * size * parts // getattr(self.options, "rollout_n", 1)
         training.log_metrics(world_size=args.world_size, global_batch_size=batch)
+        if state.max_steps < _FEW_UPDATES and not self.options.max_steps:
+            ranks.say("warning: so few updates teach little. Lower global_batch_size, or raise max_epochs")
+        check_length(state)
+        if state.global_step == state.max_steps:
+            raise _FinishedError
 
     def is_time_to_save(self, step: int, is_last: bool) -> bool:
         self.is_stopping = training.should_stop()
@@ -157,7 +189,15 @@ def train(trainer: Any, options: SimpleNamespace) -> None:
     trainer.add_callback(progress)
     if latest := _latest_checkpoint():
         go_on_from(latest, options)
-    trainer.train(resume_from_checkpoint=latest and str(latest))
+    create_scheduler = trainer.create_scheduler
+
+    def with_warmup(num_training_steps: int, optimizer: Any = None) -> Any:
+        trainer.args.warmup_steps = warmup_of(options, num_training_steps)
+        return create_scheduler(num_training_steps, optimizer)
+
+    trainer.create_scheduler = with_warmup
+    with contextlib.suppress(_FinishedError):
+        trainer.train(resume_from_checkpoint=latest and str(latest))
     if progress.is_stopping:
         raise ranks.Stopped
     if trainer.eval_dataset is not None:
@@ -184,7 +224,8 @@ def publish(options: SimpleNamespace, tokenizer: Any) -> None:
     if ranks.RANK == 0:
         saved = _put_in_place(draft_for(options), tokenizer)
         if options.tuning == "lora" and options.merge_weights:
-            models.load(str(saved), is_frozen=True).save_pretrained(merged := saved.with_name(".model"))
+            model = models.with_end_token(models.load(str(saved), is_frozen=True), tokenizer)
+            model.save_pretrained(merged := saved.with_name(".model"))
             _put_in_place(merged, tokenizer)
         if options.tuning == "lora" and options.model != FROM_EARLIER_RUN and not os.path.isdir(options.model):
             settings = saved / "adapter_config.json"  # it names the cluster's cache, where a laptop needs the hub's id

@@ -7,6 +7,7 @@ from fractions import Fraction
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(?:\.\d{1,99})?(?:[eE][+-]?\d{1,3})?(?:/[1-9]\d{0,99})?"
 )
+_NOT_PLAIN = re.compile(r"\\(sqrt|pi|[dt]?frac)|[\^\u221a\u03c0]")
 
 
 def final_answer(text: str, pattern: str | None = None) -> str:
@@ -19,9 +20,14 @@ def final_answer(text: str, pattern: str | None = None) -> str:
 
 
 def last_number(text: str) -> Fraction | None:
-    found = _NUMBER.findall(text.replace("\u2212", "-"))
-    top, _, bottom = found[-1].replace(",", "").partition("/") if found else ("", "", "")
-    return Fraction(top) / int(bottom or 1) if top else None
+    """None too where it is only a part of a value, such as a root's or a power's."""
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\u2212", "-"))
+    text = re.sub(r"\\?[$\u20ac\u00a3]|\^\{?\\circ\}?", "", text.replace("{,}", ","))
+    if not (last := next(reversed(list(_NUMBER.finditer(text))), None)):
+        return None
+    term = re.split(r"[\s=]", text[: last.start()][-99:])[-1] + re.split(r"[\s=]", text[last.end() :][:99])[0]
+    top, _, bottom = last[0].replace(",", "").partition("/")
+    return None if _NOT_PLAIN.search(term) else Fraction(top) / int(bottom or 1)
 
 
 def exact(answer: str, truth: str) -> float:
@@ -45,7 +51,7 @@ def words(text: str) -> list[str]:
     """Chinese and Japanese are written without spaces, so each of their characters counts as one."""
     unspaced = "\u3040-\u30ff\u3400-\u9fff"
     return re.findall(
-        rf"[{unspaced}]|[^\s!-/:-@\[-`{{-~\u2010-\u206f\u3000-\u303f\uff01-\uff0f\uff1a-\uff20{unspaced}]+",
+        rf"[{unspaced}]|(?<![\w.])-?\d+(?:[.,]\d+)*(?!\w)|[^\s!-/:-@\[-`{{-~\u2010-\u206f\u3000-\u303f\uff01-\uff0f\uff1a-\uff20{unspaced}]+",
         text.casefold(),
     )
 

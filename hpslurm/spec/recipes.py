@@ -109,6 +109,10 @@ def value_errors(job: Job, texts: Texts) -> list[Finding]:
     return found or [job.error(f"recipe.{name}", *rest) for name, *rest in _clashes(job, options_of(job, texts), texts)]
 
 
+def _varies(job: Job, name: str) -> bool:
+    return "$" in job.recipe.get(name, "")
+
+
 def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[tuple[str, str, str]]:
     technique, has_task = options.technique, "task" in given
     needed = {
@@ -130,11 +134,16 @@ def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[tuple
         "preset_reward_function": ("no reward_function", "reward_function" not in given),
         "llmaj_metrics": ("no rubric", "rubric" not in given),
     }
+    if not _varies(job, "tuning"):
+        with_lora = ("tuning: lora", getattr(options, "tuning", "") == "lora")
+        only_with |= dict.fromkeys(("lora_rank", "lora_alpha", "lora_dropout", "merge_weights"), with_lora)
+    if vars(options).get("temperature") == 0 and not (has_task or _varies(job, "temperature")):
+        only_with |= dict.fromkeys(("top_p", "top_k"), ("a temperature above 0", False))
     if "reward_function" in given:
         only_with["answer_pattern"] = only_with["preset_reward_function"]
     for name, (condition, is_met) in only_with.items():
         if name in given and not is_met:
-            yield name, f"is only for a recipe with {condition}.", "Remove one of the two."
+            yield name, f"is only for a recipe with {condition}.", "Remove it, or change that."
     if FROM_EARLIER_RUN in [given.get(name) for name in PATHS] and not job.after:
         yield "model", "is to come from an earlier run, and none is named.", "Add a line such as 'after: tune'."
     if technique in REINFORCED and not options.temperature:
@@ -143,7 +152,8 @@ def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[tuple
         yield "judge_url", "is not a plain URL.", "Write http://HOST:PORT/v1, and list OPENAI_API_KEY under 'secrets'."
     if (own := given.get("reward_function")) and not is_open(own) and not re.fullmatch(r".+\.py:\w+", own):
         yield "reward_function", f"{shown(own)} does not name a function.", "Write rewards.py:score."
-    wanted = ("{a}", "{b}") if getattr(options, "mode", "") == "pairwise" else ("{answer}",)
+    wanted = ["{a}", "{b}"] if getattr(options, "mode", "") == "pairwise" else ["{answer}"]
+    wanted += ["{question}"] * ("rubric" in given or "," in given.get("llmaj_metrics", ""))
     if (
         (template := given.get("judge_prompt_template"))
         and not is_open(template)
