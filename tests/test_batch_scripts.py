@@ -118,3 +118,19 @@ def test_a_dry_run_and_a_refusal_leave_nothing(lab):
         said = lab.hpslurm("submit", script(lab, "#SBATCH -p nowhere\ntrue"), *options, status=1).stderr
         assert "Slurm refuses the script" in said and "The cluster has:" in said
     assert lab.json("list") == [] and not lab.slurm("squeue", "--noheader")
+
+
+@pytest.mark.parametrize(
+    ("body", "state"),
+    [
+        ("sleep 99 &\nsrun false\nkill $!", "failed"),
+        ("srun false || true\nsrun false continue", "failed"),
+        ("if true; then srun false; fi", "failed"),
+        ("srun false || { echo sorry; }", "failed"),
+        ("for each in false true; do srun $each && exit 0; done; exit 1", "succeeded"),
+        ("srun --overlap sh -c 'touch up; exec sleep 99' &\nuntil [ -e up ]; do :; done\nkill $!; wait", "succeeded"),
+    ],
+)
+def test_only_a_step_that_the_script_itself_deals_with_may_fail(lab, body, state):
+    lab.write("a.sbatch", f"#!/bin/bash\n{body}\necho done\n")
+    assert lab.json("submit", "a.sbatch", "--wait", status=None)["state"] == state

@@ -117,6 +117,13 @@ def test_the_schema_takes_every_job_file_and_no_mistake():
     assert [text for text in wrong if validator.is_valid(yaml.safe_load(text))] == []
 
 
+@pytest.mark.parametrize("text", ["services:\n  web:\n    command: a\n", "name: e\ndependencies: [pip]\n"])
+def test_reset_leaves_the_yaml_of_other_programs_alone(private, text):
+    private.write("other.yml", text)
+    assert "is not a job file" in private.hpslurm("reset", "other.yml", status=2).stderr
+    assert files_in(private) == {"other.yml": text}
+
+
 def test_import_carries_over_what_it_can_and_lists_the_rest(private):
     private.write("config.yaml", HYP)
     result = private.hpslurm("import")
@@ -150,6 +157,11 @@ def test_import_carries_over_what_it_can_and_lists_the_rest(private):
     ("command", "key", "value"),
     [
         ("[python, -m, torch.distributed.run, --standalone, -m, a.b]", "command", ["python", "-m", "a.b"]),
+        ("[torchrun, --module, a.b, --cfg, c.py]", "command", ["python", "-m", "a.b", "--cfg", "c.py"]),
+        ("[torchrun, --no-python, ./run.sh, c.py]", "command", ["./run.sh", "c.py"]),
+        ("[torchrun, --nnodes, 4, a.py]", "nodes", 4),
+        ("[sh, -c, 'a $(OUT) $(date)']\nenvironment: {OUT: /o}", "script", "a ${OUT} $(date)"),
+        ("a.py\nenvironment: {A: /o, B: $(A)/c}", "env", {"A": "/o", "B": "${A}/c"}),
         ("python a.py --n 1", "command", ["python", "a.py", "--n", "1"]),
         ('[/bin/bash, -c, "cd /a &&\\n python b.py # $X"]', "script", "cd /a &&\n python b.py # $X"),
     ],

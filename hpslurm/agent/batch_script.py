@@ -22,6 +22,10 @@ _STEP_FAILED = re.compile(
     rb"srun: (error: .*: tasks? [\d,-]+: |error: Unable to create step|fatal: |unrecognized option)"
 )
 _STEP_RETRIED = b"Retrying step. Attempt number"  # by HyperPod
+_ENDED_ON_PURPOSE = (
+    b"srun: forcing job termination"  # as when the script kills a step that it has put in the background
+)
+_BY_A_SIGNAL = re.compile(rb": (Killed|Terminated)$")
 _LINGER_SECONDS = 1  # for what the script has left behind to finish its output
 
 
@@ -45,6 +49,7 @@ def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> boo
     """Whether a step has failed for good; None if srun has said nothing of it."""
     assert process.stdout
     lines, has_failed, chunk, deadline = OneTask(), None, b"-", float("inf")
+    is_ending = False
     while chunk:
         if process.poll() is not None:
             deadline = min(deadline, time.monotonic() + _LINGER_SECONDS)
@@ -56,7 +61,10 @@ def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> boo
             continue
         for _, line in lines.feed(chunk):
             attempt.on_output()
-            if _STEP_RETRIED in line or _STEP_FAILED.search(line):
+            is_ending = is_ending or _ENDED_ON_PURPOSE in line
+            if is_ending and (_ENDED_ON_PURPOSE in line or _BY_A_SIGNAL.search(line)):
+                has_failed = bool(has_failed)
+            elif _STEP_RETRIED in line or _STEP_FAILED.search(line):
                 has_failed = _STEP_RETRIED not in line
             attempt.write(b"[%s] %s\n" % (node.encode(), as_last_drawn(line)))
     return has_failed

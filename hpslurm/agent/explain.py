@@ -36,10 +36,14 @@ def _log(run: RunDir, number: int | None) -> IO[bytes]:
         return io.BytesIO()
 
 
-def _fitted(run: RunDir, cause: Json) -> Json:
+def _fitted(run: RunDir, cause: Json, attempt: Json) -> Json:
     """The log of someone's own sbatch script has no ranks."""
     is_unfit = run.record["launcher"] == "sbatch" and "--rank N" in cause["fix"]
-    return cause | {"fix": "Read the log: 'hpslurm logs RUN'."} if is_unfit else cause
+    return (
+        cause | {"fix": f"Read the log: 'hpslurm logs RUN --attempt {attempt.get('number', 1)}'."}
+        if is_unfit
+        else cause
+    )
 
 
 def explain(request: Request, run: str | None, attempt: int | None, ranks: int | None, trial: int | None) -> Json:
@@ -66,7 +70,7 @@ def explain(request: Request, run: str | None, attempt: int | None, ranks: int |
         result = diagnosis.diagnose(log, known._replace(ranks=ranks or known.ranks))
     if result["cause"] and not result["cause"]["evidence"]:
         result["cause"]["evidence"] = record.get("reason") or status["reason"] or ""
-    result["cause"] = result["cause"] and _fitted(found, result["cause"])
+    result["cause"] = result["cause"] and _fitted(found, result["cause"], record)
     return result | {"run": found.id, "attempt": record.get("number")}
 
 
@@ -75,4 +79,4 @@ def cause_of(run: RunDir, attempt: Json) -> Json:
     with run.attempt(attempt["number"]).log.open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - (8 << 20)))
         cause: Json = diagnosis.diagnose(log, known_of(run, attempt))["cause"]
-    return _fitted(run, cause) | {"evidence": cause["evidence"] or attempt["reason"]}
+    return _fitted(run, cause, attempt) | {"evidence": cause["evidence"] or attempt["reason"]}

@@ -19,7 +19,8 @@ _WHY_PENDING = (
     ),
     ("Reservation", "waiting for its reservation to begin"),
     ("PartitionTimeLimit", "will never start: its time is above the partition's limit"),
-    ("PartitionNodeLimit|PartitionConfig", "the partition cannot give it that many nodes now; see 'hpslurm nodes'"),
+    ("PartitionNodeLimit", "the partition cannot give it that many nodes now; see 'hpslurm nodes'"),
+    ("PartitionConfig", "the partition lacks the nodes, CPUs, GPUs or memory that it asks for; see 'hpslurm nodes'"),
     ("PartitionDown|PartitionInactive", "its partition is closed"),
     ("BadConstraints", "will never start: no nodes meet its constraint"),
     (

@@ -11,12 +11,15 @@ import yaml
 from ..agent.errors import InputError
 from ..script.render import DEFAULT_TEMPLATE
 from ..spec import schema
+from ..spec.convert import fields_of
+from ..spec.job import Job
 from ..spec.text import read_text, shipped_folder
 from .new_recipe import checked_technique, recipe_text
 
 JOB_FILE, SCHEMA_FILE = "job.yaml", ".hpslurm-schema.json"
 _FOR_EDITORS = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
-_OF_ANOTHER_KIND = re.compile(r"^(groups:|template: hyp-)", re.MULTILINE)  # a cluster's file, or hyp's
+# Keys that a cluster's file, hyp's, conda's or a workflow's has too.
+_TELLING_KEYS = set(fields_of(Job)) - {"name", "env", "storage", "template", "secrets"} | {"extends"}
 _STARTERS = Path(schema.__file__).with_name("starters")
 
 
@@ -63,11 +66,18 @@ def _as_it_began(text: str) -> dict[str, str]:
     return files_for("sweep" if "sweep" in job else "ddp", job_text, job.get("template") == DEFAULT_TEMPLATE)
 
 
+def _is_a_job(text: str) -> bool:
+    """By its keys, as it may be too broken to be read."""
+    keys = {key.lower().replace("-", "_") for key in re.findall(r'^(?:[{ ]?")?([\w-]+)"?:', text, re.MULTILINE)}
+    is_of_hyp = re.search("^template: hyp-", text, re.MULTILINE)
+    return not is_of_hyp and (not keys or bool(keys & _TELLING_KEYS) or text.startswith(_FOR_EDITORS))
+
+
 def reset(file: Path) -> dict[Path, Path | None]:
     """Each file that was written again, with its backup if it was there."""
     backups: dict[Path, Path | None] = {}
     before = read_text(file)
-    if file.suffix.lower() not in (".yaml", ".yml") or _OF_ANOTHER_KIND.search(before):
+    if file.suffix.lower() not in (".yaml", ".yml") or not _is_a_job(before):
         raise InputError(f"{file} is not a job file, and only one of those can be reset.")
     for name, text in _as_it_began(before).items():
         path = file if name == JOB_FILE else file.with_name(name)

@@ -21,9 +21,11 @@ _QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 _SRUN = re.compile(
     r"(?:^|[;&|{!]|\b(?:time|exec|then|else|do|if|until|while|eval|nohup|timeout .*?) ) *(?:\w+=\S* +)*(?:\S*/)?srun\s"
 )
-# Signs that a script tries a failed step again, lets it pass, or ends one itself.
-_HANDLES_ITS_STEP = re.compile(r"\b(if|until|while|timeout)\b.*\bsrun\b|\|\|(?! *(echo|printf|exit)\b)")
-_STEERS_ITS_STEPS = re.compile(r"(?<![\w./-])(break|continue|p?kill|scancel)(?![\w./-])")
+# Signs that a script tries this step again if it fails, or lets it pass.
+_HANDLES_ITS_STEP = re.compile(
+    r"\b(if|until|while|timeout)\b[^;&|]*\bsrun\b|\|\|(?![ {(]*(echo|printf|exit)\b)|&& *(break|exit)\b"
+)
+_GOES_ON_BY_STATUS = re.compile(r"\$\?.*\b(break|continue)\b", re.DOTALL)
 
 
 class Option(NamedTuple):
@@ -86,7 +88,7 @@ class BatchScript:
         self.code = "\n".join(each.text for each in self.statements)
         self.sruns = [each for each in self.statements if _starts_a_step(each.text.partition("\n")[0])]
         self.first_command = next(
-            (at for at, line in enumerate(self.lines, 1) if line.strip() and not line.lstrip().startswith("#")),
+            (at for at, line in enumerate(self.lines, 1) if line.strip(" \t")[:1] not in ("", "#")),
             len(self.lines) + 1,
         )
         self.directives = {
@@ -102,11 +104,13 @@ class BatchScript:
         found = (option := self.option(name)) and re.match(r"\d{1,9}", option.value)
         return int(found[0]) if found else None
 
+    def handles(self, srun: Statement) -> bool:
+        following = "\n".join([each.text for each in self.statements if each.line >= srun.line][:5])
+        return bool(_HANDLES_ITS_STEP.search(_QUOTED.sub("", srun.text)) or _GOES_ON_BY_STATUS.search(following))
+
     def expects_failed_steps(self) -> bool:
-        """Then its own status is its result. Otherwise a failed srun fails the run, whatever follows it."""
-        commands = (each.text for each in self.statements if not re.match(r"echo|printf", each.text))
-        is_handled = any(_HANDLES_ITS_STEP.search(each.text) for each in self.sruns)
-        return is_handled or any(map(_STEERS_ITS_STEPS.search, commands))
+        """Then its own status is its result. Otherwise a failed srun fails the run, as none says which it was."""
+        return bool(self.sruns) and all(map(self.handles, self.sruns))
 
 
 def words_of(text: str) -> list[str]:

@@ -9,7 +9,7 @@ from .batch_script import BatchScript, Statement, options_in, words_of
 
 Problems = Iterator[tuple[Literal["error", "warning"], int, str, str]]  # the level, the line, the message, the fix
 
-_LAUNCHER = re.compile(r"\btorchrun\b|torch\.distributed\.(run|launch)\b|\baccelerate launch\b")
+_LAUNCHER = re.compile(r"(?<![\w.-])torchrun(?![\w.-])|torch\.distributed\.(run|launch)\b|\baccelerate launch\b")
 _ASSIGNMENT = re.compile(
     r"(?:(?:export|readonly|declare -\w+) +)*(\w+)\+?=(.*)|(?:mapfile|readarray)(?: -t)? (\w+)(.*)", re.DOTALL
 )
@@ -17,6 +17,8 @@ _NAMES_A_NODE = re.compile(
     r"\b(scontrol|hostname|squeue|SLURM_(JOB_)?NODELIST|SLURMD_NODENAME|SLURM_LAUNCH_NODE_IPADDR|HOSTNAME)\b"
 )
 _AS_MASTER = r"(rdzv[-_]endpoint|master[-_]addr|main[-_]process[-_]ip)[= ]\"?\$\{?"
+_IS_LOCAL = re.compile(r"(rdzv[-_]endpoint|master[-_]addr|main[-_]process[-_]ip)[= ]\"*(localhost|127\.0\.0\.1)\b")
+_FIND_IT_INSIDE = "Find it inside the step, from 'squeue -h -j $SLURM_JOB_ID -o %N'."
 # The variable, the values that do harm, why, and the fix.
 _VARIABLES = (
     ("FI_EFA_USE_DEVICE_RDMA", "1", "aborts on types whose EFA has no RDMA, such as g5 and g4dn", "Remove it."),
@@ -34,7 +36,11 @@ def _assignments(script: BatchScript) -> Iterator[tuple[Statement, str, str]]:
     """Those of the batch shell itself, each with its name and value."""
     for each in script.statements:
         if not each.is_in_function and each not in script.sruns and (found := _ASSIGNMENT.match(each.text)):
-            yield each, found[1] or found[3], found[2] or found[4] or ""
+            name, value = found[1] or found[3], found[2] or found[4] or ""
+            while further := re.match(r"([\w.:/-]*|\"[^\"]*\"|\$\([^()]*\)) +(\w+)=(.*)", value, re.DOTALL):
+                yield each, name, further[1]
+                name, value = further[2], further[3]
+            yield each, name, value
 
 
 def _expanded(script: BatchScript, statement: Statement) -> str:
@@ -57,6 +63,8 @@ def _is_supervised(script: BatchScript) -> bool:
 def header(script: BatchScript) -> Problems:
     if not script.text.startswith("#!"):
         yield "error", 1, "sbatch refuses a script that does not begin with #!.", "Put #!/bin/bash first."
+    if odd := next((at for at, line in enumerate(script.lines, 1) if line.strip(" \t") and not line.strip()), None):
+        yield "error", odd, "This line only looks empty, and counts as a command.", "Delete it."
     # A here-document or a string may hold another script.
     quoted = {at for each in script.statements for at in range(each.line + 1, each.last_line + 1)}
     for at, line in enumerate(script.lines, 1):
@@ -75,8 +83,13 @@ def directive_values(script: BatchScript) -> Problems:
         if re.search(r"\$[\w{(]|`", text) or option.value.startswith("~"):
             fix = "Write the value out; in a log's name, %j is the job's id, %x its name and %u the user."
             yield "error", option.line, f"No shell reads a directive, so Slurm takes {text} to the letter.", fix
-        elif re.search("(^| )[\u2013\u2014]", text):
-            yield "error", option.line, "This holds a dash of a word processor's.", "Type -- in its place."
+        elif odd := re.search(r"(?:^| )[\u2013\u2014]|[\xa0\u200b\u201c\u201d\u2018]|&#?\w+;", text):
+            yield (
+                "error",
+                option.line,
+                f"This holds {odd[0].strip(' ')!a}, from a web page or the like.",
+                "Type it anew.",
+            )
         elif option.name == "--auto-resume":
             yield "error", option.line, "sbatch does not know --auto-resume.", "Give it to srun."
         elif option.name == "--mem-per-cpu" and script.option("--mem"):
@@ -96,7 +109,8 @@ def auto_resume(script: BatchScript) -> Problems:
     if not script.sruns or _is_supervised(script):
         return
     main = next((each for each in script.sruns if _LAUNCHER.search(_expanded(script, each))), script.sruns[-1])
-    if not _resumes(script) and not script.option("--array"):
+    has_its_own = "--auto-resume" in _expanded(script, main) or not any("--auto-resume" in e.text for e in script.sruns)
+    if not (_resumes(script) and has_its_own) and not script.option("--array"):
         fix = "Give this srun --auto-resume=1, and find the master's address inside its step."
         yield "warning", main.line, "On HyperPod, a hardware fault ends this job for good.", fix
     elif _resumes(script) and script.directives and not script.option("--exclusive"):
@@ -119,8 +133,19 @@ def master_address(script: BatchScript) -> Problems:
         is_found_again = re.search(rf"\b{name}=(?!\"?\$\{{?{name}\b)", rest)
         if is_master and not is_local and not is_found_again:
             problem = f"{name} is fixed before srun. When HyperPod replaces that node, the step calls a dead host."
-            yield "error", statement.line, problem, "Find it inside the step, from 'squeue -h -j $SLURM_JOB_ID -o %N'."
+            yield "error", statement.line, problem, _FIND_IT_INSIDE
             return
+    # Or with no variable of its own. What single quotes or a backslash keep for the step is fine.
+    for statement in (each for each in script.statements if not each.is_in_function and "<<" not in each.text):
+        given = re.search(rf"{_AS_MASTER}(\([^)]*|\w+)", re.sub("'[^']*'", "", statement.text))
+        if given and _NAMES_A_NODE.search(given[2]):
+            problem = "The master is chosen before srun. When HyperPod replaces that node, the step calls a dead host."
+            yield "error", statement.line, problem, _FIND_IT_INSIDE
+            return
+
+
+def _with_defaults(line: str) -> str:
+    return re.sub(r"\$\{\w+:?[-=]([^}]*)\}", r"\1", line)
 
 
 def variables(script: BatchScript) -> Problems:
@@ -128,7 +153,7 @@ def variables(script: BatchScript) -> Problems:
     rules = [each for each in _VARIABLES if not (is_for_neuron and each[0] == "FI_EFA_USE_DEVICE_RDMA")]
     for at, line in enumerate(script.lines, 1):
         for name, harmful, why, fix in () if line.lstrip().startswith("echo") else rules:
-            if found := re.search(rf"^[^#]*?\b({name}=[\"']?{harmful})(?![\w,])", line, re.IGNORECASE):
+            if found := re.search(rf"^[^#]*?\b({name}=[\"']?{harmful})(?![\w,])", _with_defaults(line), re.IGNORECASE):
                 yield "warning", at, re.sub("['\"]", "", found[1]) + f" {why}.", fix
 
 
@@ -140,7 +165,7 @@ def _has_several_tasks_a_node(script: BatchScript, own: dict[str, str]) -> bool:
     nodes = (directives | own).get("--nodes", "").rpartition("-")[2]
     if tasks.isdecimal() and nodes.isdecimal():
         return int(tasks) > int(nodes)
-    return each.isdecimal() and int(each) > 1
+    return (each.isdecimal() and int(each) > 1) or (not each and "--ntasks-per-gpu" in given)
 
 
 def launchers(script: BatchScript) -> Problems:
@@ -155,10 +180,12 @@ def launchers(script: BatchScript) -> Problems:
             yield "error", line, problem, "Use --ntasks-per-node=1: the launcher starts a process for each GPU."
         elif nodes > 1 and "--standalone" in text and not {"--nodes", "--ntasks"} & set(own):
             yield "error", line, "With --standalone each node trains alone.", "Give --nnodes and a rendezvous."
+        elif nodes > 1 and _IS_LOCAL.search(text) and not {"--nodes", "--ntasks"} & set(own):
+            yield "error", line, "With localhost as the master, the nodes never meet.", "Give the first node's name."
         elif nodes > 1 and re.search(r" -\w*c +'[^']*rdzv[-_]id[= ]\"?\$\{?RANDOM", text):
             yield "error", line, "Each node draws its own $RANDOM, so they never meet.", "Use --rdzv-id=$SLURM_JOB_ID."
     alone = next((each for each in script.statements if _LAUNCHER.match(each.text) and not each.is_in_function), None)
-    if alone and nodes > 1 and not script.sruns:
+    if alone and nodes > 1 and (not script.sruns or re.search(r"--nnodes[= ](?!1\b)", alone.text)):
         yield "error", alone.line, f"This runs only on the first of the {nodes} nodes.", "Start it with srun."
 
 
@@ -185,14 +212,16 @@ def exit_status(script: BatchScript) -> Problems:
     if not own or "$?" in script.code or "PIPESTATUS" in script.code:
         return
     last = own[-1]
-    stops_at_errors = re.search(r"\bset +(-\w*e|-o errexit)", script.code) or re.match(r"#!.* -\w*e", script.text)
+    stops_at_errors = re.search(r"\bset +(\S+ +)*?(-[a-z]*e|errexit)", script.code) or re.match(
+        r"#!.* -\w*e", script.text
+    )
     goes_on = any(
         each.line > last.line and not re.match(r"(fi|done|esac|wait)\b|[)}]|exit$", each.text)
         for each in script.statements
     )
     if re.search(r"\| *tee\b", last.text) and "pipefail" not in script.code:
         yield "warning", last.line, "tee hides srun's failure, so the job ends as COMPLETED.", "Add: set -o pipefail"
-    elif goes_on and not stops_at_errors and "||" not in last.text and not script.expects_failed_steps():
+    elif goes_on and not stops_at_errors and "||" not in last.text and not script.handles(last):
         problem = "The job's status is its last command's, so it ends as COMPLETED when this srun has failed."
         yield "warning", last.line, problem, "Add: set -e"
 

@@ -61,7 +61,8 @@ _TEMPLATES = ("hyp-pytorch-job", "hyp-recipe-job")
 _IN_PARTS = ("command", "environment", "volume")
 _LAUNCHERS = ("torchrun", "hyperpodrun")
 _SET_BY_HPSLURM = re.compile(r"--(nnodes|nproc.per.node|rdzv.\w+|master.(addr|port)|node.rank|max.restarts|standalone)")
-_SECRET = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|KEY|ACCESS_KEY_ID)")
+_TAKES_NO_VALUE = re.compile(r"-m|--(module|standalone|no.python|run.path|virtual.local.rank)")
+_SECRET = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|(API)?KEY|ACCESS_KEY_ID)")
 
 
 class Imported(NamedTuple):
@@ -86,28 +87,45 @@ def _words(value: Any) -> list[str]:
         raise InputError(f"command: a quote is not closed in {shown(value)}. Write it as a list of words.") from None
 
 
+def _with_variables(text: str) -> str:
+    """Kubernetes fills in $(NAME), and takes any other dollar sign as it is."""
+    return re.sub(r"\$\((\w+)\)|\$", lambda found: f"${{{found[1]}}}" if found[1] else "$$", text)
+
+
+def _launcher_options(words: list[str]) -> Iterator[list[str]]:
+    """Takes them from the front of `words`."""
+    while words and words[0].startswith("-"):
+        has_value = "=" not in words[0] and not _TAKES_NO_VALUE.fullmatch(words[0])
+        yield words[: 1 + has_value]
+        del words[: 1 + has_value]
+
+
 def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
     """Yields what is left out."""
     if len(words) == 3 and re.fullmatch(r"(.*/)?(ba)?sh", words[0]) and re.fullmatch(r"-\w*c", words[1]):
         job["script"] = words[2]
+        for name in [*job.get("env", ()), *job.get("secrets", ())]:  # any other is a command for bash
+            job["script"] = job["script"].replace(f"$({name})", f"${{{name}}}")
         if re.search("|".join(_LAUNCHERS), words[2]):
             yield "Give the script's launcher --nnodes=$NNODES and $MASTER_ADDR:$MASTER_PORT, or use `command`"
         return
     if words[1:3] == ["-m", "torch.distributed.run"]:
         words = ["torchrun", *words[3:]]
     if words and words[0].rpartition("/")[2] in _LAUNCHERS:
-        start = next((at for at, word in enumerate(words) if word.endswith(".py") or word == "-m"), len(words))
-        options = re.split(r" (?=-)", " ".join(words[1:start])) if start > 1 else []
-        for option in options:
-            if count := re.fullmatch(r"--nproc.per.node[= ](\d+)", option):
+        words, interpreter = words[1:], []
+        for option in map("=".join, _launcher_options(words)):
+            if count := re.fullmatch(r"--nproc.per.node=(\d+)", option):
                 job["processes_per_node"] = count[1]
+            elif count := re.fullmatch(r"--nnodes=(?:\d+:)?(\d+)", option):
+                job.setdefault("nodes", count[1])
+            elif option in ("-m", "--module"):
+                interpreter = ["python", "-m"]
+            elif re.fullmatch("--no.python", option):
+                job["launcher"] = "torchrun"
             elif not _SET_BY_HPSLURM.match(option):
                 yield f"Add {option} to `launcher_args`, if torchrun has it"
-        words = ["python"] * (words[start : start + 1] == ["-m"]) + words[start:]
-    # Kubernetes fills in $(NAME), and takes any other dollar sign as it is.
-    job["command"] = [
-        re.sub(r"\$\((\w+)\)|\$", lambda found: f"${{{found[1]}}}" if found[1] else "$$", each) for each in words
-    ]
+        words = interpreter + words
+    job["command"] = list(map(_with_variables, words))
 
 
 def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
@@ -145,7 +163,7 @@ def _pytorch_job(config: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[
         if name == "environment" and isinstance(value, dict):
             job["secrets"] = [each for each in value if _SECRET.fullmatch(each)]
             job["env"] = {
-                each: str(text).replace("$", "$$") for each, text in value.items() if each not in job["secrets"]
+                each: _with_variables(str(text)) for each, text in value.items() if each not in job["secrets"]
             }
             yield from (
                 (name, f"Export {each} before you submit, as it is now under `secrets`") for each in job["secrets"]
