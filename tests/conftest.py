@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -8,6 +9,9 @@ from lab import BIN, STAND_INS, Lab, clean_environment, wait_for
 from laptop import Laptop
 
 from hpslurm import Cluster
+
+# A shell starts a background job with SIGINT ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def sandbox_command(home, *arguments):
