@@ -17,6 +17,8 @@ from stand_ins.cloud import Cloud
 
 from hpslurm import JobError, load_job
 
+pytestmark = pytest.mark.slow
+
 TRAINS = """
 import sys
 import numpy

@@ -11,6 +11,8 @@ from lab import NODES, REPOSITORY, Terminal, wait_for
 from scratch_node import ScratchNode
 from stand_ins.hyperpod import SCRIPTS_FAILED
 
+pytestmark = pytest.mark.slow
+
 
 def update(aws, *options, status=0, **changes):
     return aws.hpslurm("cluster", "update", aws.save(**changes), "--yes", *options, status=status)

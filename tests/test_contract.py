@@ -12,6 +12,8 @@ from conftest import need_plugin, on_shared_sandbox
 from lab import NODES, WAITING_SCRIPT, Lab, Terminal
 from laptop import Laptop
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = 'it\'s "a" $(touch ran) `b` \\n %h é\n;'
 ECHO_SERVER = """
 import socketserver

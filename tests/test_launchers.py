@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from lab import NODES, REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 ALL_REDUCE = REPOSITORY / "tests/programs/all_reduce.py"
 
 

@@ -6,6 +6,8 @@ import pytest
 from conftest import need_plugin
 from scratch_node import ScratchNode
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = {"head": ["10.1.0.10"], "door": ["10.1.0.11"], "gpu": ["10.1.2.21", "10.1.2.22"], "spare": []}
 DONE = "[hpslurm] all steps are done"
 

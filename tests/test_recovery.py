@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from lab import NODES, REPOSITORY, wait_for
 
+pytestmark = pytest.mark.slow
+
 SAVE = 'echo "$HPSLURM_ATTEMPT" > "$HPSLURM_CHECKPOINT_DIR/latest"'
 # The first attempt works until it is told to stop, saves and exits 0. The next one finishes.
 SAVES_ONCE = f"""

@@ -109,8 +109,7 @@ def test_follow_shows_lines_as_they_come_and_exits_with_the_result(lab):
 @pytest.mark.parametrize("option", ["--follow", "--wait"])
 def test_ctrl_c_detaches_and_leaves_the_job_running(lab, option):
     job = lab.job(script="sleep 600")
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with lab.start("submit", job, option, start_new_session=True, preexec_fn=restore) as process:
+    with lab.start("submit", job, option, start_new_session=True) as process:
         next(line for line in process.stderr if line.endswith("running\n"))
         os.killpg(process.pid, signal.SIGINT)
         assert "the run goes on" in process.stderr.read()

@@ -15,6 +15,8 @@ from lab import BIN, NODES, Terminal, wait_for
 
 from hpslurm.transport import known_hosts
 
+pytestmark = pytest.mark.slow
+
 # A ProxyCommand that talks first, as the AWS CLI does, and is then slower than paramiko's patience.
 CHATTY_PROXY = """
 import os, socket, sys, threading, time
