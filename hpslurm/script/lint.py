@@ -16,8 +16,9 @@ _ASSIGNMENT = re.compile(
 _NAMES_A_NODE = re.compile(
     r"\b(scontrol|hostname|squeue|SLURM_(JOB_)?NODELIST|SLURMD_NODENAME|SLURM_LAUNCH_NODE_IPADDR|HOSTNAME)\b"
 )
-_AS_MASTER = r"(rdzv[-_]endpoint|master[-_]addr|main[-_]process[-_]ip)[= ]\"?\$\{?"
-_IS_LOCAL = re.compile(r"(rdzv[-_]endpoint|master[-_]addr|main[-_]process[-_]ip)[= ]\"*(localhost|127\.0\.0\.1)\b")
+_MASTER_OPTION = r"(rdzv[-_]endpoint|master[-_]addr|main[-_]process[-_]ip)[= ]"
+_AS_MASTER = _MASTER_OPTION + r"\"?\$\{?"
+_IS_LOCAL = re.compile(_MASTER_OPTION + r"\"*(localhost|127\.0\.0\.1)\b")
 _FIND_IT_INSIDE = "Find it inside the step, from 'squeue -h -j $SLURM_JOB_ID -o %N'."
 # The variable, the values that do harm, why, and the fix.
 _VARIABLES = (

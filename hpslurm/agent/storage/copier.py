@@ -22,6 +22,7 @@ from ..errors import HpslurmError
 from ..store import RunDir, names_in
 from ..task_output import secret_hider
 from ..wire import Json
+from .outcome import destination
 
 _BATCH_FILES, _BATCH_BYTES = 2000, 16 << 30
 _STALLED_AFTER_SECONDS = 120
@@ -37,10 +38,6 @@ class Version(NamedTuple):
     size: int
     stamp: str
     path: str
-
-
-def destination(run: RunDir) -> str:
-    return f"{run.record['storage']['sync_to'].rstrip('/')}/{run.id}/"
 
 
 def versions(key: str, path: str, with_drafts: bool) -> Iterator[Version]:

@@ -18,7 +18,7 @@ from ..store import RunDir, names_in, write_json
 from ..sweep.folder import SweepDir
 from ..wire import Json
 from . import outcome, weka
-from .copier import Copier, StalledError, Version, destination, versions
+from .copier import Copier, StalledError, Version, versions
 from .mounts import WEKA, mount_of
 
 Places = dict[str, str]  # a prefix in S3, and the folder or file that goes there
@@ -146,7 +146,9 @@ class Delivery:
                 ]
                 if wanted and not pause:
                     size = sum(each.size for each in wanted) / 2**30
-                    self._say(f"copying the last {len(wanted):,} files, {size:.2f} GiB, to {destination(self._run)}")
+                    self._say(
+                        f"copying the last {len(wanted):,} files, {size:.2f} GiB, to {outcome.destination(self._run)}"
+                    )
                 copier.send(wanted)
                 if not any(map(copier.lacks, wanted)):
                     return None
@@ -182,7 +184,7 @@ class Delivery:
         if problem := self._copier and self._copy_all(_all_places(run)):
             problems.append(f"not all files are in S3 ({problem})")
         elif self._copier:
-            self._say(f"all files are in {destination(run)}")
+            self._say(f"all files are in {outcome.destination(run)}")
         for each in problems:
             self._say(f"warning: {each}")
         ending = {

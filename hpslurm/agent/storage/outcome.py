@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from ..state import History
 
 
+def destination(run: RunDir) -> str:
+    return f"{run.record['storage']['sync_to'].rstrip('/')}/{run.id}/"
+
+
 def trouble_file(run: RunDir, own_id: int) -> Path:
     return run.delivery / f"trouble-{own_id}.json"
 
@@ -30,7 +34,7 @@ def mark_of(history: "History") -> int:
 def with_delivery(history: "History", status: Json) -> Json:
     """A run whose program has succeeded is `failed`, with exit code 0, until what it owes is done."""
     run, settings = history.run, history.run.record["storage"]
-    to = f"{settings['sync_to'].rstrip('/')}/{run.id}/" if settings.get("sync_to") else None
+    to = destination(run) if settings.get("sync_to") else None
     storage: Json = {"copied_to": to, "is_copied": False, "snapshot": None}
     warnings = status.get("warnings", [])
     if history.live_jobs:
