@@ -12,15 +12,16 @@ if TYPE_CHECKING:
     from .agent.errors import HpslurmError, InputError, UnreachableError
     from .aws.failures import ClusterFailedError
     from .client.admin.cluster import ClusterAdmin, list_clusters, quotas
-    from .client.batch_scripts import lint
     from .client.cluster import Cluster
-    from .client.connect import Connected, connect
     from .client.log_files import diagnose
-    from .client.plans import DryRun, render, validate
+    from .client.remote.connect import Connected, connect
     from .client.run import Run
     from .client.settings import use
+    from .client.submitting.plans import render, validate
+    from .client.submitting.submit import DryRun
     from .client.timeline import Report
     from .client.values import Attempt, Cause, Deleted, Diagnosis, Executed, LogLine, Pulled, Status, Trial
+    from .client.writing.lint import lint
     from .sandbox.control import Sandbox
     from .script.facts import Node
     from .spec.findings import Finding, JobError
@@ -77,12 +78,13 @@ _MODULES = {
     "agent.errors": ("HpslurmError", "InputError", "UnreachableError"),
     "aws.failures": ("ClusterFailedError",),
     "client.admin.cluster": ("ClusterAdmin", "list_clusters", "quotas"),
-    "client.batch_scripts": ("lint",),
+    "client.writing.lint": ("lint",),
     "client.cluster": ("Cluster",),
-    "client.connect": ("Connected", "connect"),
+    "client.remote.connect": ("Connected", "connect"),
     "client.log_files": ("diagnose",),
     "client.timeline": ("Report",),
-    "client.plans": ("DryRun", "render", "validate"),
+    "client.submitting.plans": ("render", "validate"),
+    "client.submitting.submit": ("DryRun",),
     "client.run": ("Run",),
     "client.settings": ("use",),
     "client.values": ("Attempt", "Cause", "Deleted", "Diagnosis", "Executed", "LogLine", "Pulled", "Status", "Trial"),

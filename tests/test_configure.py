@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hpslurm import InputError, load_job
-from hpslurm.client.configure import configure
+from hpslurm.client.writing.configure import configure
 
 TEXT = """\
 # Trains é.

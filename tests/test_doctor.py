@@ -3,7 +3,7 @@
 import pytest
 from lab import NODES
 
-from hpslurm.agent.pairs import pairs_of
+from hpslurm.agent.support.pairs import pairs_of
 from hpslurm.client.doctor import of_pairs
 
 NO_TORCH = {"PYTHONPATH": "${HPSLURM_RUN_DIR}/code/hidden"}

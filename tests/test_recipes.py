@@ -10,7 +10,7 @@ import pytest
 from lab import REPOSITORY, Terminal
 
 from hpslurm import JobError, load_job, validate
-from hpslurm.client import new_recipe, recipe_models
+from hpslurm.client.writing import new_recipe, recipe_models
 from hpslurm.recipes import judges, verifiers
 from hpslurm.recipes.parameters import PARAMETERS, TECHNIQUES, RecipeError, batch_layout, options_of
 from hpslurm.recipes.records import records_in

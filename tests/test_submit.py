@@ -8,7 +8,7 @@ import pytest
 from lab import wait_for
 
 from hpslurm import HpslurmError
-from hpslurm.client import snapshot
+from hpslurm.client.submitting import snapshot
 
 REAL_SBATCH = '"$(PATH=$REAL_PATH type -P sbatch)" "$@"'
 TIMED_OUT = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation' >&2; exit 1"

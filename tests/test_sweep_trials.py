@@ -11,7 +11,7 @@ import statistics
 import pytest
 
 from hpslurm import JobError, Trial, load_job, render, validate
-from hpslurm.client.sweep import write_csv
+from hpslurm.client.sweep_table import write_csv
 from hpslurm.script.facts import Facts, Node, Partition
 from hpslurm.script.plan import make_plan
 from hpslurm.spec.sweeps import trials_of

@@ -16,35 +16,32 @@ from .wire import Json, Message
 _OF_WEKA = ("tier", "snapshot", "list_snapshots", "restore", "rebuild")
 # Operation -> the module with a function of that name. Only that module is loaded.
 OPERATIONS = {
-    "probe": "probe",
-    "submit": "submit",
-    "settle": "submit",
-    "rehearse": "submit",
-    "stored_job": "resume",
-    "resume": "resume",
-    "explain": "explain",
-    "status": "status",
-    "list_runs": "status",
-    "run_ids": "status",
-    "overview": "overview",
-    "watch": "watch",
-    "read_logs": "logs",
-    "cancel": "control",
-    "delete": "control",
-    "execute": "execute",
-    "list_results": "results",
-    "fetch": "results",
-    "check_root": "storage.sharing",
-    "check_storage": "storage.check",
-    "make_ahead": "storage.needs",
-    "prefetch": "storage.prefetch",
-    "sync": "storage.delivery",
-    **dict.fromkeys(("old_runs", "clear_cache"), "storage.usage"),
-    **dict.fromkeys(("weka_file_system", "running_jobs", *_OF_WEKA), "storage.snapshots"),
-    "plan_shell": "shells",
-    "tunnel": "tunnel",
-    "steer": "sweep.steering",
-    "sweep_results": "sweep.results",
+    operation: module
+    for module, operations in {
+        "operations.probe": ("probe",),
+        "operations.submit": ("submit", "settle", "rehearse"),
+        "operations.resume": ("stored_job", "resume"),
+        "operations.status": ("status", "list_runs", "run_ids"),
+        "operations.overview": ("overview",),
+        "operations.watch": ("watch",),
+        "operations.logs": ("read_logs",),
+        "operations.control": ("cancel", "delete"),
+        "operations.execute": ("execute",),
+        "operations.pull": ("list_results", "fetch"),
+        "operations.shells": ("plan_shell",),
+        "operations.tunnel": ("tunnel",),
+        "diagnosis.explain": ("explain",),
+        "storage.sharing": ("check_root",),
+        "storage.check": ("check_storage",),
+        "storage.needs": ("make_ahead",),
+        "storage.prefetch": ("prefetch",),
+        "storage.delivery": ("sync",),
+        "storage.usage": ("old_runs", "clear_cache"),
+        "storage.snapshots": ("weka_file_system", "running_jobs", *_OF_WEKA),
+        "sweep.steering": ("steer",),
+        "sweep.results": ("sweep_results",),
+    }.items()
+    for operation in operations
 }
 # These hand the agent's environment on to the user's programs, or need programs that a profile may set up.
 _LOGGED_IN = ("submit", "resume", "rehearse", "execute", "steer", "make_ahead", "prefetch", "sync", *_OF_WEKA)
@@ -110,7 +107,7 @@ def serve(given: list[str]) -> int:
 
 def main(arguments: list[str]) -> int:
     if arguments[0] == "supervise":
-        from .supervisor import supervise
+        from .job.supervisor import supervise
 
         return supervise(arguments[1:])
     if arguments[0] == "work":
@@ -118,7 +115,7 @@ def main(arguments: list[str]) -> int:
 
         return keep(arguments[1:])
     if arguments[0] == "run-script":
-        from .batch_script import run_script
+        from .job.batch_script import run_script
 
         return run_script(arguments[1])
     if arguments[0] == "build":
@@ -130,7 +127,7 @@ def main(arguments: list[str]) -> int:
 
         return serve_port(int(arguments[1]))
     if arguments[0] == "become":
-        from .shells import become
+        from .operations.shells import become
 
         return become(arguments[1])
     return serve(arguments[1:])

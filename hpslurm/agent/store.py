@@ -16,6 +16,7 @@ from .errors import HpslurmError
 from .wire import Json
 
 FORMAT = 1
+INSTALLATION = Path(__file__).parents[1]  # on the cluster: this version's folder, which Python can run
 RUN_ID = re.compile(r".+-\d{6}-\d{6}-[0-9a-f]{4}")
 
 

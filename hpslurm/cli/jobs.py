@@ -13,11 +13,11 @@ import typer
 from ..agent.errors import InputError
 from . import completion, output, report
 from .common import INTERRUPTED, ClusterOption, JsonOption, SetOption, detachable, open_cluster, split_command
-from .progress import TransferBar
+from .transfer_bar import TransferBar
 
 if TYPE_CHECKING:
-    from ..client.plans import DryRun
     from ..client.run import Run
+    from ..client.submitting.submit import DryRun
     from ..spec.job import Job
 
 app = typer.Typer()
@@ -169,7 +169,7 @@ def _as_command(words: list[str], parameters: list[str]) -> str | list[str]:
 def _is_batch_script(file: str) -> bool:
     if file.endswith((".yaml", ".yml")):  # the usual case need not load the rest
         return False
-    from ..client.batch_scripts import is_batch_script
+    from ..client.submitting.batch_script import is_batch_script
 
     return is_batch_script(file)
 
@@ -206,7 +206,7 @@ def render(
     hpslurm render train.yaml
     hpslurm render train.yaml --offline --set instance_type=ml.p5.48xlarge
     """
-    from ..client.plans import rendered
+    from ..client.submitting.plans import rendered
     from ..spec.load import load_job
 
     _refuse_batch_script(file)
@@ -233,7 +233,7 @@ def validate(
     hpslurm validate train.yaml
     hpslurm validate train.yaml --offline --json
     """
-    from ..client import plans
+    from ..client.submitting import plans
     from ..spec.findings import JobError
     from ..spec.load import load_job
 

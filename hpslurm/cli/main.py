@@ -21,9 +21,9 @@ MODULES = {
     "sweeps": ("sweep",),
     "storage": ("storage",),
     "nodes": ("nodes",),
-    "clusters": ("connect", "use", "disconnect", "ssh-config", "proxy"),
+    "connecting": ("connect", "use", "disconnect", "ssh-config", "proxy"),
     "access": ("shell", "forward"),
-    "admin": ("cluster",),
+    "admin.clusters": ("cluster",),
     "sandbox": ("sandbox",),
 }
 

@@ -22,7 +22,7 @@ from .common import (
     open_cluster,
     split_command,
 )
-from .progress import TransferBar
+from .transfer_bar import TransferBar
 
 if TYPE_CHECKING:
     from ..client.cluster import Cluster

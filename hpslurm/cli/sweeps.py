@@ -51,7 +51,7 @@ def results(
     hpslurm sweep results --sort loss --top 5
     hpslurm sweep results tune --sort -accuracy --csv > results.csv
     """
-    from ..client import sweep
+    from ..client import sweep_table
 
     if as_csv and as_json:
         raise InputError("Give either --csv or --json.")
@@ -59,9 +59,9 @@ def results(
     if as_json:
         output.as_json(trials)
     elif as_csv:
-        sweep.write_csv(trials, sys.stdout)
+        sweep_table.write_csv(trials, sys.stdout)
     elif trials:
-        header, rows = sweep.as_table(trials)
+        header, rows = sweep_table.as_table(trials)
         output.table([str(_for_the_eye(name)) for name in header], ([*map(_for_the_eye, row)] for row in rows))
     else:
         output.note("No trial is in that state.")

@@ -12,7 +12,7 @@ from . import output, report
 from .common import AWS_FLAGS, JsonOption, SetOption, has_terminal
 
 if TYPE_CHECKING:
-    from ..client.new_recipe import Offer
+    from ..client.writing.new_recipe import Offer
 
 app = typer.Typer()
 
@@ -38,7 +38,7 @@ def init(
     hpslurm init sweep
     hpslurm init recipe --model Qwen/Qwen3-0.6B --technique sft --instance-type ml.g5.48xlarge
     """
-    from ..client import starters
+    from ..client.writing import starters
 
     starters.refuse_present(str(JOB_FILE))
     if kind != "recipe" and (model or model_id or technique or data or instance_type):
@@ -57,7 +57,7 @@ def init(
 
 
 def _recipe(model: str | None, model_id: str | None, technique: str, data: str, instance_type: str | None) -> str:
-    from ..client import new_recipe, recipe_models
+    from ..client.writing import new_recipe, recipe_models
 
     technique = new_recipe.checked_technique(technique)
     instance = new_recipe.known_instance(instance_type) if instance_type else None
@@ -121,7 +121,7 @@ def configure(
     \b
     hpslurm configure --set nodes=4 --set recipe.learning_rate=1e-4
     """
-    from ..client.configure import configure
+    from ..client.writing.configure import configure
 
     if not settings:
         raise InputError("Say what to change, as in: hpslurm configure --set nodes=4")
@@ -138,7 +138,7 @@ def reset(file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The job f
     \b
     hpslurm reset
     """
-    from ..client import starters
+    from ..client.writing import starters
 
     backups = starters.reset(file)
     for path, backup in backups.items():
@@ -169,7 +169,7 @@ def lint(
     \b
     hpslurm lint old.sbatch
     """
-    from ..client.batch_scripts import lint
+    from ..client.writing.lint import lint
 
     report.findings([finding for file in files for finding in lint(file)], as_json)
 
@@ -185,7 +185,7 @@ def import_(
     \b
     hpslurm import config.yaml --to train.yaml
     """
-    from ..client.configure import mistakes_in
+    from ..client.writing.configure import mistakes_in
     from ..spec.hyp import imported
     from ..spec.text import read_text
 
@@ -215,7 +215,7 @@ def recipes(
     \b
     hpslurm recipes sft
     """
-    from ..client.new_recipe import checked_technique
+    from ..client.writing.new_recipe import checked_technique
     from ..recipes.parameters import TECHNIQUES, parameters_of
 
     names = [checked_technique(technique)] if technique else list(TECHNIQUES)

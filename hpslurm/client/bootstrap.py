@@ -5,10 +5,10 @@ import hashlib
 import json
 import os
 import zlib
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from .. import agent
 from ..agent import wire
 from ..transport.base import Transport
 
@@ -53,17 +53,23 @@ else:
 """
 
 
+def _sources(package: Path, folder: str) -> Iterator[str]:
+    for name in sorted(os.listdir(package / folder)):
+        if name.endswith((".py", ".sh")):
+            yield f"{folder}/{name}"
+        elif os.path.exists(f"{package}/{folder}/{name}/__init__.py"):
+            yield from _sources(package, f"{folder}/{name}")
+
+
 @cache
 def _archive() -> tuple[str, dict[str, str]]:
     """The agent's files, and the name that their content gives them."""
-    folder = Path(agent.__file__).parent
+    package = Path(__file__).parents[1]
     files = {
-        f"hpslurm_{inner}/{name}": (folder.parent / inner / name).read_text(encoding="utf-8")
-        for inner in ("agent", "agent/storage", "agent/sweep", "recipes")
-        for name in sorted(os.listdir(folder.parent / inner))
-        if name.endswith((".py", ".sh"))
+        f"hpslurm_{name}": (package / name).read_text(encoding="utf-8")
+        for name in (*_sources(package, "agent"), *_sources(package, "recipes"))
     }
-    files["training.py"] = folder.with_name("training.py").read_text(encoding="utf-8")
+    files["training.py"] = (package / "training.py").read_text(encoding="utf-8")
     files["__main__.py"] = _ENTRY_POINT
     return hashlib.sha256("\0".join([*files, *files.values()]).encode()).hexdigest()[:16], files
 

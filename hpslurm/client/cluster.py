@@ -1,6 +1,5 @@
 """A Slurm cluster: submit jobs to it, and find its runs."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, get_args
 
@@ -19,8 +18,9 @@ if TYPE_CHECKING:
     from ..spec.findings import Finding
     from ..spec.job import Job
     from ..spec.load import FilePath
-    from .plans import DryRun, JobLike
-    from .storage import ClusterStorage, Confirm
+    from .storage.cluster import ClusterStorage, Confirm
+    from .submitting.plans import JobLike
+    from .submitting.submit import DryRun
 
 
 class Cluster:
@@ -51,7 +51,7 @@ class Cluster:
         self.link.transport.close()
 
     def facts(self) -> Facts:
-        return msgspec.convert(self.link.ask("probe"), Facts)
+        return self.link.facts()
 
     def nodes(self) -> list[Node]:
         return self.facts().nodes or []
@@ -66,7 +66,8 @@ class Cluster:
         """Submit a Job or a job file. Warnings go to `on_warning`, else to Python's `warnings`."""
         probe = self.link.begin("probe")  # the cluster answers while the renderer loads and the code is listed
         try:
-            from .plans import submit, with_code
+            from .submitting.plans import with_code
+            from .submitting.submit import submit
 
             job, code = with_code(job)
         finally:
@@ -75,7 +76,8 @@ class Cluster:
 
     def dry_run(self, job: "JobLike") -> "DryRun":
         """Everything but submitting: Slurm is asked whether it would take the job, and nothing is left behind."""
-        from .plans import dry_run, with_code
+        from .submitting.plans import with_code
+        from .submitting.submit import dry_run
 
         return dry_run(self.link, self.facts(), *with_code(job))
 
@@ -89,16 +91,15 @@ class Cluster:
         on_progress: OnProgress | None = None,
     ) -> Run:
         """Submit an sbatch script as it is. What `lint` finds in it goes to `on_warning`."""
-        from .batch_scripts import Prepared
+        from .submitting.batch_script import Prepared
 
         facts = self.facts()
         look = {"placement": [], "has_free_node": any(node.is_free for node in facts.nodes or ())}
-        warn = on_warning or (lambda finding: warnings.warn(str(finding), stacklevel=4))
         prepared = Prepared(self.link, facts, path, arguments, name, for_real=True)
-        return prepared.submit(warn, on_progress, None if self.name == "sandbox" else look)
+        return prepared.submit(on_warning, on_progress, None if self.name == "sandbox" else look)
 
     def dry_run_script(self, path: "FilePath", arguments: Sequence[str] = (), *, name: str | None = None) -> "DryRun":
-        from .batch_scripts import Prepared
+        from .submitting.batch_script import Prepared
 
         return Prepared(self.link, self.facts(), path, arguments, name, for_real=False).dry_run()
 
@@ -137,13 +138,13 @@ class Cluster:
         self, age: str, *, checkpoints: bool = False, everyone: bool = False, confirm: "Confirm" = None
     ) -> Cleared:
         """One's own runs that ended so long ago, such as "30d", and the venvs and images that no run holds."""
-        from .cleaning import delete_older_than
+        from .storage.cleaning import delete_older_than
 
         return delete_older_than(self.link, age, checkpoints, everyone, confirm)
 
     @property
     def storage(self) -> "ClusterStorage":
-        from .storage import ClusterStorage
+        from .storage.cluster import ClusterStorage
 
         return ClusterStorage(self)
 
@@ -166,7 +167,7 @@ class Cluster:
         """
         options = None
         if allocate:
-            from .plans import allocation
+            from .submitting.plans import allocation
 
             options, summary = allocation(allocate, self.facts())
             self.link.note(f"Asking for {summary}.")

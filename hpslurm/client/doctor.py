@@ -21,7 +21,7 @@ from .values import LogLine, Status
 
 if TYPE_CHECKING:
     from .cluster import Cluster
-    from .plans import JobLike
+    from .submitting.plans import JobLike
 
 _SLOW_SHARE = 0.6  # of the usual bandwidth
 _REPLACE = "Have the node rebooted or replaced, and keep jobs off it with 'exclude'."

@@ -9,9 +9,12 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
+
 from ..agent import wire
 from ..agent.errors import ERROR_OF_STATUS, InputError, UnreachableError
 from ..agent.wire import Json, Message
+from ..script.facts import Facts
 from ..transport.base import Channel, ConnectionLostError, NoConnectionError, Prompts, Transport
 from . import bootstrap
 
@@ -61,6 +64,9 @@ class Link:
 
     def ask(self, operation: str, **arguments: object) -> Any:
         return self.begin(operation, **arguments)()
+
+    def facts(self) -> Facts:
+        return msgspec.convert(self.ask("probe"), Facts)
 
     def ask_aloud(self, operation: str, **arguments: object) -> Any:
         """For what takes long, and says how far it has come."""

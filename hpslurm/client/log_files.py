@@ -11,8 +11,8 @@ from typing import IO
 
 import msgspec
 
-from ..agent import diagnosis
-from ..agent.causes import Known
+from ..agent.diagnosis import verdict
+from ..agent.diagnosis.causes import Known
 from ..agent.errors import InputError
 from .values import Diagnosis
 
@@ -30,7 +30,7 @@ def diagnose(path: str | os.PathLike[str], *, ranks: int | None = None) -> Diagn
     try:
         with contextlib.ExitStack() as stack:
             file = _as_plain_bytes(stack.enter_context(open(path, "rb")), stack, path)
-            return msgspec.convert(diagnosis.diagnose(file, Known(ranks=ranks)), Diagnosis)
+            return msgspec.convert(verdict.diagnose(file, Known(ranks=ranks)), Diagnosis)
     except (OSError, zlib.error) as error:
         raise InputError(
             f"{path} cannot be read: {getattr(error, 'strerror', None) or error}. Give a log file."

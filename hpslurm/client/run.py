@@ -197,7 +197,7 @@ class Run:
         on_progress: OnProgress | None = None,
     ) -> Status:
         """Start an ended run again, with its checkpoints. `overrides` change its job, as for `load_job`."""
-        from .plans import resume
+        from .submitting.resume import resume
 
         return self._seen(resume(self._link, self.status(), overrides, update_code, on_warning, on_progress))
 
@@ -220,7 +220,7 @@ class Run:
         on_progress: OnProgress | None = None,
     ) -> Status:
         """Like `resume` for a sweep, and its failed trials run again too. With no change, also while it runs."""
-        from .plans import resume, steer
+        from .submitting.resume import resume, steer
 
         if not (status := self.status()).sweep:
             raise InputError(f"Run {self.id} is not a sweep. To run it again: hpslurm resume {self.id}")
@@ -230,7 +230,7 @@ class Run:
 
     def scale(self, parallel: int) -> Status:
         """Let a living sweep run so many trials at a time. Workers that are no longer needed finish theirs first."""
-        from .plans import steer
+        from .submitting.resume import steer
 
         return self._seen(steer(self._link, self.id, parallel, retries=False))
 
@@ -274,7 +274,7 @@ class Run:
 
     def sync(self) -> Status:
         """Make up, from the head node, for an ended run's failed copy to S3 or its snapshot."""
-        from .plans import sync
+        from .submitting.resume import sync
 
         return self._seen(sync(self._link, self.id))
 

@@ -44,7 +44,7 @@ def resolve(name: str | None, root: str | None, prompts: Prompts, profile: str |
     if name is None or name == "sandbox":
         return _sandbox(root, is_fallback=name is None)
     if name != "local":
-        from . import routes
+        from .remote import routes
 
         remote = routes.named(name, profile, region)
         return Target(name, routes.transport_to(remote, name, prompts), root or remote.root, region=remote.region)

@@ -7,6 +7,7 @@ from ..spec import instances, options, rules, units, words
 from ..spec.findings import Finding, raise_errors
 from ..spec.job import Job, Launcher
 from ..spec.units import counted
+from ..spec.value_checks import cluster_path
 from . import workers
 from .facts import Facts
 from .placement import Placement, place
@@ -64,7 +65,7 @@ class Plan(NamedTuple):
         return self.job.resume.auto_resume is not False and not self.job.sweep
 
     def path(self, text: str) -> str:
-        return rules.cluster_path(text, self.facts.user, self.facts.home)
+        return cluster_path(text, self.facts.user, self.facts.home)
 
     def summary(self, with_processes: bool = True) -> str:
         if self.workers:

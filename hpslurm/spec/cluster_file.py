@@ -15,7 +15,7 @@ from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileS
 from .convert import Converter, fields_of
 from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
 from .job import BUCKET
-from .keys import public_key
+from .ssh_keys import public_key
 from .text import read_text
 
 Mistake = tuple[str, str, str]  # the key, the problem, the fix

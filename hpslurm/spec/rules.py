@@ -1,15 +1,12 @@
-"""Checks of a job that need no cluster. Each rule is a generator of findings."""
+"""Mistakes of a job that show without a cluster. Each rule is a generator of findings."""
 
 import re
-import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
-from ..agent import hostlist
-from . import instances, options, units, words
-from .findings import BadValueError, Finding, closest, shown
-from .job import BUCKET, EVENTS, NODE_VARIABLES, Job, Launcher
-from .requirements import URL_WITH_PASSWORD
+from . import options, value_checks, words
+from .findings import BadValueError, Finding, shown
+from .job import EVENTS, NODE_VARIABLES, Job, Launcher
 from .words import Word
 
 _BASH_VARIABLES = re.compile(
@@ -19,9 +16,8 @@ _BASH_VARIABLES = re.compile(
 _OWN_VARIABLES = re.compile(
     r"(LOCAL_)?RANK|LOCAL_WORLD_SIZE|HPSLURM_(TAG|TASK|STAGE|STEPS|TRIAL|WORKER|FIRST_PORT|WORDS?(_\d+)?)|hpslurm_.*"
 )
-_SECRET_NAME = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|API_KEY|ACCESS_KEY)")
 _NESTED_SRUN = re.compile(r"^[ \t]*(exec |time )?(\S*/)?srun\s(?!.*--(overlap|jobid|help|version))", re.MULTILINE)
-_LAUNCHERS = re.compile(r"(\S*/)?(torchrun|deepspeed|accelerate launch|python\S* -m torch\.distributed\.\w+|srun)( |$)")
+LAUNCHERS = re.compile(r"(\S*/)?(torchrun|deepspeed|accelerate launch|python\S* -m torch\.distributed\.\w+|srun)( |$)")
 
 
 def is_reserved(name: str) -> bool:
@@ -32,25 +28,19 @@ def launcher_of(job: Job) -> Launcher:
     if job.launcher or job.recipe:
         return job.launcher or "torchrun"
     command = words.command_words(job.command or [])
-    wraps_itself = _LAUNCHERS.match(" ".join(map(words.literal, command[:3])))
+    wraps_itself = LAUNCHERS.match(" ".join(map(words.literal, command[:3])))
     return "torchrun" if command and words.runs_python(command) and not wraps_itself else "none"
-
-
-def cluster_path(text: str, user: str, home: str) -> str:
-    """A path on the cluster, in which `~`, `$HOME` and `$USER` are known before the job runs."""
-    word = words.parse(re.sub(r"^~(?=/|$)", "${HOME}", text))
-    known = {"HOME": home, "USER": user}
-    if unknown := [name for name in words.variables(word) if name not in known]:
-        raise BadValueError(
-            f"${unknown[0]} has no value when the job is submitted.",
-            "Only ~, $HOME and $USER do; write $$ for a dollar sign.",
-        )
-    return "".join(part if isinstance(part, str) else known[part.name] for part in word)
 
 
 def errors(job: Job, unreadable: set[str]) -> list[Finding]:
     """The keys in `unreadable` have been reported, and that the job lacks them is no second mistake."""
-    found = [*_values(job), *_program(job), *_variables(job), *_missing(job, unreadable), *_notices(job, unreadable)]
+    found = [
+        *value_checks.errors(job),
+        *_program(job),
+        *_variables(job),
+        *_missing(job, unreadable),
+        *_notices(job, unreadable),
+    ]
     if job.recipe and not any(key.startswith("recipe.") for key in unreadable):
         from . import recipes
 
@@ -58,98 +48,6 @@ def errors(job: Job, unreadable: set[str]) -> list[Finding]:
     if not {"command", "recipe", "env", "srun", "launcher_args", "launcher_prefix"} & {each.check for each in found}:
         found += [*_launcher(job), *_references(job)]
     return found + list(_sweep(job, unreadable))
-
-
-def warnings(job: Job) -> list[Finding]:
-    """For a job without errors."""
-    return [*_likely_slips(job), *_bash_syntax(job)]
-
-
-def _single_name(text: str) -> None:
-    if not re.fullmatch(r"[^\s\"'\\#$]+", text) or not text.isprintable():
-        raise BadValueError(f"{shown(text)} cannot be a name in Slurm.", "Remove spaces, quotes, \\, # and $.")
-
-
-def _one_line(text: str) -> None:
-    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text):
-        raise BadValueError(f"{shown(text)} holds a line break or an invisible character.", "Remove it.")
-
-
-def _time(text: str) -> None:
-    if not (0 < (minutes := units.minutes(text)) <= 10 * 365 * 24 * 60 or minutes == units.UNLIMITED):
-        raise BadValueError(f"{shown(text)} is no time, or over ten years.", "Write 12h, or unlimited.")
-
-
-def _some_time(text: str) -> None:
-    if units.seconds(text) < 1:
-        raise BadValueError(f"{shown(text)} is less than a second.", "Write a time such as 10m, or remove the line.")
-
-
-def _node_list(text: str) -> None:
-    _single_name(text.replace(", ", ","))
-    try:
-        hostlist.expand(text)
-    except ValueError as error:
-        raise BadValueError(f"{shown(text)} is not a list of nodes: {error}.", "Write node-[1-3],node-7.") from None
-
-
-def _absolute_path(text: str) -> None:
-    if not cluster_path(text, "user", "/home").startswith("/"):
-        raise BadValueError(f"{shown(text)} is a path on the cluster, so it must be absolute.", "Start it with / or ~.")
-
-
-def _mount(text: str) -> None:
-    parts = text.split(":")
-    if "," in text or len(parts) > 3 or not text.isprintable():
-        raise BadValueError(f"{shown(text)} is not one mount.", "Write SOURCE[:TARGET[:FLAGS]], with no comma.")
-    for path in parts[:2]:
-        _absolute_path(path)
-
-
-def _place_in_s3(text: str) -> None:
-    place = cluster_path(text, "user", "home")
-    if not re.fullmatch(rf"s3://{BUCKET}(/[^/]+)*/?", place) or not place.isprintable() or len(place.encode()) > 500:
-        raise BadValueError(f"{shown(text)} is not a place in S3.", "Write s3://BUCKET/FOLDER.")
-
-
-def _values(job: Job) -> Iterator[Finding]:
-    checks: dict[str, Callable[..., object]] = {
-        **dict.fromkeys(("instance_type", "partition", "account", "qos", "reservation"), _single_name),
-        **dict.fromkeys(("name", "constraint"), _one_line),
-        **dict.fromkeys(("workdir", "checkpoint_dir"), _absolute_path),
-        "time": _time,
-        "memory": units.mebibytes,
-        "command": words.command_words,
-        "launcher_prefix": words.command_words,
-        "sbatch": lambda value: options.check("sbatch", words.option_words(value)),
-        "srun": lambda value: options.check("srun", words.option_words(value)),
-        "launcher_args": lambda value: options.check("launcher_args", words.option_words(value)),
-    }
-    tasks = [(key, check, getattr(job, key)) for key, check in checks.items()]
-    tasks += [(f"exclude.{index}", _node_list, text) for index, text in enumerate(job.exclude)]
-    tasks += [(f"env.{name}", words.parse, text) for name, text in job.env.items()]
-    tasks += [(f"resume.{key}", _some_time, getattr(job.resume, key)) for key in ("hang_timeout", "warn_after")]
-    tasks += [("resume.grace", units.seconds, job.resume.grace)]
-    tasks += [("sweep.timeout", _some_time, job.sweep and job.sweep.timeout)]
-    if job.python:
-        tasks += [("python.venv", _absolute_path, job.python.venv)]
-        tasks += [("python.conda", lambda text: cluster_path(text, "user", "/home"), job.python.conda)]
-        tasks += [("python.interpreter", lambda text: _one_line(cluster_path(text, "", "/")), job.python.interpreter)]
-    if job.storage:
-        tasks += [
-            (f"storage.prefetch.{index}", _absolute_path, text) for index, text in enumerate(job.storage.prefetch)
-        ]
-        tasks += [("storage.sync_to", _place_in_s3, job.storage.sync_to)]
-        tasks += [("storage.sync_every", _some_time, job.storage.sync_every)]
-    if job.container:
-        tasks += [("container.image", lambda text: _one_line(cluster_path(text, "", "/")), job.container.image)]
-        tasks += [(f"container.mounts.{index}", _mount, text) for index, text in enumerate(job.container.mounts)]
-    for key, check, value in tasks:
-        try:
-            if value:
-                check(value)
-        except BadValueError as bad:
-            yield job.error(key, bad.problem, bad.fix)
 
 
 def _program(job: Job) -> Iterator[Finding]:
@@ -273,59 +171,3 @@ def _sweep(job: Job, unreadable: set[str]) -> Iterator[Finding]:
     with suppress(BadValueError):
         if {"--array", "-a"} & set(map(options.name_of, words.option_words(job.sbatch))):
             yield job.error("sbatch", "a sweep is a job array already.", "Remove --array, and set sweep.parallel.")
-
-
-def _likely_slips(job: Job) -> Iterator[Finding]:
-    for key in ("before", "setup", "script") if job.python and job.python.requirements else ():
-        if re.search(r"\bpip3? +(un)?install\b", getattr(job, key) or ""):
-            problem = "its pip would change an environment that other runs share."
-            yield job.warning(key, problem, "Add the package to python.requirements.")
-    if job.storage and "storage.sync_every" in job.places and not job.storage.sync_to:
-        yield job.warning("storage.sync_every", "does nothing without sync_to.")
-    if job.sweep and "resume.max_restarts" in job.places and not job.sweep.retries:
-        yield job.warning("resume.max_restarts", "does not apply to a sweep.", "Set sweep.retries.")
-    if job.time and re.fullmatch(r"\d+:\d+", job.time):
-        meaning = units.time_in_words(units.minutes(job.time))
-        yield job.warning(
-            "time", f"Slurm reads {job.time} as minutes and seconds: {meaning}.", f"Hours are {job.time}:00."
-        )
-    for name, text in job.env.items():
-        is_key = _SECRET_NAME.fullmatch(name) and len(text) >= 8 and not words.variables(words.parse(text))
-        if is_key or URL_WITH_PASSWORD.search(text):
-            yield job.warning(
-                f"env.{name}", "looks like a secret, and will be written into the script.", "Use 'secrets'."
-            )
-    command = " ".join(map(words.literal, words.command_words(job.command or [])))
-    if (own := _LAUNCHERS.match(command)) and "MASTER_ADDR" not in command and job.nodes > 1:
-        problem = f"starts {own[2]} itself, once on each node, so the nodes may never meet."
-        yield job.warning("command", problem, "Give just the program, and hpslurm adds the launcher.")
-    elif (
-        not own
-        and not job.launcher
-        and launcher_of(job) == "none"
-        and re.search(r"\.py( |$)", command)
-        and job.nodes > 1
-    ):
-        problem = "starts a Python file through another program, so it runs once on each node, without torchrun."
-        yield job.warning("command", problem, "Start with the file and set 'python', or set 'launcher'.")
-    for name, text in job.env.items():
-        if re.search("(^|:)~/", text):
-            yield job.warning(f"env.{name}", "no shell expands its ~.", "Write $HOME.")
-    if job.notify and job.notify.webhook and job.notify.webhook.startswith("https:"):
-        problem = "anyone who has this URL can post to it, and it will be stored with the run."
-        yield job.warning("notify.webhook", problem, "Write $SLACK_WEBHOOK, and export that.")
-    if job.instance_type and not instances.find(job.instance_type):
-        near = closest(instances.full_name(job.instance_type), instances.table())
-        fix = (f"Did you mean {near}? If not, set" if near else "Set") + " gpus_per_node, and EFA variables in 'env'."
-        yield job.warning("instance_type", f"{job.instance_type} is not in hpslurm's table.", fix)
-
-
-def _bash_syntax(job: Job) -> Iterator[Finding]:
-    """Only a warning, since this machine's bash may be older than the cluster's."""
-    for key in ("before", "setup", "script"):
-        if text := getattr(job, key):
-            with suppress(OSError):
-                bash = subprocess.run(["bash", "-n"], input=text, capture_output=True, text=True, errors="replace")
-                if bash.returncode:
-                    complaint = bash.stderr.partition("\n")[0].removeprefix("bash: ")
-                    yield job.warning(key, f"bash cannot read it ({complaint}).", "Correct that line.")

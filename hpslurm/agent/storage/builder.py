@@ -14,8 +14,8 @@ from pathlib import Path
 
 from .. import files
 from ..errors import HpslurmError
+from ..job.task_output import secret_hider
 from ..store import names_in, read_json, write_text
-from ..task_output import secret_hider
 from ..wire import Json
 from . import once, prefetch
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from .. import slurm
 from ..errors import HpslurmError, InputError
 from ..main import Request
-from ..probe import python_for_nodes
+from ..operations.probe import python_for_nodes
 from ..wire import Json
 from . import measure
 from .mounts import nearly_full

@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from ..checkpoints import is_unfinished
 from ..errors import HpslurmError
+from ..job.checkpoints import is_unfinished
+from ..job.task_output import secret_hider
 from ..store import RunDir, names_in
-from ..task_output import secret_hider
 from ..wire import Json
 from .outcome import destination
 

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from ..errors import HpslurmError
 from ..main import Request
-from ..paths import MistakeError, check_paths
+from ..operations.paths import MistakeError, check_paths
 from ..store import Root, RunDir
 from ..wire import Json
 from . import once

@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import HpslurmError
-from ..store import names_in, write_json
+from ..store import INSTALLATION, names_in, write_json
 from ..wire import Json
 
 DONE, FAILED, BEAT, LOG, ORDER = "done", "failed", "beat", "log", "order.json"
-_INSTALLATION = Path(__file__).parents[2]
 _DEAD_AFTER_SECONDS = 60
 _REPORT_EVERY_SECONDS = 10
 _LINES_SHOWN, _MOST_TRIES = 30, 2
@@ -63,7 +62,7 @@ def obtain(folder: Path, order: Json, waiter: Waiter, secrets: Json, fresh: bool
 
 def _start(place: Path, order: Json, secrets: Json) -> None:
     write_json(place / ORDER, order | {"secrets": sorted(secrets)})
-    command = [sys.executable, "-I", "-S", "-X", "utf8", str(_INSTALLATION), "build", str(place)]
+    command = [sys.executable, "-I", "-S", "-X", "utf8", str(INSTALLATION), "build", str(place)]
     with (place / LOG).open("ab") as log:
         streams: Json = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         subprocess.Popen(command, cwd=place, env=os.environ | secrets, start_new_session=True, **streams)

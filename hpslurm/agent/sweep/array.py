@@ -4,9 +4,10 @@ import contextlib
 import os
 import re
 
-from .. import handover, hostlist, slurm
+from .. import hostlist, slurm
 from ..errors import HpslurmError
-from ..own_job import OwnJob
+from ..job import handover
+from ..job.own_job import OwnJob
 from ..queueing import sbatch_once
 from ..slurm import ENDED_STATES, WAITING_STATES, QueuedJob
 from .folder import SweepDir

@@ -1,6 +1,6 @@
 """Why a trial failed. A journal keeps the kind and the evidence, and the words are added here."""
 
-from ..signatures import BY_KIND
+from ..diagnosis.signatures import BY_KIND
 from ..wire import Json
 
 MOST_LOSSES = 5

@@ -1,6 +1,6 @@
 """When a sweep stops early, and telling of its end."""
 
-from ..notify import Notifier
+from ..job.notify import Notifier
 from ..storage.delivery import Delivery
 from .claims import Claims
 from .folder import BEFORE

@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 
-from ..causes import likeness
+from ..diagnosis.causes import likeness
 from ..slurm import ENDED_STATES, WAITING_STATES, QueuedJob
 from ..store import names_in
 from ..wire import Json

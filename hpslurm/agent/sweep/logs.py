@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..logs import LogReader
+from ..operations.logs import LogReader
 from ..state import History
 from ..store import RunDir, names_in
 from .folder import BEFORE, SweepDir

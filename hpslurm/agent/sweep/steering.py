@@ -2,8 +2,9 @@
 
 import time
 
-from .. import handover, slurm
+from .. import slurm
 from ..errors import HpslurmError, InputError
+from ..job import handover
 from ..lookup import Candidates
 from ..main import Request
 from ..slurm import WAITING_STATES

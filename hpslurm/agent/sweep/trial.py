@@ -13,11 +13,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import checkpoints
-from ..causes import likeness
-from ..exits import Exits, Task
-from ..own_job import OwnJob
-from ..task_output import TaskOutput
+from ..diagnosis.causes import likeness
+from ..job import checkpoints
+from ..job.exits import Exits, Task
+from ..job.own_job import OwnJob
+from ..job.task_output import TaskOutput
 from ..wire import Json
 from .claims import in_its_folder
 from .folder import BEFORE, SweepDir
@@ -217,8 +217,8 @@ class Trial(Exits):
         return ending if exit_code == 0 else ending | {"cause": self._cause(exit_code, reason)}
 
     def _cause(self, exit_code: int | None, reason: str | None) -> Json:
-        from ..diagnosis import diagnose
-        from ..explain import known_of
+        from ..diagnosis.explain import known_of
+        from ..diagnosis.verdict import diagnose
 
         stop = self.stop or ("signal" if self.was_signalled else None)
         if stop in (None, "hang"):

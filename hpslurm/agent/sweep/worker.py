@@ -7,15 +7,16 @@ import select
 import signal
 import time
 
-from .. import handover, slurm
+from .. import slurm
 from ..errors import HpslurmError
-from ..notify import Notifier
-from ..own_job import OwnJob
+from ..job import handover
+from ..job.notify import Notifier
+from ..job.own_job import OwnJob
+from ..job.task_output import secret_hider
 from ..state import Queue, unmet_dependency
 from ..storage import needs
 from ..storage.delivery import Delivery, places_of_trials
 from ..storage.once import Waiter
-from ..task_output import secret_hider
 from ..wire import Json
 from . import array, halting
 from .causes import MOST_LOSSES, in_full

@@ -12,7 +12,8 @@ from ...aws.survey import Survey
 from ...spec.cluster import ClusterFile
 from ...spec.cluster_file import NAME, load_cluster
 from ...spec.findings import Finding
-from .. import routes, settings, target
+from .. import settings, target
+from ..remote import routes
 from . import create, delete, nodes, quota, steps, update, users, values
 from .nodes import LogKind
 from .values import AddedUser, ClusterInfo, NodeInfo, NodeLog, NodeOutcome, QuotaInfo, Rehearsal, Removed, Updated

@@ -1,0 +1,131 @@
+"""Runs someone's own sbatch script as its batch shell would, and keeps its log and its result. It restarts nothing."""
+
+import contextlib
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from .. import hostlist, slurm
+from ..diagnosis import explain
+from ..errors import HpslurmError
+from ..store import RunDir
+from .attempt import Attempt
+from .own_job import OwnJob
+from .srun_output import OneTask, as_last_drawn
+
+_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGURG")
+_STEP_FAILED = re.compile(
+    rb"srun: (error: .*: tasks? [\d,-]+: |error: Unable to create step|fatal: |unrecognized option)"
+)
+_STEP_RETRIED = b"Retrying step. Attempt number"  # by HyperPod
+_ENDED_ON_PURPOSE = (
+    b"srun: forcing job termination"  # as when the script kills a step that it has put in the background
+)
+_BY_A_SIGNAL = re.compile(rb": (Killed|Terminated)$")
+_LINGER_SECONDS = 1  # for what the script has left behind to finish its output
+
+
+def _start(run: RunDir, attempt: Attempt, script: str) -> subprocess.Popen[bytes]:
+    folder = run.record["workdir"] or str(run.code)
+    with open(script, errors="surrogateescape") as file:
+        interpreter = file.readline()[2:].strip().split(None, 1)  # shared storage may not allow programs
+    variables = {"SLURM_SUBMIT_DIR": folder, "PWD": folder, "HPSLURM_ATTEMPT": str(attempt.folder.number)}
+    variables |= {"HPSLURM_OUTPUT_DIR": str(run.outputs), "HPSLURM_CHECKPOINT_DIR": str(run.checkpoints)}
+    os.chmod(script, 0o700)  # for one that has srun start it again
+    return subprocess.Popen(
+        [*interpreter, script, *run.record["arguments"]],
+        cwd=folder,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+
+
+def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> bool | None:
+    """Whether a step has failed for good; None if srun has said nothing of it."""
+    assert process.stdout
+    lines, has_failed, chunk, deadline = OneTask(), None, b"-", float("inf")
+    is_ending = False
+    while chunk:
+        if process.poll() is not None:
+            deadline = min(deadline, time.monotonic() + _LINGER_SECONDS)
+        if time.monotonic() > deadline:
+            chunk = b""
+        elif select.select([process.stdout], [], [], 0.25)[0]:
+            chunk = os.read(process.stdout.fileno(), 1 << 16)
+        else:
+            continue
+        for _, line in lines.feed(chunk):
+            attempt.on_output()
+            is_ending = is_ending or _ENDED_ON_PURPOSE in line
+            if is_ending and (_ENDED_ON_PURPOSE in line or _BY_A_SIGNAL.search(line)):
+                has_failed = bool(has_failed)
+            elif _STEP_RETRIED in line or _STEP_FAILED.search(line):
+                has_failed = _STEP_RETRIED not in line
+            attempt.write(b"[%s] %s\n" % (node.encode(), as_last_drawn(line)))
+    return has_failed
+
+
+def _name_of(job: OwnJob) -> str:
+    return f"{job.job_id}_{os.environ['SLURM_ARRAY_TASK_ID']}" if job.is_array else str(job.job_id)
+
+
+def _slurm_saw_a_step_fail(job: OwnJob) -> bool:
+    """For a script that sends srun's messages to a file. Slurm's figure may be left over from before a requeue."""
+    with contextlib.suppress(HpslurmError):
+        shown = slurm.ask("scontrol", "--details", "show", "job", _name_of(job))
+        return bool(re.search(r"DerivedExitCode=(?!0:0)", shown)) and not int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return False
+
+
+def _attempt(run: RunDir, script: str) -> int:
+    job, attempt = OwnJob(None), Attempt(run)
+    names = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
+    attempt.update(nodes=[{"name": name, "ranks": []} for name in names])
+    attempt.say(f"attempt {attempt.folder.number}, job {_name_of(job)}, on {', '.join(names)}")
+    try:
+        process = _start(run, attempt, script)
+    except OSError as error:
+        attempt.conclude("failed", 127, f"the script cannot start: {error}")
+        attempt.end()
+        return 127
+
+    def pass_on(number: int, _: object) -> None:
+        if number == signal.SIGTERM:
+            attempt.record["stop"] = "signal"
+        process.send_signal(number)
+
+    for name in _PASSED_ON:
+        signal.signal(signal.Signals[name], pass_on)
+    has_failed_step = _relay(process, attempt, os.environ["SLURMD_NODENAME"])
+    status = process.wait() if process.wait() >= 0 else 128 - process.wait()
+    attempt.record["stop"] = job.why_it_stops() or attempt.record["stop"]
+    subject = f"array task {os.environ['SLURM_ARRAY_TASK_ID']}" if job.is_array else "the script"
+    if attempt.record["stop"]:
+        attempt.conclude(*attempt.outcome(status))
+    elif status:
+        attempt.conclude("failed", status, f"{subject} exited with status {status}")
+    elif not run.record["expects_failed_steps"] and (
+        _slurm_saw_a_step_fail(job) if has_failed_step is None else has_failed_step
+    ):
+        attempt.conclude("failed", status := 1, f"an srun failed, though {subject} went on and exited with 0")
+    else:
+        attempt.conclude("succeeded", 0, f"{subject} went on after an srun had failed" if has_failed_step else None)
+    if attempt.record["state"] == "failed":
+        with contextlib.suppress(OSError):
+            attempt.record["cause"] = explain.cause_of(run, attempt.record)
+    attempt.end()
+    return status
+
+
+def run_script(script: str) -> int:
+    try:
+        return _attempt(RunDir(Path(os.environ["HPSLURM_RUN_DIR"])), script)
+    except (HpslurmError, OSError) as error:
+        print(f"hpslurm: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,304 @@
+"""Commands that check, create, change and delete HyperPod clusters."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...agent.errors import HpslurmError, InputError
+from .. import output
+from ..common import AWS_FLAGS, INTERRUPTED, ClusterOption, JsonOption, YesOption
+from . import nodes
+from .common import DEFAULT_FILE, ClusterArgument, ForceOption, open_admin
+
+if TYPE_CHECKING:
+    from ...client.admin.values import ClusterInfo, Rehearsal
+
+app = typer.Typer(name="cluster", help="Create, change, repair and delete HyperPod clusters.", no_args_is_help=True)
+
+FileArgument = Annotated[Path, typer.Argument(metavar="[FILE]", help="The cluster file.")]
+SkipOption = Annotated[list[str] | None, typer.Option("--skip-check", metavar="NAME", help="Leave out this check.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Check, and print the request. Nothing is written.")]
+TemplateOption = Annotated[bool, typer.Option("--show-stack", help="Like --dry-run, with the stack's template.")]
+
+
+@app.command()
+def init(
+    file: FileArgument = DEFAULT_FILE,
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The cluster's name.")] = "research",
+    instance_type: Annotated[str, typer.Option(metavar="TYPE", help="Of the compute nodes.")] = "ml.g5.12xlarge",
+    count: Annotated[int, typer.Option(metavar="N", min=0, help="How many of them.")] = 2,
+) -> None:
+    """Write a commented cluster file.
+
+    \b
+    hpslurm cluster init --name research --region us-west-2 --instance-type ml.p5.48xlarge --count 4
+    """
+    from ...spec.cluster_file import starter
+
+    region = AWS_FLAGS.get("region") or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    text = starter(name, region, instance_type, count)
+    try:
+        with file.open("x", encoding="utf-8") as new:
+            new.write(text)
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. Name another file.") from None
+    print(f"Wrote {file}. Edit it, then run: hpslurm cluster create {file}")
+
+
+@app.command()
+def check(file: FileArgument = DEFAULT_FILE, skip: SkipOption = None, as_json: JsonOption = False) -> None:
+    """Find what would make the creation, or the update, fail.
+
+    \b
+    hpslurm cluster check cluster.yaml --skip-check quota
+    """
+    from ...client.admin.steps import finding_in_words
+    from ...spec.findings import JobError
+
+    try:
+        findings = open_admin(file).check(skip_checks=skip or ())
+    except JobError as error:
+        findings = error.findings
+    if as_json:
+        output.as_json(findings)
+    else:
+        for finding in sorted(findings, key=lambda each: each.level):
+            if finding.level != "ok":
+                print(output.coloured(finding.level) + finding_in_words(finding).removeprefix(finding.level))
+        if passed := [each.check for each in findings if each.level == "ok"]:
+            print(f"{output.coloured('ok')}: {', '.join(passed)}")
+    raise typer.Exit(any(finding.level == "error" for finding in findings))
+
+
+def _show_rehearsal(rehearsal: "Rehearsal", template: bool) -> None:
+    from ...client.admin.steps import finding_in_words
+
+    for finding in rehearsal.findings:
+        if finding.level != "ok":
+            output.note(finding_in_words(finding))
+    if shown := rehearsal.template if template else rehearsal.request:
+        output.as_json(shown)
+    elif rehearsal.request:
+        output.note("The file leaves nothing out, so there is no stack.")
+    raise typer.Exit(any(finding.level == "error" for finding in rehearsal.findings))
+
+
+@contextlib.contextmanager
+def _at_aws(name: str, as_json: bool) -> Iterator[None]:
+    from ...aws.failures import ClusterFailedError, Failure
+
+    try:
+        yield
+    except KeyboardInterrupt:
+        output.note("\nInterrupted. What AWS has begun goes on, and is billed. Run the same command again to carry on.")
+        raise typer.Exit(INTERRUPTED) from None
+    except HpslurmError as error:
+        if as_json and not isinstance(error, InputError):
+            plain = Failure(name, None, str(error), None, [], None)
+            output.as_json(error.failure if isinstance(error, ClusterFailedError) else plain)
+        raise
+
+
+@app.command()
+def create(
+    file: FileArgument = DEFAULT_FILE,
+    skip: SkipOption = None,
+    dry_run: DryRunOption = False,
+    show_stack: TemplateOption = False,
+    yes: YesOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Create the cluster, and all that its file leaves out. Run again, it carries on.
+
+    \b
+    hpslurm cluster create cluster.yaml
+    hpslurm cluster create cluster.yaml --yes --json
+    """
+    admin = open_admin(file, yes=yes)
+    if dry_run or show_stack:
+        _show_rehearsal(admin.rehearse_create(skip_checks=skip or ()), show_stack)
+    with _at_aws(admin.name, as_json):
+        made = admin.create(skip_checks=skip or ())
+    if as_json:
+        output.as_json(made)
+    else:
+        _show_groups(made)
+        print(f"{made.name} is ready. To use it, run: {made.connect}")
+
+
+@app.command()
+def update(
+    which: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="The cluster file; with --software, also a name.")
+    ] = None,
+    software: Annotated[bool, typer.Option("--software", help="Instead, put the newest image on every node.")] = False,
+    skip: SkipOption = None,
+    dry_run: DryRunOption = False,
+    show_stack: TemplateOption = False,
+    force: ForceOption = False,
+    cluster: ClusterOption = None,
+    yes: YesOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show how the file differs from the cluster, and apply that.
+
+    \b
+    hpslurm cluster update cluster.yaml
+    hpslurm cluster update research --software
+    """
+    admin = open_admin(which or cluster or DEFAULT_FILE, yes=yes)
+    if software and (dry_run or show_stack):
+        raise InputError("--software has no dry run. Without --yes it says what it would do, and asks.")
+    if dry_run or show_stack:
+        _show_rehearsal(admin.rehearse_update(skip_checks=skip or ()), show_stack)
+    with _at_aws(admin.name, as_json):
+        done = admin.update_software(force=force) if software else admin.update(skip_checks=skip or (), force=force)
+    if as_json:
+        output.as_json(done)
+    elif done.changes:
+        _show_groups(done.cluster)
+        print(f"{admin.name} is updated.")
+    else:
+        print(f"{admin.name} {'has the newest image' if software else 'is as its file has it'}. Nothing was changed.")
+
+
+@app.command()
+def delete(
+    which: Annotated[str | None, typer.Argument(metavar="CLUSTER", help="Its name, or its file.")] = None,
+    with_data: Annotated[
+        bool, typer.Option("--with-data", help="Also the file systems and the bucket that hpslurm made.")
+    ] = False,
+    force: ForceOption = False,
+    cluster: ClusterOption = None,
+    yes: YesOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete the cluster and what was made for it, but not its data.
+
+    \b
+    hpslurm cluster delete research
+    """
+    if not (which or cluster):
+        raise InputError("Name the cluster to delete, or its file. See 'hpslurm cluster list'.")
+    admin = open_admin(which or cluster, yes=yes)
+    with _at_aws(admin.name, as_json):
+        removed = admin.delete(with_data=with_data, force=force)
+    if as_json:
+        output.as_json(removed)
+        return
+    print(f"Deleted {removed.name}." if removed.deleted else f"{removed.name} is deleted already.")
+    if removed.still_billed:
+        print("Still billed:", *removed.still_billed, sep="\n  ")
+    if removed.stack:
+        print(f"Stack {removed.stack} stays. 'create' takes up its data again, and 'delete --with-data' removes it.")
+
+
+def _show_groups(cluster: "ClusterInfo") -> None:
+    rows = (
+        (each.name, each.role, each.instance_type, f"{each.count}/{each.target_count}", each.partition, each.status)
+        for each in cluster.groups
+    )
+    output.table(("GROUP", "ROLE", "TYPE", "NODES", "PARTITION", "STATUS"), rows)
+
+
+@app.command("list")
+def list_(as_json: JsonOption = False) -> None:
+    """List the HyperPod clusters of a region.
+
+    \b
+    hpslurm cluster list --region us-west-2
+    """
+    from ...aws.account import Account
+    from ...client.admin.cluster import list_clusters
+
+    profile, region = AWS_FLAGS.get("profile"), AWS_FLAGS.get("region")
+    clusters = list_clusters(profile=profile, region=region)
+    if as_json:
+        output.as_json(clusters)
+    elif clusters:
+        rows = (
+            (each.name, each.region, each.status, each.orchestrator, sum(group.count for group in each.groups))
+            for each in clusters
+        )
+        output.table(("NAME", "REGION", "STATUS", "RUNS", "NODES"), rows)
+    else:
+        account = Account(profile, region)
+        output.note(f"There are no clusters in {account.region} for the credentials {account.whose}.")
+
+
+@app.command()
+def describe(which: ClusterArgument = None, cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
+    """Show a cluster and its groups.
+
+    \b
+    hpslurm cluster describe research
+    """
+    found = open_admin(which or cluster).describe()
+    if as_json:
+        output.as_json(found)
+        return
+    print(f"{found.name} is {found.status}")
+    lists = {
+        "subnets": found.subnets,
+        "security": found.security_groups,
+        "storage": found.file_systems,
+        "scripts": found.scripts,
+    }
+    output.fields(
+        [
+            ("arn", found.arn),
+            ("created", found.created_at and f"{found.created_at.astimezone():%Y-%m-%d %H:%M}"),
+            ("recovery", found.node_recovery),
+            *((label, ", ".join(each) or None) for label, each in lists.items()),
+            ("last fault", found.failure_message),
+            ("connect", found.connect),
+        ]
+    )
+    _show_groups(found)
+
+
+@app.command()
+def quota(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE or TYPE]...", help="Default: types in use or with a quota.")
+    ] = None,
+    request: Annotated[
+        list[str] | None, typer.Option("--request", metavar="TYPE=N", help="Ask AWS for a quota of N in all.")
+    ] = None,
+    yes: YesOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show how many instances clusters may have, or ask for more.
+
+    \b
+    hpslurm cluster quota cluster.yaml
+    hpslurm cluster quota --request ml.p5.48xlarge=8
+    """
+    from ...client.admin.cluster import quotas
+    from ..common import confirm
+
+    files = [word for word in words or () if word.endswith((".yaml", ".yml", ".json")) or os.path.isfile(word)]
+    asked = [text.partition("=") for text in request or ()]
+    if len(files) > 1 or not all(kind and number.isdecimal() and len(number) < 7 for kind, _, number in asked):
+        raise InputError("Give at most one file, and each request as in --request ml.p5.48xlarge=8.")
+    rows = quotas(
+        [word for word in words or () if word not in files],
+        file=next(iter(files), None),
+        request={kind: int(number) for kind, _, number in asked},
+        profile=AWS_FLAGS.get("profile"),
+        region=AWS_FLAGS.get("region"),
+        note=output.note,
+        confirm=None if yes else confirm,
+    )
+    if as_json:
+        output.as_json(rows)
+    else:
+        cells = ((each.instance_type, each.quota, each.used, each.wanted, each.code, each.request) for each in rows)
+        output.table(("TYPE", "QUOTA", "USED", "NEEDED", "CODE", "REQUEST"), cells)
+
+
+app.add_typer(nodes.app)

@@ -1,0 +1,206 @@
+"""Commands that save clusters and choose among them."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ..agent.errors import HpslurmError, InputError
+from . import completion, output
+from .common import AWS_FLAGS, JsonOption, ProfileOption, RegionOption, prompts
+
+app = typer.Typer()
+
+GroupOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The instance group to log in to. Default: login, else controller.")
+]
+
+
+@app.command()
+def connect(
+    cluster: Annotated[
+        str, typer.Argument(metavar="CLUSTER", help="A HyperPod cluster's name, or ssh://[USER@]HOST[:PORT].")
+    ],
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Save it under this name.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="The Linux user. On HyperPod: ubuntu.")] = None,
+    identity: Annotated[
+        str | None, typer.Option("--identity", "-i", metavar="FILE", help="The SSH key to use.")
+    ] = None,
+    root: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where runs live, on shared storage.")] = None,
+    python: Annotated[str | None, typer.Option(metavar="PATH", help="A Python 3.10 or newer on the head node.")] = None,
+    group: GroupOption = None,
+    profile: ProfileOption = None,
+    region: RegionOption = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Install the key, and trust a new host, without asking.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Set up a cluster, save it, and use it from now on.
+
+    \b
+    hpslurm connect research --region us-west-2
+    hpslurm connect ssh://ana@login.example.edu --name campus
+    """
+    from ..client.remote import connect, ssh_hosts
+
+    aws = {"profile": profile, "region": region} | AWS_FLAGS
+    found = connect.connect(
+        cluster,
+        name=name,
+        user=user,
+        identity=identity,
+        root=root,
+        python=python,
+        group=group,
+        profile=aws["profile"],
+        region=aws["region"],
+        yes=yes,
+        prompts=prompts(),
+    )
+    _say_if_taken(ssh_hosts.refresh())
+    for finding in found.warnings:
+        output.warning(finding)
+    _say_if_overridden(found.name)
+    if as_json:
+        output.as_json(found)
+        return
+    print(f"Connected to {found.name}. Commands go there from now on.")
+    output.fields(
+        [
+            ("address", found.address),
+            ("region", found.region),
+            ("nodes", found.nodes),
+            ("runs", f"{found.root} ({found.file_system})"),
+        ]
+    )
+
+
+def _say_if_taken(names: list[str]) -> None:
+    for name in names:
+        output.note(
+            f"'ssh {name}' goes on meaning your own host of that name. Connect with another --name to have both."
+        )
+
+
+def _say_if_overridden(name: str) -> None:
+    if os.environ.get("HPSLURM_CLUSTER", name) not in (name, ""):
+        output.note(f"HPSLURM_CLUSTER is {os.environ['HPSLURM_CLUSTER']}, and wins until you unset it.")
+
+
+@app.command()
+def use(
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="A saved cluster, local or sandbox.", autocompletion=completion.clusters),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the clusters, or choose the one that commands go to.
+
+    \b
+    hpslurm use research
+    """
+    from ..client import settings, target
+
+    if name:
+        settings.use(name)
+        _say_if_overridden(name)
+    if name and not as_json:
+        print(f"Commands go to {name} from now on.")
+        return
+    try:
+        current = target.default_name() or "sandbox"
+    except InputError:
+        current = None
+    saved = settings.saved_clusters()
+    names = dict.fromkeys([*saved, *["local"] * target.has_local_slurm(), "sandbox", *filter(None, [current])])
+    rows = [
+        {"name": each, "current": each == current}
+        | {key: getattr(saved.get(each), key, None) for key in ("address", "region", "profile", "root")}
+        for each in names
+    ]
+    if as_json:
+        output.as_json(rows)
+    else:
+        cells = (("*" * bool(row["current"]), row["name"], row["address"], row["region"], row["root"]) for row in rows)
+        output.table(("", "NAME", "ADDRESS", "REGION", "ROOT"), cells)
+
+
+@app.command()
+def disconnect(
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="Default: the cluster in use.", autocompletion=completion.clusters),
+    ] = None,
+    forget: Annotated[bool, typer.Option("--forget", help="Also remove it from the saved clusters.")] = False,
+) -> None:
+    """End the connection that is kept between commands. Jobs go on.
+
+    \b
+    hpslurm disconnect research --forget
+    """
+    from ..client import settings, target
+    from ..client.remote import routes, ssh_hosts
+
+    name = name or target.default_name() or "sandbox"
+    print(f"Disconnected from {name}." if routes.disconnect(name, **AWS_FLAGS) else f"No connection to {name} is kept.")
+    if forget:
+        settings.forget(name)
+        ssh_hosts.refresh()
+        print(f"Forgot {name}. Its runs, and your key, stay on it.")
+
+
+@app.command("ssh-config")
+def ssh_config(
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="Default: all saved clusters.", autocompletion=completion.clusters),
+    ] = None,
+    write: Annotated[bool, typer.Option("--write", help="Have ~/.ssh/config include them all, kept current.")] = False,
+) -> None:
+    """Let plain ssh, rsync and VS Code reach a cluster by its name.
+
+    \b
+    hpslurm ssh-config --write && ssh research
+    """
+    from ..client import settings
+    from ..client.remote import ssh_hosts
+
+    blocks = ssh_hosts.host_blocks(name)
+    if write:
+        _say_if_taken(ssh_hosts.install())
+        print(
+            f"~/.ssh/config includes {ssh_hosts.own_file()}. Try: ssh {name or next(iter(settings.saved_clusters()))}"
+        )
+    else:
+        print(blocks, end="")
+
+
+@app.command()
+def proxy(
+    cluster: Annotated[str, typer.Argument(metavar="CLUSTER", help="A HyperPod cluster, saved or not.")],
+    group: GroupOption = None,
+    profile: ProfileOption = None,
+    region: RegionOption = None,
+) -> None:
+    """Carry SSH to a HyperPod head node through SSM, as a ProxyCommand.
+
+    \b
+    ssh -o ProxyCommand='hpslurm proxy research' ubuntu@research
+    """
+    from ..client.remote import hyperpod, routes
+    from ..transport.host import PROXY_SAYS
+
+    # ssh hangs up on its proxy as it leaves. An orderly exit terminates the session.
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    aws = {"profile": profile, "region": region} | AWS_FLAGS
+    try:
+        hyperpod.proxy(routes.named(cluster, aws["profile"], aws["region"]).but(group=group))
+    except HpslurmError as error:
+        for line in str(error).splitlines():
+            print(f"{PROXY_SAYS} ({error.exit_status}): {line}", file=sys.stderr)
+        raise typer.Exit(error.exit_status) from None

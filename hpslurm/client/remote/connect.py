@@ -1,0 +1,151 @@
+"""All that a cluster needs the first time: a key, the host's key, a look at Slurm and at the root; then it is saved."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ...agent.errors import HpslurmError, InputError
+from ...script.facts import Facts
+from ...script.plan import make_plan
+from ...script.slurm_options import look_at_root
+from ...spec.findings import Finding, JobError
+from ...spec.job import Job
+from ...transport.base import Prompts
+from .. import settings
+from ..link import Link
+from ..settings import Remote
+from . import routes, user_keys
+
+if TYPE_CHECKING:
+    from ...aws.head_node import HeadNode
+
+
+class Connected(msgspec.Struct):
+    """A cluster that was saved, and is now the one in use."""
+
+    name: str
+    address: str
+    region: str | None
+    user: str
+    root: str
+    file_system: str
+    nodes: int
+    warnings: list[Finding]
+
+
+def connect(
+    cluster: str,
+    *,
+    name: str | None = None,
+    user: str | None = None,
+    identity: str | None = None,
+    root: str | None = None,
+    python: str | None = None,
+    group: str | None = None,
+    profile: str | None = None,
+    region: str | None = None,
+    yes: bool = False,
+    prompts: Prompts = Prompts(),  # noqa: B008 (a tuple)
+) -> Connected:
+    """`cluster` is a HyperPod cluster's name, ssh://[USER@]HOST[:PORT], or a saved name to set up again.
+
+    `yes` agrees to installing a key, to a host key not seen before, and to replacing a saved cluster.
+    """
+
+    def agree(question: str) -> None:
+        if not yes and not prompts.confirm:
+            raise InputError(f"{question} There is no terminal to ask at, so add --yes.")
+        if not yes and prompts.confirm and not prompts.confirm(question):
+            raise HpslurmError("Nothing was changed.")
+
+    saved = settings.saved_clusters()
+    if cluster in settings.BUILT_IN:
+        raise InputError(f"{cluster} needs no connecting. Run 'hpslurm use {cluster}'.")
+    remote = routes.named(cluster, profile, region)
+    name = name or (cluster if cluster in saved else remote.host.replace(":", "-"))
+    _check_words(remote, name, user, group, root)
+    if before := saved.get(name):
+        if (before.kind, before.host, before.port) == (remote.kind, remote.host, remote.port) and region in (
+            None,
+            before.region,
+        ):
+            remote = routes.named(name, profile, region).but(user=remote.user)
+        else:
+            agree(
+                f"{name} is saved as {before.address} {before.region or ''}".strip()
+                + ". Replace it? (--name keeps both.)"
+            )
+    remote = remote.but(user=user, root=root or os.environ.get("HPSLURM_ROOT"), python=python, group=group)
+    remote = remote.but(identity=identity and str(user_keys.private_path(identity)))
+    if remote.kind == "hyperpod":
+        remote = _open_hyperpod(remote, agree, prompts.note)
+
+    with closing(routes.transport_to(remote, cluster, prompts, trusts_new_host=yes)) as transport:
+        link = Link(transport, remote.root, settings.submitter(), prompts)
+        facts = link.facts()
+        file_system, warnings = _check_root(link, facts)
+    if remote.kind == "hyperpod":
+        remote = remote.but(
+            profile=remote.profile or os.environ.get("AWS_PROFILE") or (before.profile if before else None)
+        )
+    settings.save(name, remote.but(root=facts.root))
+    nodes = sum(node.is_compute for node in facts.nodes or ())
+    return Connected(name, remote.address, remote.region, facts.user, facts.root, file_system, nodes, warnings)
+
+
+def _check_words(remote: Remote, name: str, user: str | None, group: str | None, root: str | None) -> None:
+    if name in settings.BUILT_IN or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise InputError(f"A cluster cannot be saved as {name!r}. Give a --name of letters, digits, dots and dashes.")
+    if user and not re.fullmatch(settings.USER_NAME, user, re.ASCII):
+        raise InputError(f"{user!r} is not a Linux user's name. Correct --user.")
+    if group and remote.kind != "hyperpod":
+        raise InputError("--group is for HyperPod clusters. Leave it out.")
+    if root and not root.startswith(("/", "~")):
+        raise InputError(f"--root {root} is a folder on the cluster. Give its whole path.")
+
+
+def _open_hyperpod(remote: Remote, agree: Callable[[str], None], note: Callable[[str], None]) -> Remote:
+    """Learn the head node's host keys, and see that one of the user's keys opens it."""
+    from ...aws import node_keys
+    from ...aws.account import Account, DeniedError
+    from . import hyperpod
+
+    account = Account(remote.profile, remote.region)
+    user = remote.user or routes.HYPERPOD_USER
+    keys = [user_keys.read(user_keys.private_path(remote.identity))] if remote.identity else user_keys.usual()
+
+    def open_node(node: "HeadNode") -> user_keys.Key | None:
+        note(f"Found {remote.host} in {account.region}; its head node is {node}.")
+        try:
+            found = node_keys.inspect(account, node, user, tuple(key.text for key in keys))
+        except DeniedError as denial:
+            note(f"{denial}\nWithout that, an administrator must have installed your key. Trying SSH.")
+            return None
+        hyperpod.remember_host_keys(remote, node, found.host_keys)
+        if installed := [key for key in keys if key.text in found.authorized]:
+            return installed[0]
+        what = (
+            f"Install the public key of {keys[0].path}" if keys else f"Make a key, {user_keys.OWN_KEY}, and install it"
+        )
+        agree(f"{what} for {user} on {remote.host}?")
+        key = keys[0] if keys else user_keys.make()
+        owner = re.sub(r"[^\w@.-]", "_", settings.submitter(), flags=re.ASCII)
+        node_keys.authorize(account, node, user, key.text, f"{key.kind} {key.text} hpslurm:{owner}")
+        note(f"Installed the public key of {key.path} for {user}.")
+        return key
+
+    key = hyperpod.on_head_node(account, remote, open_node)
+    return remote.but(user=user, region=account.region, identity=key and str(key.path))
+
+
+def _check_root(link: Link, facts: Facts) -> tuple[str, list[Finding]]:
+    try:
+        look = look_at_root(make_plan(Job(command="true"), facts)[0])
+    except JobError:
+        look = {"placement": [], "has_free_node": False}  # a cluster with no compute node yet can be saved all the same
+    answer = link.ask("check_root", **look)
+    return answer["file_system"], [Finding("root", "warning", *answer["doubt"])] if answer["doubt"] else []

@@ -1,0 +1,1 @@
+"""A cluster's storage: checking it, making room, and WEKA."""

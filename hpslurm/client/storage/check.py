@@ -1,0 +1,68 @@
+"""Have each node measure a folder, and turn the figures into findings."""
+
+import statistics
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ...agent.errors import InputError
+from ...script.facts import Node
+from ...spec.findings import Finding
+from ...spec.units import counted
+from .values import NodeStorage, StorageReport
+
+if TYPE_CHECKING:
+    from ..cluster import Cluster
+
+_SLOW_SHARE = 0.25  # of the usual rate. Nodes are measured together, so their rates vary
+_MOST_MIB = 65_536
+
+
+def _why_not(node: Node) -> str | None:
+    return None if node.is_free else "busy" if node.is_usable else node.state
+
+
+def check(cluster: "Cluster", path: str | None, partition: str | None, size_mib: int) -> StorageReport:
+    if not 1 <= size_mib <= _MOST_MIB:
+        raise InputError(f"--size {size_mib} is not allowed. Give 1 to {_MOST_MIB:,} MiB.")
+    facts = cluster.facts()
+    if partition and partition not in (names := [each.name for each in facts.partitions]):
+        raise InputError(f"The cluster has no partition {partition}. Use one of {', '.join(names)}.")
+    usable = [each.name for each in facts.partitions if each.is_up and partition in (None, each.name)]
+    homes = {node.name: [name for name in node.partitions if name in usable] for node in facts.nodes or ()}
+    nodes = [node for node in facts.nodes or () if node.is_compute and homes[node.name]]
+    asked = {node.name: [f"--partition={homes[node.name][0]}"] for node in nodes if node.is_free}
+    cluster.link.note(f"Measuring from the head node and {counted(len(asked), 'node')}.")
+    answer = cluster.link.ask("check_storage", path=path, nodes=asked, size=size_mib << 20)
+    results = msgspec.convert(answer["nodes"], list[NodeStorage])
+    results += [NodeStorage(node=node.name, skipped=_why_not(node)) for node in nodes if not node.is_free]
+    findings = list(_findings(answer["path"], results))
+    if answer["nearly_full"]:
+        fix = "See 'hpslurm list --size' and 'hpslurm delete --older-than'."
+        findings.append(Finding("space", "warning", f"{answer['path']} {answer['nearly_full']}.", fix))
+    return StorageReport(answer["path"], results, findings)
+
+
+def _names(results: list[NodeStorage]) -> str:
+    return ", ".join(each.node for each in results[:8]) + f" and {len(results) - 8} more" * bool(results[8:])
+
+
+def _findings(path: str, results: list[NodeStorage]) -> Iterator[Finding]:
+    for error in dict.fromkeys(each.error for each in results if each.error):
+        alike = [each for each in results if each.error == error]
+        yield Finding("access", "error", f"{_names(alike)}: {error}.", "Check the mount and the free space there.")
+    if apart := [each for each in results if each.shared is False]:
+        fix = "Mount the file system there, or keep runs on one that all nodes mount."
+        yield Finding("shared", "error", f"{path} is not shared with {_names(apart)}.", fix)
+    if skipped := [each for each in results if each.skipped]:
+        yield Finding("nodes", "warning", f"{_names(skipped)} went unchecked.", "Run this again when they are free.")
+    good = [each for each in results[1:] if each.shared and not each.error]
+    for what in ("write", "read"):
+        rates = [getattr(each, f"{what}_bytes_per_second") for each in good]
+        usual = statistics.median(rates) if rates[2:] else 0
+        if slow := [each for each, rate in zip(good, rates, strict=True) if rate < _SLOW_SHARE * usual]:
+            message = f"{_names(slow)}: under a quarter of the usual rate to {what}."
+            yield Finding("speed", "warning", message, "Run this again. If it stays so, check that node's client.")
+    if good:
+        yield Finding("shared", "ok", f"{path} is shared with {counted(len(good), 'node')}.")

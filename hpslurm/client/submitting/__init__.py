@@ -1,0 +1,1 @@
+"""A job's way to the cluster: check, probe, render, upload, sbatch."""

@@ -1,0 +1,81 @@
+"""What can be told from the list of files that a job ships."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator
+
+from ...spec import words
+from ...spec.findings import Finding, closest
+from ...spec.job import Job
+from ...spec.units import size_in_words
+from .snapshot import HOW_TO_LEAVE_OUT, Snapshot
+
+LARGE_FILE_BYTES = 20 << 20
+_SECRET_FILES = (
+    ".env", ".env.*", "*.env", "*.pem", "*.key", "*.p12", "id_rsa", "id_ecdsa", "id_ed25519", "credentials",
+    "credentials.*", ".netrc", ".pypirc", ".git-credentials", "secrets.json", "secrets.y*ml", "token", "*token.txt",
+)  # fmt: skip
+_LOOKS_SECRET = re.compile(
+    r"(?!.*\.(example|sample|template)$)(" + "|".join(map(fnmatch.translate, _SECRET_FILES)) + ")"
+)
+
+
+def errors(job: Job, code: Snapshot) -> Iterator[Finding]:
+    """A program that was not shipped is better found now than after hours in the queue."""
+    command = words.command_words(job.command or [])
+    if not command or job.workdir or job.setup or job.before:
+        return
+    word = words.python_file(command) or command[0]
+    text, is_python = words.literal(word), word is not command[0] or words.python_file(command) is not None
+    name = os.path.normpath(text)
+    shipped = {entry["name"]: entry for entry in code.entries}
+    through_link = any("link" in shipped.get(name[:at], ()) for at, letter in enumerate(name) if letter == "/")
+    if words.variables(word) or os.path.isabs(text) or through_link:
+        return
+    if not is_python and "/" not in text:
+        if name.endswith(".sh") and name in shipped:
+            yield job.error("command", f"{text} is not looked for in the code folder.", f"Write 'bash {text}'.")
+    elif name not in shipped:
+        if os.path.lexists(code.folder / name):
+            problem, fix = (
+                "is ignored or outside the code folder, so it is not shipped",
+                "Check .gitignore, .hpslurmignore and 'code'.",
+            )
+        else:
+            near = closest(name, list(shipped)[:5000])
+            problem, fix = (
+                f"is not in {code.folder}",
+                f"Did you mean {near}?" if near else "Correct it, or set 'code'.",
+            )
+        yield job.error("command", f"{text} {problem}.", fix)
+    elif not is_python and not shipped[name].get("mode", 0o100) & 0o100:
+        yield job.error("command", f"{text} is not executable.", f"Run 'chmod +x {text}'.")
+
+
+def warnings(job: Job, snapshot: Snapshot) -> Iterator[Finding]:
+    entries = snapshot.entries
+    large = [
+        f"{each['name']} ({size_in_words(each['size'])})" for each in entries if each.get("size", 0) > LARGE_FILE_BYTES
+    ]
+    secret = [
+        each["name"] for each in entries if "size" in each and _LOOKS_SECRET.match(os.path.basename(each["name"]))
+    ]
+    stray = [
+        each["name"]
+        for each in entries
+        if "link" in each
+        and os.path.normpath(os.path.join(os.path.dirname(each["name"]), each["link"])).startswith("../")
+    ]
+    for names, problem, fix in (
+        (large, "large files are shipped with every run", HOW_TO_LEAVE_OUT),
+        (secret, "files that may hold secrets are shipped", HOW_TO_LEAVE_OUT),
+        (
+            stray,
+            "links that lead out of the folder will lead nowhere",
+            "Set 'code' to a folder that holds their targets.",
+        ),
+    ):
+        if names:
+            more = f" and {len(names) - 5} more" if names[5:] else ""
+            yield job.warning("code", f"{problem}: {', '.join(names[:5])}{more}.", fix)

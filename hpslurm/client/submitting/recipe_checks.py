@@ -1,0 +1,108 @@
+"""What can be known of a recipe before it holds a GPU."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ...agent.wire import Json
+from ...recipes import records
+from ...recipes.parameters import FROM_EARLIER_RUN, RecipeError, batch_layout
+from ...script.plan import Plan
+from ...spec import recipes
+from ...spec.findings import Finding
+from ...spec.job import Job
+from .snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from ...agent.sweep.trials import Trials
+
+_DATA = ("data", "validation_data")
+# These decide what a record must have, and how many there must be.
+_OF_THE_FORM = ("model", "mode", "baseline_model", "reward_function", "preset_reward_function", "global_batch_size")
+_MOST_FILES = 50
+
+
+def _variants(job: Job, trials: "Trials | None", plan: Plan | None) -> list[recipes.Texts]:
+    known = {"USER": plan.facts.user, "HOME": plan.facts.home} if plan else {}
+    return list(
+        recipes.variants(job, trials, known | {name: text for name, text in job.env.items() if "$" not in text})
+    )
+
+
+def _of_the_hardware(plan: Plan, texts: recipes.Texts) -> Iterator[Finding]:
+    job, options = plan.job, recipes.options_of(plan.job, texts)
+    if getattr(options, "strategy", "") == "fsdp" and not plan.gpus:
+        yield job.error("recipe.strategy", "fsdp needs GPUs: on CPUs it would silently be ddp.", "Remove it.")
+    if hasattr(options, "global_batch_size") and not any(
+        recipes.is_open(texts.get(name, "")) for name in ("global_batch_size", "rollout_n")
+    ):
+        try:
+            batch_layout(options, job.nodes * plan.processes)
+        except RecipeError as error:
+            yield job.error("recipe.global_batch_size", str(error), "")
+
+
+def errors(job: Job, trials: "Trials | None", plan: Plan | None) -> list[Finding]:
+    """In each trial, and on these nodes."""
+    job = plan.job if plan else job
+    if plan and plan.neuron_cores:
+        from ..writing.recipe_models import on_trainium
+
+        return [job.error("recipe", on_trainium(str(job.recipe.get("model", ""))), "Choose a type with GPUs.")]
+    if plan and plan.gpus and plan.processes != plan.gpus:
+        return [job.error("processes_per_node", "a recipe runs one process on each GPU.", "Set gpus_per_node instead.")]
+    for texts in _variants(job, trials, plan):
+        if found := recipes.value_errors(job, texts) or (list(_of_the_hardware(plan, texts)) if plan else []):
+            return found
+    return []
+
+
+def named_files(job: Job, trials: "Trials | None", plan: Plan | None) -> list[Json]:
+    """Each with its `key` and `path`; a file of data also with the `options` by which it is read."""
+    found: dict[str, Json] = {}
+    for texts in _variants(job, trials, plan):
+        options = vars(recipes.options_of(job, texts))
+        form = {name: options.get(name) for name in ("technique", *_OF_THE_FORM)} | {"model": bool(options["model"])}
+        for name in (name for name in recipes.PATHS if name in texts and not recipes.is_open(texts[name])):
+            path = texts[name].rpartition(":")[0] if name == "reward_function" else texts[name]
+            is_model = "model" in name
+            is_elsewhere = name == "judge_model_id" and options["judge"] != "local"
+            if not is_elsewhere and path != FROM_EARLIER_RUN and (not is_model or re.match(r"\.{0,2}/", path)):
+                entry = {"key": f"recipe.{name}", "path": path, "options": form if name in _DATA else None}
+                found[repr(entry)] = entry
+    return list(found.values())[:_MOST_FILES]
+
+
+def on_the_cluster(plan: Plan, trials: "Trials | None") -> list[Json]:
+    workdir = plan.job.workdir and plan.path(plan.job.workdir)
+    named = [each | {"path": os.path.join(workdir or "", each["path"])} for each in named_files(plan.job, trials, plan)]
+    return [each for each in named if os.path.isabs(each["path"])]
+
+
+def shipped_errors(job: Job, trials: "Trials | None", plan: Plan | None, code: Snapshot) -> Iterator[Finding]:
+    shipped = {entry["name"] for entry in code.entries}
+    folders = {os.path.dirname(name) or "." for name in shipped}
+    for each in named_files(plan.job if plan else job, trials, plan) if not job.workdir else ():
+        key, name = each["key"], os.path.normpath(each["path"])
+        if "://" in each["path"]:
+            yield job.error(key, "is a URL.", "Copy it into the code folder, or to the cluster's file system.")
+        elif os.path.isabs(name):
+            continue
+        elif name not in shipped and name not in folders:
+            if os.path.lexists(code.folder / name):
+                yield job.error(
+                    key, f"{name} is ignored or outside the code folder.", "Check .gitignore and .hpslurmignore."
+                )
+            elif not (job.before or job.setup):  # which may write it
+                yield job.error(
+                    key, f"{name} is not in {code.folder}.", "Put it there, or give a whole path on the cluster."
+                )
+        elif each["options"] and (problem := records.problem_of(str(code.folder / name), each["options"], name)):
+            yield job.error(key, problem, "")
+        elif key == "recipe.reward_function":
+            try:
+                ast.parse((code.folder / name).read_bytes())
+            except SyntaxError as error:
+                yield job.error(key, f"{name}:{error.lineno} is not valid for this Python: {error.msg}.", "Correct it.")

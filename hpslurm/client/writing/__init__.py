@@ -1,0 +1,1 @@
+"""Writing, changing and linting job files and scripts, on this machine."""

@@ -1,0 +1,44 @@
+"""Change a job file in place, if that adds no mistake to it."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...agent.errors import InputError
+from ...recipes.parameters import OTHER_NAMES
+from ...spec import document, editing
+from ...spec.findings import Finding, JobError
+from ...spec.load import FilePath, assemble, setting_of
+from ...spec.text import read_text
+
+
+def mistakes_in(file: FilePath, text: str) -> list[Finding]:
+    try:
+        assemble(file, text=text)
+    except JobError as error:
+        return error.findings
+    return []
+
+
+def configure(file: FilePath, settings: Sequence[str]) -> list[Finding]:
+    """`settings` are KEY=VALUE, as for --set; an empty value removes the key. Returns the mistakes left."""
+    path = Path(os.path.realpath(Path(file).expanduser()))
+    text = before = read_text(Path(file).expanduser())
+    if not isinstance(document.parse(text, str(file)).value, document.Pairs):
+        raise InputError(f"{file} is not a job file. 'hpslurm init' writes one.")
+    for keys, value in map(setting_of, settings):
+        text = editing.with_key(
+            text, [*keys[:-1], OTHER_NAMES.get(keys[-1], keys[-1])] if keys[0] == "recipe" else keys, value
+        )
+    earlier, left = {each.message for each in mistakes_in(file, before)}, mistakes_in(file, text)
+    # What is only missing may come with the next call.
+    if new := [
+        each for each in left if each.message not in earlier and not (earlier and each.message.endswith("is missing."))
+    ]:
+        raise JobError([*new, Finding("configure", "error", f"{file} was not changed.")])
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8", newline="\r\n" if b"\r" in path.read_bytes() else "\n")
+    shutil.copymode(path, draft)
+    draft.replace(path)
+    return left

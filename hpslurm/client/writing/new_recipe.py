@@ -1,0 +1,120 @@
+"""The job file of a new recipe, and the places where its model fits."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from ...agent.errors import HpslurmError, InputError
+from ...recipes.parameters import TECHNIQUES, parameters_of
+from ...spec import instances
+from ...spec.editing import as_yaml
+from ...spec.findings import closest
+from .. import settings, target
+from ..cluster import Cluster
+from . import recipe_models
+from .recipe_models import GIB
+
+_WIDTH = 36
+
+
+class Fit(NamedTuple):
+    """How one kind of node holds a model. `nodes` is None if no number of them does."""
+
+    tuning: str | None
+    strategy: str
+    nodes: int | None
+    needed_gib: float
+    gpu_gib: float
+
+
+class Offer(msgspec.Struct):
+    cluster: str
+    partition: str
+    instance_type: str
+    nodes: int
+    strategy: str
+    needed_gib: float
+    gpu_gib: float
+
+
+def checked_technique(technique: str) -> str:
+    if (name := technique.strip().lower()) not in TECHNIQUES:
+        raise InputError(f"{technique!r} is not a technique. Use one of {', '.join(TECHNIQUES)}.")
+    return name
+
+
+def fit(parameters: float, technique: str, instance: instances.InstanceType, most_nodes: int) -> Fit:
+    """With the technique's default tuning, on as few nodes as may be."""
+    table, room = parameters_of(technique), recipe_models.gpu_bytes(instance)
+    tuning = table["tuning"].default_for(technique) if "tuning" in table else None
+    choices = [("ddp", 1, 1)]
+    if "strategy" in table and recipe_models.host_holds(parameters, tuning, instance):
+        choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, most_nodes + 1)]
+    for strategy, nodes, shards in choices:
+        if (needed := recipe_models.bytes_on_a_gpu(parameters, technique, tuning, instance, shards)) <= room:
+            return Fit(tuning, strategy, nodes, needed / GIB, room / GIB)
+    return Fit(tuning, strategy, None, needed / GIB, room / GIB)
+
+
+def offers(parameters: float, technique: str, note: Callable[[str], None]) -> list[Offer]:
+    """Of the saved clusters and the one in use. One that does not answer is left out, with a note."""
+    found = []
+    for name in dict.fromkeys(filter(None, [*settings.saved_clusters(), _in_use()])):
+        try:
+            nodes = Cluster(name).nodes()
+        except HpslurmError as error:
+            note(f"{name} is left out: {str(error).splitlines()[0]}")
+            continue
+        counts = Counter((each, node.instance_type) for node in nodes if node.is_compute for each in node.partitions)
+        for (partition, kind), count in counts.items():
+            if (
+                kind
+                and (known := instances.find(kind))
+                and known.gpus
+                and (way := fit(parameters, technique, known, count)).nodes
+            ):
+                found.append(
+                    Offer(name, partition, kind, way.nodes or 1, way.strategy, round(way.needed_gib, 1), way.gpu_gib)
+                )
+    return sorted(found, key=lambda each: (each.strategy, each.nodes, each.gpu_gib))
+
+
+def _in_use() -> str | None:
+    try:
+        return target.default_name()
+    except InputError:
+        return None
+
+
+def known_instance(instance_type: str) -> instances.InstanceType:
+    if not (known := instances.find(instance_type)):
+        near = closest(instances.full_name(instance_type), instances.table())
+        fix = f"Did you mean {near}?" if near else "Leave it out, and set instance_type in the file."
+        raise InputError(f"--instance-type: {instance_type!r} is not in hpslurm's table. {fix}")
+    return known
+
+
+def _line(indent: str, name: str, value: str | None, words: str, is_set: bool) -> str:
+    entry = f"{indent}{'' if is_set else '# '}{name}:{f' {as_yaml(value)}' if value else ''}"
+    return f"{entry:<{_WIDTH}}  # {words}"
+
+
+def recipe_text(technique: str, given: dict[str, str], placement: dict[str, str]) -> str:
+    """Each parameter stands as a comment, with its default, unless it is `given`."""
+    lines = [f"# {TECHNIQUES[technique]}.", "recipe:", f"  technique: {technique}"]
+    for name, parameter in parameters_of(technique).items():
+        allowed = f" ({parameter.allowed})" if parameter.limits or parameter.choices else ""
+        value = given.get(name) or parameter.default_for(technique)
+        lines.append(_line("  ", name, value, parameter.help + allowed, name in given))
+    lines.append("")
+    for name, example, words in (
+        ("instance_type", "ml.g5.12xlarge", "Default: the cluster's GPU nodes"),
+        ("partition", "gpu", "Default: the one with that type"),
+        ("nodes", "1", "One process runs on each of their GPUs"),
+        ("time", "12h", "Add 'resume: {on_time_limit: continue}' to go on in a new job"),
+    ):
+        lines.append(_line("", name, placement.get(name, example), words, name in placement))
+    lines.append(f"{'# secrets: [HF_TOKEN]':<{_WIDTH}}  # For a gated model")
+    return "\n".join([*lines, ""])

@@ -1,0 +1,107 @@
+"""What a model's config.json says of it: its architecture, its size, and so the GPUs that it fits."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import urllib.request
+from pathlib import Path
+from typing import NamedTuple
+
+from ...agent.wire import Json
+from ...spec.instances import InstanceType
+
+GIB = 1 << 30
+_GPU_GIB = {
+    "T4": 15, "A10G": 22, "L4": 22, "RTX PRO 4500": 31, "A100": 39, "L40S": 44, "H100": 79, "RTX PRO Server 6000": 95,
+    "H200": 140, "B200": 178, "GB200": 184, "B300": 267, "ml.p4de.24xlarge": 79,
+}  # fmt: skip
+# For each parameter. A changing one has itself, its gradient and Adam's two moments in 32 bits, and a copy in 16.
+_CHANGING_BYTES, _ADAPTER_BYTES = 18, 0.3
+_MARGIN, _WORKING_BYTES = 1.2, 6 * GIB
+_NEURON = {
+    "llama": "tensor and pipeline parallelism",
+    "qwen3": "tensor and pipeline parallelism",
+    "granite": "tensor parallelism only",
+}
+
+
+class Model(NamedTuple):
+    architecture: str | None
+    parameters: float | None
+
+
+def _config(name: str) -> Json:
+    """Empty where it cannot be had."""
+    with contextlib.suppress(OSError, ValueError, TypeError, http.client.HTTPException):
+        if (file := Path(name, "config.json").expanduser()).exists():
+            return dict(json.loads(file.read_bytes()))
+        if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) and os.environ.get("HF_HUB_OFFLINE", "0") == "0":
+            hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+            request = urllib.request.Request(f"{hub}/{name}/resolve/main/config.json")
+            if token := os.environ.get("HF_TOKEN"):
+                request.add_unredirected_header("Authorization", f"Bearer {token}")
+            with urllib.request.urlopen(request, timeout=8) as answer:
+                return dict(json.loads(answer.read(1 << 20)))
+    return {}
+
+
+def _count(config: Json) -> float:
+    """Of a decoder like Llama, with or without experts."""
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    attention = (
+        2 * width * (config.get("head_dim") or width / heads) * (heads + (config.get("num_key_value_heads") or heads))
+    )
+    experts = next(filter(None, map(config.get, ("num_experts", "num_local_experts", "n_routed_experts"))), 1)
+    feed_forward = 3 * width * experts * (config.get("moe_intermediate_size") or config["intermediate_size"])
+    words = config["vocab_size"] * width * (1 if config.get("tie_word_embeddings") else 2)
+    return float(config["num_hidden_layers"] * (attention + feed_forward) + words)
+
+
+def look_up(name: str) -> Model:
+    """By its name, where there is no config.json to be had."""
+    config = _config(name)
+    named = re.search(r"llama(?![ _-]?4)|qwen3(?![\w.])|granite", name.lower())
+    architecture = config.get("model_type") or (named[0] if named else None)
+    with contextlib.suppress(KeyError, TypeError, ZeroDivisionError):
+        return Model(architecture, _count(config.get("text_config") or config))
+    size = re.search(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)([bm])\b", name.lower().replace("_", "-"))
+    return Model(architecture, int(size[1] or 1) * float(size[2]) * (1e9 if size[3] == "b" else 1e6) if size else None)
+
+
+def on_trainium(name: str) -> str:
+    architecture = look_up(name).architecture
+    if architecture in _NEURON:
+        verdict = (
+            f"Neuron can train {architecture} models, with {_NEURON[architecture]}, in a job with its own program."
+        )
+    elif architecture:
+        verdict = f"Neuron cannot train {architecture} models either: only Llama, Qwen3 and Granite."
+    else:
+        verdict = f"Neuron trains only Llama, Qwen3 and Granite, and the architecture of {name} is not known here."
+    return f"these recipes need GPUs or CPUs, not Trainium. {verdict}"
+
+
+def _frozen_bytes(instance: InstanceType) -> int:
+    return 4 if instance.accelerator == "T4" else 2  # which has no bfloat16
+
+
+def bytes_on_a_gpu(parameters: float, technique: str, tuning: str | None, instance: InstanceType, shards: int) -> float:
+    """An estimate, which leaves out a local judge. docs/recipes.md has the sum."""
+    frozen = _frozen_bytes(instance)
+    each = {"full": _CHANGING_BYTES, "lora": frozen + _ADAPTER_BYTES, None: frozen}[tuning]
+    if tuning == "full" and technique not in ("sft", "cpt"):
+        each += 4 if technique in ("rlvr", "rlaif") else frozen  # the model as it began
+    if technique == "ppo":
+        each += _CHANGING_BYTES + frozen  # a value model and a reward model of the same size
+    return parameters * each * _MARGIN / shards + _WORKING_BYTES
+
+
+def host_holds(parameters: float, tuning: str | None, instance: InstanceType) -> bool:
+    """Before FSDP shards a model, each process has all of it in the node's own memory."""
+    return parameters * (4 if tuning == "full" else _frozen_bytes(instance)) * instance.gpus < instance.memory_gib * GIB
+
+
+def gpu_bytes(instance: InstanceType) -> int:
+    return _GPU_GIB.get(instance.name, _GPU_GIB.get(instance.accelerator, 0)) * GIB

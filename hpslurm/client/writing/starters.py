@@ -1,0 +1,89 @@
+"""The files that `init` writes, and `reset` writes again."""
+
+import itertools
+import json
+import os
+import re
+from pathlib import Path
+
+import yaml
+
+from ...agent.errors import InputError
+from ...script.render import DEFAULT_TEMPLATE
+from ...spec import schema
+from ...spec.convert import fields_of
+from ...spec.job import Job
+from ...spec.text import read_text, shipped_folder
+from .new_recipe import checked_technique, recipe_text
+
+JOB_FILE, SCHEMA_FILE = "job.yaml", ".hpslurm-schema.json"
+_FOR_EDITORS = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
+# Keys that a cluster's file, hyp's, conda's or a workflow's has too.
+_TELLING_KEYS = set(fields_of(Job)) - {"name", "env", "storage", "template", "secrets"} | {"extends"}
+_STARTERS = Path(schema.__file__).with_name("starters")
+
+
+def files_for(kind: str, job_text: str | None, with_template: bool) -> dict[str, str]:
+    """A recipe brings its `job_text`."""
+    files = {JOB_FILE: _FOR_EDITORS + (job_text or (_STARTERS / f"{kind}.yaml").read_text())}
+    if with_template:
+        files[JOB_FILE] += f"template: {DEFAULT_TEMPLATE}\n"
+        files[DEFAULT_TEMPLATE] = (shipped_folder("sbatch_templates") / DEFAULT_TEMPLATE).read_text()
+    return files
+
+
+def refuse_present(*names: str) -> None:
+    if present := [name for name in names if os.path.lexists(name)]:
+        raise InputError(f"{' and '.join(present)} would be overwritten. Use another folder, or 'hpslurm configure'.")
+
+
+def write_new(kind: str, files: dict[str, str]) -> list[str]:
+    """The names of those that were written. A train.py that is there is taken for the job's program."""
+    refuse_present(*files)
+    others = {SCHEMA_FILE: json.dumps(schema.job_schema(), indent=1) + "\n"}
+    if kind != "recipe":
+        others["train.py"] = (shipped_folder("examples") / kind / "train.py").read_text()
+    files = files | {name: text for name, text in others.items() if not os.path.lexists(name)}
+    for name, text in files.items():
+        with open(name, "x", encoding="utf-8") as file:
+            file.write(text)
+    return [name for name in files if name != SCHEMA_FILE]
+
+
+def _as_it_began(text: str) -> dict[str, str]:
+    """Of a recipe, what `init recipe` is told stays. A file that cannot be read is taken for a plain job's."""
+    try:
+        job = dict(yaml.load(text, yaml.BaseLoader))
+    except (yaml.YAMLError, TypeError, ValueError):
+        job = {}
+    job_text = None
+    if isinstance(recipe := job.get("recipe"), dict):
+        given, placement = (
+            {key: each[key] for key in keys if isinstance(each.get(key), str)}
+            for each, keys in ((recipe, ("model", "data")), (job, ("instance_type",)))
+        )
+        job_text = recipe_text(checked_technique(str(recipe.get("technique"))), given, placement)
+    return files_for("sweep" if "sweep" in job else "ddp", job_text, job.get("template") == DEFAULT_TEMPLATE)
+
+
+def _is_a_job(text: str) -> bool:
+    """By its keys, as it may be too broken to be read."""
+    keys = {key.lower().replace("-", "_") for key in re.findall(r'^(?:[{ ]?")?([\w-]+)"?:', text, re.MULTILINE)}
+    is_of_hyp = re.search("^template: hyp-", text, re.MULTILINE)
+    return not is_of_hyp and (not keys or bool(keys & _TELLING_KEYS) or text.startswith(_FOR_EDITORS))
+
+
+def reset(file: Path) -> dict[Path, Path | None]:
+    """Each file that was written again, with its backup if it was there."""
+    backups: dict[Path, Path | None] = {}
+    before = read_text(file)
+    if file.suffix.lower() not in (".yaml", ".yml") or not _is_a_job(before):
+        raise InputError(f"{file} is not a job file, and only one of those can be reset.")
+    for name, text in _as_it_began(before).items():
+        path = file if name == JOB_FILE else file.with_name(name)
+        if not path.exists() or path.read_bytes() != text.encode():
+            numbered = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+            free = next(each for each in numbered if not os.path.lexists(each))
+            backups[path] = path.rename(free) if path.exists() else None
+            path.write_text(text, encoding="utf-8")
+    return backups

@@ -1,0 +1,75 @@
+"""What is allowed in a job, but hardly meant."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+
+from . import instances, units, words
+from .findings import Finding, closest
+from .job import Job
+from .requirements import URL_WITH_PASSWORD
+from .rules import LAUNCHERS, launcher_of
+
+_SECRET_NAME = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|API_?KEY|(ACCESS|SECRET|PRIVATE)_KEY(_ID)?)")
+
+
+def warnings(job: Job) -> list[Finding]:
+    """For a job without errors."""
+    return [*_likely_slips(job), *_bash_syntax(job)]
+
+
+def _likely_slips(job: Job) -> Iterator[Finding]:
+    for key in ("before", "setup", "script") if job.python and job.python.requirements else ():
+        if re.search(r"\bpip3? +(un)?install\b", getattr(job, key) or ""):
+            problem = "its pip would change an environment that other runs share."
+            yield job.warning(key, problem, "Add the package to python.requirements.")
+    if job.storage and "storage.sync_every" in job.places and not job.storage.sync_to:
+        yield job.warning("storage.sync_every", "does nothing without sync_to.")
+    if job.sweep and "resume.max_restarts" in job.places and not job.sweep.retries:
+        yield job.warning("resume.max_restarts", "does not apply to a sweep.", "Set sweep.retries.")
+    if job.time and re.fullmatch(r"\d+:\d+", job.time):
+        meaning = units.time_in_words(units.minutes(job.time))
+        yield job.warning(
+            "time", f"Slurm reads {job.time} as minutes and seconds: {meaning}.", f"Hours are {job.time}:00."
+        )
+    for name, text in job.env.items():
+        is_key = _SECRET_NAME.fullmatch(name) and len(text) >= 8 and not words.variables(words.parse(text))
+        if is_key or URL_WITH_PASSWORD.search(text):
+            yield job.warning(
+                f"env.{name}", "looks like a secret, and will be written into the script.", "Use 'secrets'."
+            )
+    command = " ".join(map(words.literal, words.command_words(job.command or [])))
+    if (own := LAUNCHERS.match(command)) and "MASTER_ADDR" not in command and job.nodes > 1:
+        problem = f"starts {own[2]} itself, once on each node, so the nodes may never meet."
+        yield job.warning("command", problem, "Give just the program, and hpslurm adds the launcher.")
+    elif (
+        not own
+        and not job.launcher
+        and launcher_of(job) == "none"
+        and re.search(r"\.py( |$)", command)
+        and job.nodes > 1
+    ):
+        problem = "starts a Python file through another program, so it runs once on each node, without torchrun."
+        yield job.warning("command", problem, "Start with the file and set 'python', or set 'launcher'.")
+    for name, text in job.env.items():
+        if re.search("(^|:)~/", text):
+            yield job.warning(f"env.{name}", "no shell expands its ~.", "Write $HOME.")
+    if job.notify and job.notify.webhook and job.notify.webhook.startswith("https:"):
+        problem = "anyone who has this URL can post to it, and it will be stored with the run."
+        yield job.warning("notify.webhook", problem, "Write $SLACK_WEBHOOK, and export that.")
+    if job.instance_type and not instances.find(job.instance_type):
+        near = closest(instances.full_name(job.instance_type), instances.table())
+        fix = (f"Did you mean {near}? If not, set" if near else "Set") + " gpus_per_node, and EFA variables in 'env'."
+        yield job.warning("instance_type", f"{job.instance_type} is not in hpslurm's table.", fix)
+
+
+def _bash_syntax(job: Job) -> Iterator[Finding]:
+    """Only a warning, since this machine's bash may be older than the cluster's."""
+    for key in ("before", "setup", "script"):
+        if text := getattr(job, key):
+            with suppress(OSError):
+                bash = subprocess.run(["bash", "-n"], input=text, capture_output=True, text=True, errors="replace")
+                if bash.returncode:
+                    complaint = bash.stderr.partition("\n")[0].removeprefix("bash: ")
+                    yield job.warning(key, f"bash cannot read it ({complaint}).", "Correct that line.")

@@ -1,0 +1,108 @@
+"""Checks of a job's single values: names, times, paths, mounts."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from ..agent import hostlist
+from . import options, units, words
+from .findings import BadValueError, Finding, shown
+from .job import BUCKET, Job
+
+
+def cluster_path(text: str, user: str, home: str) -> str:
+    """A path on the cluster, in which `~`, `$HOME` and `$USER` are known before the job runs."""
+    word = words.parse(re.sub(r"^~(?=/|$)", "${HOME}", text))
+    known = {"HOME": home, "USER": user}
+    if unknown := [name for name in words.variables(word) if name not in known]:
+        raise BadValueError(
+            f"${unknown[0]} has no value when the job is submitted.",
+            "Only ~, $HOME and $USER do; write $$ for a dollar sign.",
+        )
+    return "".join(part if isinstance(part, str) else known[part.name] for part in word)
+
+
+def _single_name(text: str) -> None:
+    if not re.fullmatch(r"[^\s\"'\\#$]+", text) or not text.isprintable():
+        raise BadValueError(f"{shown(text)} cannot be a name in Slurm.", "Remove spaces, quotes, \\, # and $.")
+
+
+def _one_line(text: str) -> None:
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text):
+        raise BadValueError(f"{shown(text)} holds a line break or an invisible character.", "Remove it.")
+
+
+def _time(text: str) -> None:
+    if not (0 < (minutes := units.minutes(text)) <= 10 * 365 * 24 * 60 or minutes == units.UNLIMITED):
+        raise BadValueError(f"{shown(text)} is no time, or over ten years.", "Write 12h, or unlimited.")
+
+
+def _some_time(text: str) -> None:
+    if units.seconds(text) < 1:
+        raise BadValueError(f"{shown(text)} is less than a second.", "Write a time such as 10m, or remove the line.")
+
+
+def _node_list(text: str) -> None:
+    _single_name(text.replace(", ", ","))
+    try:
+        hostlist.expand(text)
+    except ValueError as error:
+        raise BadValueError(f"{shown(text)} is not a list of nodes: {error}.", "Write node-[1-3],node-7.") from None
+
+
+def _absolute_path(text: str) -> None:
+    if not cluster_path(text, "user", "/home").startswith("/"):
+        raise BadValueError(f"{shown(text)} is a path on the cluster, so it must be absolute.", "Start it with / or ~.")
+
+
+def _mount(text: str) -> None:
+    parts = text.split(":")
+    if "," in text or len(parts) > 3 or not text.isprintable():
+        raise BadValueError(f"{shown(text)} is not one mount.", "Write SOURCE[:TARGET[:FLAGS]], with no comma.")
+    for path in parts[:2]:
+        _absolute_path(path)
+
+
+def _place_in_s3(text: str) -> None:
+    place = cluster_path(text, "user", "home")
+    if not re.fullmatch(rf"s3://{BUCKET}(/[^/]+)*/?", place) or not place.isprintable() or len(place.encode()) > 500:
+        raise BadValueError(f"{shown(text)} is not a place in S3.", "Write s3://BUCKET/FOLDER.")
+
+
+def errors(job: Job) -> Iterator[Finding]:
+    checks: dict[str, Callable[..., object]] = {
+        **dict.fromkeys(("instance_type", "partition", "account", "qos", "reservation"), _single_name),
+        **dict.fromkeys(("name", "constraint"), _one_line),
+        **dict.fromkeys(("workdir", "checkpoint_dir"), _absolute_path),
+        "time": _time,
+        "memory": units.mebibytes,
+        "command": words.command_words,
+        "launcher_prefix": words.command_words,
+        "sbatch": lambda value: options.check("sbatch", words.option_words(value)),
+        "srun": lambda value: options.check("srun", words.option_words(value)),
+        "launcher_args": lambda value: options.check("launcher_args", words.option_words(value)),
+    }
+    tasks = [(key, check, getattr(job, key)) for key, check in checks.items()]
+    tasks += [(f"exclude.{index}", _node_list, text) for index, text in enumerate(job.exclude)]
+    tasks += [(f"env.{name}", words.parse, text) for name, text in job.env.items()]
+    tasks += [(f"resume.{key}", _some_time, getattr(job.resume, key)) for key in ("hang_timeout", "warn_after")]
+    tasks += [("resume.grace", units.seconds, job.resume.grace)]
+    tasks += [("sweep.timeout", _some_time, job.sweep and job.sweep.timeout)]
+    if job.python:
+        tasks += [("python.venv", _absolute_path, job.python.venv)]
+        tasks += [("python.conda", lambda text: cluster_path(text, "user", "/home"), job.python.conda)]
+        tasks += [("python.interpreter", lambda text: _one_line(cluster_path(text, "", "/")), job.python.interpreter)]
+    if job.storage:
+        tasks += [
+            (f"storage.prefetch.{index}", _absolute_path, text) for index, text in enumerate(job.storage.prefetch)
+        ]
+        tasks += [("storage.sync_to", _place_in_s3, job.storage.sync_to)]
+        tasks += [("storage.sync_every", _some_time, job.storage.sync_every)]
+    if job.container:
+        tasks += [("container.image", lambda text: _one_line(cluster_path(text, "", "/")), job.container.image)]
+        tasks += [(f"container.mounts.{index}", _mount, text) for index, text in enumerate(job.container.mounts)]
+    for key, check, value in tasks:
+        try:
+            if value:
+                check(value)
+        except BadValueError as bad:
+            yield job.error(key, bad.problem, bad.fix)
