@@ -106,7 +106,16 @@ def test_an_array_has_the_result_of_its_worst_task(lab):
     run = lab.json("submit", file, "--wait", status=1)
     assert run["reason"] == "array task 1 exited with status 1"
     assert sorted(each["state"] for each in run["attempts"]) == ["failed", "succeeded", "succeeded"]
-    assert "--attempt" in run["cause"]["fix"]
+    assert f"hpslurm logs {run['run']} --attempt" in run["cause"]["fix"]
+    assert "is a job array" in lab.hpslurm("report", status=2).stderr
+
+
+def test_the_evidence_is_the_srun_that_failed_and_the_fix_is_one_that_a_script_takes(lab):
+    run = lab.json("submit", script(lab, "srun sh -c 'exit 3'\necho all is well"), "--wait", status=1)
+    for cause in (run["cause"], lab.json("diagnose", status=1)["cause"]):
+        assert cause["evidence"].endswith("Exited with exit code 3")
+    run = lab.json("submit", script(lab, "python3 -c '{}[1]'"), "--wait", status=1)
+    assert run["cause"]["fix"] == "Mend it, and submit the script again."
 
 
 def test_a_dry_run_and_a_refusal_leave_nothing(lab):

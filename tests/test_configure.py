@@ -73,3 +73,10 @@ def test_a_file_with_mistakes_can_be_mended_one_at_a_time(private):
     private.write("job.yaml", "command: a.py\nnodes: none\ntime: soon\n")
     assert "Still to mend: job.yaml:3: time" in private.hpslurm("configure", "--set=nodes=2").stderr
     assert private.hpslurm("configure", "--set=time=1h").stderr == ""
+
+
+def test_removing_a_misspelt_key_is_refused(private):
+    file = private.write("job.yaml", "command: a.py\ntime: 1h\n")
+    assert "Did you mean time?" in private.hpslurm("configure", "--set=tme=", status=2).stderr
+    private.hpslurm("configure", "--set=time=", "--set=resume.grace=")
+    assert file.read_text() == "command: a.py\n"

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from lab import WAITING_SCRIPT, wait_for
+from lab import STAND_INS, WAITING_SCRIPT, wait_for
 from stand_ins.cloud import REGION, Cloud
 from sweeping import AWAITS_GO, go, sweep_of
 
@@ -180,3 +180,10 @@ def test_each_trial_has_its_own_prefix(lab, cloud):
         lab, 'echo >"$HPSLURM_OUTPUT_DIR/model"', 2, "--wait", status=1, sweep={"parallel": 1}, storage=STORAGE
     )
     assert (status["sweep"]["succeeded"], status["storage"]["is_copied"]) == (2, False)
+
+
+def test_a_link_that_leads_out_of_the_run_is_named(lab, cloud):
+    script = f'cd "$HPSLURM_OUTPUT_DIR"; mkdir a; echo x >a/b; ln -s a latest; ln -s {STAND_INS} data'
+    run = lab.finish(script=script, storage=STORAGE)
+    assert list(copied(cloud, run)) == ["outputs/a/b"]
+    assert "outputs/data is a link to a folder elsewhere" in lab.log(run) and "latest" not in lab.log(run)

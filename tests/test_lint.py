@@ -23,6 +23,11 @@ TRAPS = [
     ("directive-values", 4, "#SBATCH –-time=5", "#SBATCH --time=5"),
     ("directive-values", 4, "#SBATCH --auto-resume=1", f"{SRUN} a"),
     ("directive-values", 5, "#SBATCH --mem=0\n#SBATCH --mem-per-cpu=1G", "#SBATCH --mem-per-cpu=1G"),
+    ("directive-values", 4, "#SBATCH --time = 4", "#SBATCH --time 4"),
+    ("directive-values", 4, "#SBATCH --time= 4", "#SBATCH --job-name='a = b'"),
+    ("pasted-text", 4, "python a.py –lr 3", "python a.py --title 'a –b'  # c –d"),
+    ("pasted-text", 4, "cd a &amp;&amp; ls", "echo a –b"),
+    ("pasted-text", 4, "export A=“b”", "curl 'a?b&amp;c'"),
     ("log-truncation", 3, "#!/bin/sh\n#SBATCH -N 1\n#SBATCH -o log", "#!/bin/sh\n#SBATCH -o log --no-requeue"),
     ("log-truncation", 4, "#SBATCH --open-mode truncate", "#SBATCH --open-mode append"),
     ("auto-resume", 5, "srun hostname\nA=1 \\\n srun torchrun a.py", f"srun hostname\n{SRUN} torchrun a.py"),
@@ -121,3 +126,9 @@ def test_a_warning_is_no_failure_and_a_wrong_file_is_bad_input(private):
 def test_a_file_from_windows_is_told_so_and_read_all_the_same(tmp_path, encoding, ending):
     (file := tmp_path / "a.sbatch").write_text(TUTORIAL.read_text(), encoding, newline=ending)
     assert [each.check for each in lint(file)] == ["encoding", *(each.check for each in lint(TUTORIAL))]
+
+
+def test_a_file_that_cannot_be_read_hides_no_other(private):
+    (private.project / "latin.sh").write_bytes(b"#!/bin/sh\n# caf\xe9\n")
+    result = private.hpslurm("lint", "latin.sh", TUTORIAL, status=2)
+    assert "latin.sh:2" in result.stderr and "MASTER_ADDR is fixed" in result.stdout

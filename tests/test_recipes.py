@@ -195,6 +195,10 @@ def test_data_on_the_cluster_is_checked_there_before_anything_is_built(lab):
     assert f"{lab.folder}/d.jsonl:2: the field prompt" in lab.hpslurm("submit", lab.job(recipe=recipe), status=2).stderr
     job = lab.job(recipe=recipe | {"model": "/no/model"})
     assert "recipe.model: /no/model is not on the cluster" in lab.hpslurm("submit", job, status=2).stderr
+    lab.write("d.jsonl", GOOD)
+    for folder in (str(lab.folder), "./"):
+        job = lab.job(recipe=recipe | {"model": folder, "data": "d.jsonl"})
+        assert "has no config.json" in lab.hpslurm("submit", job, status=2).stderr
     assert not list(lab.root.glob("*/[!.]*"))
 
 

@@ -104,3 +104,12 @@ def test_the_report_names_each_attempts_cause(lab):
     assert "ZeroDivisionError" in text
     assert "Lost to restarts: " in text
     assert [len(line.split("|")[1]) for line in text.splitlines() if "|" in line] == [60, 60]
+
+
+@pytest.mark.parametrize("ships", [True, False])
+def test_the_advice_after_a_failure_can_be_typed(lab, ships):
+    lab.write("a.py", "{}[1]")
+    place = {} if ships else {"workdir": str(lab.project)}
+    run = lab.finish(status=1, command="a.py", launcher="none", resume={"max_restarts": 0}, **place)
+    lab.write("a.py", "pass")
+    assert lab.json(*run["cause"]["fix"].split("'")[1].split()[1:], "--wait")["state"] == "succeeded"

@@ -188,7 +188,7 @@ def test_failures_that_quote_their_own_parameters_are_alike(lab):
     grid = {"lr": [f"{n}e-5" if n % 2 else f"0.{n}" for n in range(40)], "model": ["bert", "gpt-j"]}
     run = lab.finish(status=1, command="load.py $model $lr", sweep={"grid": grid, "parallel": 2})
     (failures,) = run["sweep"]["failures"]
-    assert failures["count"] < 20 and "hpslurm sweep retry RUN --update-code" in failures["cause"]["fix"]
+    assert failures["count"] < 20 and f"hpslurm sweep retry {run['run']} --update-code" in failures["cause"]["fix"]
 
 
 def test_a_parameter_is_never_replaced_by_a_default(private):

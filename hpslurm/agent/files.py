@@ -1,5 +1,6 @@
 """Files as a stream of messages, in either direction: code going up, results coming down."""
 
+import itertools
 import os
 import shutil
 import stat
@@ -92,3 +93,9 @@ def remove(path: Path) -> None:
                 if not folder.is_symlink():
                     folder.chmod(0o700)
         shutil.rmtree(path)
+
+
+def back_up(path: Path) -> Path:
+    """Move it to a numbered name that is free, as 'mv --backup' would."""
+    names = (f"{path}.~{number}~" for number in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))

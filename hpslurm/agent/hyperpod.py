@@ -5,6 +5,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+CLUSTER_NAME = r"[a-zA-Z\d](?:[a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
+REGION = r"[a-z]{2,4}(-[a-z]+)+-\d+"
+
 
 class Instance(NamedTuple):
     instance_type: str | None

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 
 from . import wire
+from .processes import write_all
 from .wire import Json
 
 _WINDOW_BYTES = 1 << 20
@@ -97,8 +98,7 @@ def serve_port(port: int) -> int:
 
     def write(data: bytes) -> None:
         with lock:
-            while data:
-                data = data[os.write(1, data) :]
+            write_all(1, data)
 
     def send(header: Json, payload: bytes) -> None:
         write(wire.encode(header, payload))

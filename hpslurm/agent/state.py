@@ -149,7 +149,7 @@ def status_of(history: History) -> Json:
         "ended_at": attempts[-1]["ended_at"] if attempts and not history.live_jobs else None,
         "commit": record["commit"],
         "output_dir": str(run.outputs),
-        "checkpoint_dir": record["checkpoint_dir"] or str(run.checkpoints),
+        "checkpoint_dir": run.checkpoint_dir,
         "deleted": history.event("deleted") is not None,
         **verdict,
     }
@@ -205,7 +205,7 @@ def without_a_record(history: History, attempt: Json | None) -> Json:
         return {"state": "unknown", "reason": "no Slurm job is known for it; it can be submitted again"}
     if cancelled := history.event("cancelled", job_id):
         return {"state": "cancelled", "reason": f"cancelled by {cancelled['by']}"}
-    if attempt is None and (earlier := unmet_dependency(history.run)):
+    if attempt is None and (earlier := _unmet_dependency(history.run)):
         return {"state": "cancelled", "reason": f"never started, because run {earlier} did not succeed"}
     ending = _slurm_ending(history)
     if ending not in reasons.ENDINGS:
@@ -229,7 +229,7 @@ def _slurm_ending(history: History) -> str | None:
     return ending
 
 
-def unmet_dependency(run: RunDir) -> str | None:
+def _unmet_dependency(run: RunDir) -> str | None:
     """The first run in `after` that has not succeeded. One that has been deleted no longer counts."""
     for name in run.record["after"]:
         earlier = RunDir(run.path.with_name(name))
@@ -237,6 +237,15 @@ def unmet_dependency(run: RunDir) -> str | None:
             status = describe(earlier, Queue([]))
             if not has_done_its_work(status) and not status["deleted"]:
                 return str(name)
+    return None
+
+
+def obstacle_to_starting(run: RunDir) -> str | None:
+    """Asked in the job."""
+    if missing := [name for name in run.record["secrets"] if name not in os.environ]:
+        return f"the secret {missing[0]} is not in the job's environment; export it before calling sbatch"
+    if earlier := _unmet_dependency(run):
+        return f"run {earlier}, which it comes after, has not succeeded"
     return None
 
 

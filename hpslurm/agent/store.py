@@ -9,6 +9,7 @@ import os
 import pwd
 import re
 import time
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -73,6 +74,22 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def whole_lines(path: Path, offset: int) -> Iterator[bytes]:
+    """In blocks, from `offset` on. A line that is still being written is left for the next time."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            while block := file.read(1 << 20):
+                if not block.endswith(b"\n"):
+                    block += file.readline()
+                if whole := block[: block.rfind(b"\n") + 1]:
+                    yield whole
+                if len(whole) < len(block):
+                    return
+    except FileNotFoundError:
+        return
+
+
 class _Entry:
     """A named path inside a folder, built only when it is used: `list` makes thousands of folders."""
 
@@ -120,6 +137,19 @@ class RunDir:
     earlier = _Entry("earlier")
     attempts_folder = _Entry("attempts")
     events_folder = _Entry("events")
+
+    @classmethod
+    def of_this_job(cls) -> "RunDir":
+        return cls(Path(os.environ["HPSLURM_RUN_DIR"]))
+
+    @property
+    def checkpoint_dir(self) -> str:
+        """The job's fixed place, else the run's own."""
+        return str(self.record["checkpoint_dir"] or self.checkpoints)
+
+    @property
+    def workdir(self) -> str:
+        return str(self.record["workdir"] or self.code)
 
     @property
     def token(self) -> str:

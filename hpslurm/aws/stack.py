@@ -14,7 +14,7 @@ USABLE = ("CREATE_COMPLETE", "UPDATE_COMPLETE", "UPDATE_ROLLBACK_COMPLETE", "IMP
 NEVER_MADE = ("ROLLBACK_COMPLETE", "ROLLBACK_FAILED", "CREATE_FAILED")
 _LIKELY_FIXES = {
     "maximum number of": "Delete one that is unused, or ask for more in the Service Quotas console.",
-    "not authorized": "Ask your administrator for the policy in the manual's page on clusters.",
+    "not authorized": "Ask your administrator for the policy in the manual's page on permissions.",
     "availability zone": "Choose another with network.zone.",
 }
 

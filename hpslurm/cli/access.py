@@ -7,11 +7,16 @@ import typer
 
 from ..agent.errors import InputError
 from . import completion, output, report
-from .common import ClusterOption, SetOption, detachable, open_cluster, split_command
+from .common import (
+    ClusterOption,
+    NodeOption,
+    SetOption,
+    detachable,
+    open_cluster,
+    split_command,
+)
 
 app = typer.Typer()
-
-NodeOption = Annotated[str | None, typer.Option(metavar="NAME", help="This node, not the run's first.")]
 
 
 @app.command()

@@ -35,6 +35,12 @@ RunArgument = Annotated[
     ),
 ]
 
+_EXACT_RUN = "A run id, or a prefix, job name or Slurm job id that fits one run."
+ExactRunArgument = Annotated[str, typer.Argument(metavar="RUN", autocompletion=completion.runs, help=_EXACT_RUN)]
+OptionalExactRunArgument = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", autocompletion=completion.runs, help=_EXACT_RUN)
+]
+NodeOption = Annotated[str | None, typer.Option(metavar="NAME", help="This node, not the run's first.")]
 TrialOption = Annotated[int | None, typer.Option(metavar="N", help="Only this trial of a sweep.")]
 ProfileOption = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS profile. Also AWS_PROFILE.")]
 RegionOption = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS region. Also AWS_REGION.")]
@@ -51,7 +57,7 @@ def open_cluster(name: str | None) -> "Cluster":
 
     cluster = Cluster(name, profile=AWS_FLAGS.get("profile"), region=AWS_FLAGS.get("region"), prompts=prompts())
     if cluster.is_fallback:
-        output.note("No cluster is configured, so this uses the sandbox, a real Slurm here. See 'hpslurm connect'.")
+        output.note("No cluster is configured, so this uses the sandbox. See 'hpslurm connect'.")
     return cluster
 
 

@@ -67,9 +67,7 @@ def diagnose(
     else:
         name = f"{result.run}, attempt {result.attempt}" if result.attempt else result.run or what
         print(f"{name}: {output.coloured(result.verdict)}")
-        output.fields(
-            report.cause_fields(result.cause, result.run) if result.cause else [("cause", _NO_CAUSE[result.verdict])]
-        )
+        output.fields(report.cause_fields(result.cause) if result.cause else [("cause", _NO_CAUSE[result.verdict])])
     raise typer.Exit(int(result.verdict in ("failed", "degraded")))
 
 

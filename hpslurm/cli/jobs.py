@@ -11,8 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import completion, output, report
-from .common import INTERRUPTED, ClusterOption, JsonOption, SetOption, detachable, open_cluster, split_command
+from . import output, report
+from .common import (
+    INTERRUPTED,
+    ClusterOption,
+    ExactRunArgument,
+    JsonOption,
+    SetOption,
+    detachable,
+    open_cluster,
+    split_command,
+)
 from .transfer_bar import TransferBar
 
 if TYPE_CHECKING:
@@ -78,12 +87,7 @@ def submit(
 
 @app.command()
 def resume(
-    run: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUN", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
-        ),
-    ],
+    run: ExactRunArgument,
     settings: SetOption = None,
     update_code: UpdateCodeOption = False,
     wait: WaitOption = False,

@@ -57,7 +57,9 @@ def show_status(status: "Status") -> None:
     placed = status.attempts[-1].nodes if status.attempts and status.state != "pending" else []
     nodes = [node.name + (f" ({_ranks(node.ranks)})" if node.ranks else "") for node in placed] or status.nodes
     if status.sweep and nodes:
-        nodes = [", ".join(sorted(set(nodes))[:8]) + f" and {len(set(nodes)) - 8} more" * (len(set(nodes)) > 8)]
+        from ..spec.units import first_few
+
+        nodes = [first_few(sorted(set(nodes)))]
     has_history = status.attempts[1:] or any(each.state != status.state for each in status.attempts)
     output.fields(
         [
@@ -107,18 +109,16 @@ def _failure_fields(sweep: "SweepStatus", run: str) -> Iterable[tuple[str, objec
         numbers = ", ".join(map(str, each.trials[:5])) + ", ..." * (each.count > 5)
         yield f"{each.count:,} failed", f"{each.cause.summary} (trial{'s' * (each.count > 1)} {numbers})"
         yield "", each.cause.evidence or None
-        yield "", each.cause.fix.replace(" RUN ", f" {run} ").replace("--trial N", f"--trial {each.trials[0]}")
+        yield "", each.cause.fix
     if others := sweep.failed - sum(each.count for each in sweep.failures[:_KINDS_OF_FAILURE_SHOWN]):
         yield f"{others:,} failed", f"in other ways; see 'hpslurm sweep results {run} --state failed --json'"
 
 
-def cause_fields(cause: "Cause", run: str | None) -> list[tuple[str, object]]:
+def cause_fields(cause: "Cause") -> list[tuple[str, object]]:
     where = [f"rank {cause.rank}"] * (cause.rank is not None) + [f"node {cause.node}"] * bool(cause.node)
     repeats = f" ({cause.repeats} times)" if cause.repeats > 1 else ""
     evidence = cause.evidence + repeats if cause.evidence else None
-    fix = cause.fix.replace(" RUN ", f" {run or 'RUN'} ")
-    fix = fix if cause.rank is None else fix.replace("--rank N", f"--rank {cause.rank}")
-    return [("cause", cause.summary), ("where", ", ".join(where) or None), ("evidence", evidence), ("fix", fix)]
+    return [("cause", cause.summary), ("where", ", ".join(where) or None), ("evidence", evidence), ("fix", cause.fix)]
 
 
 def _explanation(status: "Status") -> list[tuple[str, object]]:
@@ -127,7 +127,7 @@ def _explanation(status: "Status") -> list[tuple[str, object]]:
         advice = f"hpslurm {way} {status.run}" if way and not status.is_alive else None
         advice = advice and advice + "; after an edit, add --update-code" * bool(status.sweep.failed)
         return [*_failure_fields(status.sweep, status.run), ("to go on", advice)]
-    return [*(cause_fields(status.cause, status.run) if status.cause else ()), ("gave up", status.decision)]
+    return [*(cause_fields(status.cause) if status.cause else ()), ("gave up", status.decision)]
 
 
 def findings(found: "list[Finding]", as_json: bool) -> None:

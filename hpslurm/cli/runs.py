@@ -12,7 +12,10 @@ from ..agent.errors import HpslurmError, InputError
 from . import completion, output, report
 from .common import (
     ClusterOption,
+    ExactRunArgument,
     JsonOption,
+    NodeOption,
+    OptionalExactRunArgument,
     RunArgument,
     TrialOption,
     YesOption,
@@ -28,15 +31,6 @@ if TYPE_CHECKING:
     from ..client.cluster import Cluster
 
 app = typer.Typer()
-
-ExactRunArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="RUN",
-        autocompletion=completion.runs,
-        help="A run id, or a prefix, job name or Slurm job id that fits one run.",
-    ),
-]
 
 
 class State(str, Enum):
@@ -179,7 +173,7 @@ def execute(
         list[str],
         typer.Argument(metavar="[RUN] -- COMMAND...", autocompletion=completion.runs, help="The run, and what to run."),
     ],
-    node: Annotated[str | None, typer.Option(metavar="NAME", help="This node, not the run's first.")] = None,
+    node: NodeOption = None,
     all_nodes: Annotated[bool, typer.Option("--all-nodes", help="Every node of the run.")] = False,
     cluster: ClusterOption = None,
 ) -> None:
@@ -264,12 +258,7 @@ def pull(
 
 @app.command()
 def delete(
-    run: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[RUN]", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
-        ),
-    ] = None,
+    run: OptionalExactRunArgument = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Instead, all your runs that ended so long ago.")
     ] = None,

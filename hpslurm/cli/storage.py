@@ -5,8 +5,15 @@ from typing import Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import completion, output, report
-from .common import ClusterOption, JsonOption, YesOption, confirm, open_cluster
+from . import output, report
+from .common import (
+    ClusterOption,
+    ExactRunArgument,
+    JsonOption,
+    YesOption,
+    confirm,
+    open_cluster,
+)
 
 app = typer.Typer(name="storage", help="Check and warm storage; tier, snapshot and restore WEKA.", no_args_is_help=True)
 
@@ -73,12 +80,7 @@ def prefetch(
 
 @app.command()
 def sync(
-    run: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUN", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
-        ),
-    ],
+    run: ExactRunArgument,
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:

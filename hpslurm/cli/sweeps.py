@@ -6,20 +6,21 @@ from typing import Annotated
 import typer
 
 from ..agent.errors import InputError
-from . import completion, output, report
-from .common import ClusterOption, JsonOption, RunArgument, SetOption, open_cluster
+from . import output, report
+from .common import (
+    ClusterOption,
+    ExactRunArgument,
+    JsonOption,
+    RunArgument,
+    SetOption,
+    open_cluster,
+)
 from .jobs import FollowOption, UpdateCodeOption, WaitOption, see_off, shipping
 
 app = typer.Typer(
     name="sweep", help="See a sweep's results, retry its failures, change its size.", no_args_is_help=True
 )
 
-SweepArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="RUN", autocompletion=completion.runs, help="A run id, or a prefix or name that fits one run."
-    ),
-]
 _WIDEST_CELL = 40
 
 
@@ -69,7 +70,7 @@ def results(
 
 @app.command()
 def retry(
-    run: SweepArgument,
+    run: ExactRunArgument,
     settings: SetOption = None,
     update_code: UpdateCodeOption = False,
     wait: WaitOption = False,
@@ -90,7 +91,7 @@ def retry(
 
 @app.command()
 def scale(
-    run: SweepArgument,
+    run: ExactRunArgument,
     parallel: Annotated[int, typer.Argument(metavar="N", min=1, help="How many trials at a time.")],
     cluster: ClusterOption = None,
     as_json: JsonOption = False,

@@ -9,7 +9,7 @@ import typer
 
 from ..agent.errors import InputError
 from . import output, report
-from .common import AWS_FLAGS, JsonOption, SetOption, has_terminal
+from .common import AWS_FLAGS, JsonOption, has_terminal
 
 if TYPE_CHECKING:
     from ..client.writing.new_recipe import Offer
@@ -114,7 +114,10 @@ def _choose(size: float, offers: "list[Offer]") -> "Offer | None":
 
 @app.command()
 def configure(
-    file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The job file.")] = JOB_FILE, settings: SetOption = None
+    file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The job file.")] = JOB_FILE,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key to set. With no value, it is removed.")
+    ] = None,
 ) -> None:
     """Change keys of a job file in place. Comments stay.
 
@@ -171,7 +174,17 @@ def lint(
     """
     from ..client.writing.lint import lint
 
-    report.findings([finding for file in files for finding in lint(file)], as_json)
+    findings, unreadable = [], []
+    for file in files:
+        try:
+            findings += lint(file)
+        except InputError as error:
+            unreadable.append(str(error))
+    try:
+        report.findings(findings, as_json)
+    finally:
+        if unreadable:
+            raise InputError("\n".join(unreadable))
 
 
 @app.command("import")

@@ -12,7 +12,7 @@ from ..transport.base import Prompts
 from . import settings, target
 from .link import Link
 from .run import Run
-from .values import Cleared, OnProgress, Overview, State, Status
+from .values import Cleared, OnProgress, Overview, State, Status, as_list
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
@@ -126,7 +126,7 @@ class Cluster:
         self, *, limit: int | None = None, states: Sequence[State] = (), mine: bool = False, sizes: bool = False
     ) -> list[Run]:
         """Newest first, each with its `last_status`. `sizes` adds `bytes`, and runs that were deleted in part."""
-        wanted = [states] if isinstance(states, str) else list(states)
+        wanted = as_list(states)
         if unknown := set(wanted) - set(get_args(State)):
             raise InputError(f"{unknown.pop()!r} is not a state. The states are {', '.join(get_args(State))}.")
         return [

@@ -16,7 +16,7 @@ from ..spec import units
 from ..spec.findings import Finding
 from ..spec.job import Job, Resume
 from ..spec.load import load_job
-from ..spec.units import counted
+from ..spec.units import counted, first_few
 from .values import LogLine, Status
 
 if TYPE_CHECKING:
@@ -96,10 +96,6 @@ def examine(
     return findings
 
 
-def _names(nodes: list[str]) -> str:
-    return ", ".join(sorted(nodes)[:8]) + (f" and {len(nodes) - 8} more" if nodes[8:] else "")
-
-
 def _of_nodes(lines: list[LogLine]) -> Iterator[Finding]:
     """Nodes that say the same share one finding."""
     nodes = defaultdict(list)
@@ -107,7 +103,7 @@ def _of_nodes(lines: list[LogLine]) -> Iterator[Finding]:
         if found := re.fullmatch(r"hpslurm check: (ok|warning|error) (\w+): (.*)", line.text):
             nodes[found.groups()].append(line.source)
     for (level, check, text), names in nodes.items():
-        where = counted(len(names), "node") if level == "ok" else _names(names)
+        where = counted(len(names), "node") if level == "ok" else first_few(sorted(names))
         yield Finding(check, level, f"{where}: {text}.", "" if level == "ok" else _FIXES.get(check, ""))  # type: ignore[arg-type]
 
 

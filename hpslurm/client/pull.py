@@ -1,7 +1,6 @@
 """Copy a run's files to this machine, skipping those that are here and continuing one that was cut short."""
 
 import fcntl
-import itertools
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -81,8 +80,7 @@ def _keep_if_edited(path: Path) -> str | None:
     """A pulled file's time is a whole second. Any other was written here, and is moved out of the way."""
     if path.is_symlink() or not path.is_file() or path.stat().st_mtime_ns % 10**9 == 0:
         return None
-    names = (f"{path}.~{number}~" for number in itertools.count(1))
-    return str(path.rename(next(name for name in names if not os.path.lexists(name))))
+    return str(files.back_up(path))
 
 
 def _draft(path: Path, entry: Json) -> Path:

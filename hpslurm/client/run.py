@@ -12,7 +12,7 @@ import msgspec
 from ..agent.errors import HpslurmError, InputError
 from ..agent.wire import Json, Message
 from .link import Link, relay
-from .values import Deleted, Diagnosis, Executed, LogLine, OnProgress, Pulled, Status, Trial, TrialState
+from .values import Deleted, Diagnosis, Executed, LogLine, OnProgress, Pulled, Status, Trial, TrialState, as_list
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
@@ -203,7 +203,7 @@ class Run:
 
     def results(self, *, sort: str | None = None, top: int | None = None, states: Sequence[str] = ()) -> list[Trial]:
         """A sweep's trials. `sort` names a metric or a parameter: lowest first, or, as "-name", highest."""
-        wanted = [states] if isinstance(states, str) else list(states)
+        wanted = as_list(states)
         if unknown := set(wanted) - set(get_args(TrialState)):
             raise InputError(f"{unknown.pop()!r} is not a trial's state. They are {', '.join(get_args(TrialState))}.")
         if top is not None and top < 1:
@@ -245,6 +245,8 @@ class Run:
 
         if (status := self.status()).sweep:
             raise InputError(f"Run {self.id} is a sweep. See 'hpslurm status' and 'hpslurm sweep results'.")
+        if any(each.array_size > 1 for each in status.attempts):
+            raise InputError(f"Run {self.id} is a job array, whose tasks run side by side. See 'hpslurm status'.")
         return report(status)
 
     def pull(
@@ -262,15 +264,7 @@ class Run:
         """
         from .pull import pull
 
-        return pull(
-            self._link,
-            self.id,
-            self.id if to is None else to,
-            [paths] if isinstance(paths, str) else list(paths),
-            checkpoints,
-            trial,
-            on_progress,
-        )
+        return pull(self._link, self.id, self.id if to is None else to, as_list(paths), checkpoints, trial, on_progress)
 
     def sync(self) -> Status:
         """Make up, from the head node, for an ended run's failed copy to S3 or its snapshot."""

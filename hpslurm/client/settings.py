@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 
 from ..agent.errors import HpslurmError, InputError
+from ..agent.hyperpod import CLUSTER_NAME
 from ..agent.store import FORMAT, login_name, read_versioned, write_json
 from ..agent.wire import Json
 from ..sandbox.home import own_folder
@@ -19,7 +20,7 @@ BUILT_IN = ("local", "sandbox")
 USER_NAME = r"\w[\w.@-]*"
 _ADDRESSES = {
     "ssh": rf"ssh://(?:(?P<user>{USER_NAME})@)?(?P<host>\w[\w.-]*|\[[\da-fA-F:.]+\])(?::(?P<port>\d{{1,5}}))?/?",
-    "hyperpod": rf"(?:hyperpod://(?:(?P<user>{USER_NAME})@)?)?(?P<host>[a-zA-Z\d](?:[a-zA-Z\d-]{{0,61}}[a-zA-Z\d])?)",
+    "hyperpod": rf"(?:hyperpod://(?:(?P<user>{USER_NAME})@)?)?(?P<host>{CLUSTER_NAME})",
 }
 
 

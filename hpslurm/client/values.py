@@ -1,6 +1,6 @@
 """What the API returns. Each is also the JSON of the matching command."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
@@ -49,6 +49,7 @@ class Attempt(Struct, kw_only=True):
     failed_rank: int | None = None
     nodes: list[NodeRanks] = []
     master: str | None = None
+    array_size: int = 1  # above 1 where the attempts are the tasks of a job array
     chain: int | None = None  # the job that a person started, from which this attempt follows
     cause: Cause | None = None
     decision: str | None = None  # what hpslurm did next, or why it did nothing
@@ -196,3 +197,8 @@ class Overview(Struct):
     jobs: list[QueueEntry]
     runs: list[Status]
     curve: Curve | None
+
+
+def as_list(given: Sequence[str]) -> list[str]:
+    """One text is a sequence too, but not meant as its letters."""
+    return [given] if isinstance(given, str) else list(given)

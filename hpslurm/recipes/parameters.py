@@ -19,6 +19,7 @@ SUPERVISED, GRPO, EVALUATION = ("sft", "cpt", "dpo"), ("rlvr", "rlaif"), ("deter
 REINFORCED = ("ppo", *GRPO)
 TRAINING, JUDGED = (*SUPERVISED, *REINFORCED), ("rlaif", "llmaj")
 FROM_EARLIER_RUN = "after"
+MODEL_FILES = ("config.json", "adapter_config.json")  # a model's folder has one of them
 CRITERIA = {
     "correctness": "Is the answer correct?",
     "completeness": "Does the answer deal with every part of the request?",

@@ -17,7 +17,7 @@ _PIECE = re.compile(
       | (?<!<)<<-?[ \t]*(?P<quote>['"\\]?)(?P<label>[A-Za-z_]\w*)['"]? | [^\n'"\\<\#]+ | .""",
     re.VERBOSE | re.DOTALL,
 )
-_QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
+QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 _SRUN = re.compile(
     r"(?:^|[;&|{!]|\b(?:time|exec|then|else|do|if|until|while|eval|nohup|timeout .*?) ) *(?:\w+=\S* +)*(?:\S*/)?srun\s"
 )
@@ -78,7 +78,7 @@ def _statements(text: str) -> Iterator[Statement]:
 
 
 def _starts_a_step(line: str) -> bool:
-    return "srun" in line and bool(_SRUN.search(_QUOTED.sub("", line[:4000]) + " "))
+    return "srun" in line and bool(_SRUN.search(QUOTED.sub("", line[:4000]) + " "))
 
 
 class BatchScript:
@@ -106,7 +106,7 @@ class BatchScript:
 
     def handles(self, srun: Statement) -> bool:
         following = "\n".join([each.text for each in self.statements if each.line >= srun.line][:5])
-        return bool(_HANDLES_ITS_STEP.search(_QUOTED.sub("", srun.text)) or _GOES_ON_BY_STATUS.search(following))
+        return bool(_HANDLES_ITS_STEP.search(QUOTED.sub("", srun.text)) or _GOES_ON_BY_STATUS.search(following))
 
     def expects_failed_steps(self) -> bool:
         """Then its own status is its result. Otherwise a failed srun fails the run, as none says which it was."""

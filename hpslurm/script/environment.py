@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..agent.job.own_job import DEFAULT_GRACE_SECONDS
 from ..spec import units
+from ..spec.job import RANK_LAUNCHERS
 from .plan import Plan
 from .quoting import quote
 
@@ -12,7 +14,7 @@ class Setting(NamedTuple):
     name: str
     value: str
     why: str
-    applies: Callable[[Plan], object]
+    applies: Callable[[Plan], object] = lambda plan: True
 
 
 def _has_efa(plan: Plan) -> bool:
@@ -25,8 +27,8 @@ def _hides_gpus(plan: Plan) -> bool:
 
 
 _SETTINGS = (
-    Setting("PYTHONUNBUFFERED", "1", "keeps the last lines before a crash", lambda plan: True),
-    Setting("PYTHONFAULTHANDLER", "1", "prints the stack at a crash or a hang", lambda plan: True),
+    Setting("PYTHONUNBUFFERED", "1", "keeps the last lines before a crash"),
+    Setting("PYTHONFAULTHANDLER", "1", "prints the stack at a crash or a hang"),
     Setting(
         "OMP_NUM_THREADS",
         "1",
@@ -50,12 +52,12 @@ _SETTINGS = (
 
 def defaults(plan: Plan) -> list[Setting]:
     settings = [setting for setting in _SETTINGS if setting.applies(plan)]
-    if plan.launcher in ("torchrun", "accelerate"):
-        grace = f"{units.seconds(plan.job.resume.grace or '2m'):.0f}"
-        settings.append(Setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", grace, "time to save after SIGTERM", bool))
+    if plan.launcher in RANK_LAUNCHERS:
+        grace = units.seconds(plan.job.resume.grace) if plan.job.resume.grace else DEFAULT_GRACE_SECONDS
+        settings.append(Setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{grace:.0f}", "time to save after SIGTERM"))
     if _hides_gpus(plan) and not (plan.workers and plan.gpus):
         visible = ",".join(map(str, range(plan.gpus)))
-        settings.append(Setting("CUDA_VISIBLE_DEVICES", visible, "Slurm does not limit the GPUs", _hides_gpus))
+        settings.append(Setting("CUDA_VISIBLE_DEVICES", visible, "Slurm does not limit the GPUs"))
     return [setting for setting in settings if setting.name not in (*plan.job.env, *plan.job.secrets)]
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from ..spec.findings import Finding
-from .batch_script import BatchScript, Statement, options_in, words_of
+from .batch_script import QUOTED, BatchScript, Statement, options_in, words_of
 
-Problems = Iterator[tuple[Literal["error", "warning"], int, str, str]]  # the level, the line, the message, the fix
+Problem = tuple[Literal["error", "warning"], int, str, str]  # the level, the line, the message, the fix
+Problems = Iterator[Problem]
 
 _LAUNCHER = re.compile(r"(?<![\w.-])torchrun(?![\w.-])|torch\.distributed\.(run|launch)\b|\baccelerate launch\b")
 _ASSIGNMENT = re.compile(
@@ -19,6 +20,7 @@ _NAMES_A_NODE = re.compile(
 _MASTER_OPTION = r"(rdzv[-_]endpoint|master[-_]addr|main[-_]process[-_]ip)[= ]"
 _AS_MASTER = _MASTER_OPTION + r"\"?\$\{?"
 _IS_LOCAL = re.compile(_MASTER_OPTION + r"\"*(localhost|127\.0\.0\.1)\b")
+_PASTED = re.compile(r" [\u2013\u2014](?=-?[A-Za-z])|&(amp|quot|lt|gt|#\d+);|(?<=[ =])\u201c|(?<=\S)\xa0")
 _FIND_IT_INSIDE = "Find it inside the step, from 'squeue -h -j $SLURM_JOB_ID -o %N'."
 # The variable, the values that do harm, why, and the fix.
 _VARIABLES = (
@@ -78,6 +80,17 @@ def header(script: BatchScript) -> Problems:
             yield "error", at, "Slurm ignores a directive that is indented.", "Start it in the first column."
 
 
+def _pasted(line: int, what: str) -> Problem:
+    return "error", line, f"This holds {what.strip(' ')!a}, from a web page or the like.", "Type it anew."
+
+
+def pasted_text(script: BatchScript) -> Problems:
+    for statement in script.statements:
+        command = statement.text.partition("\n")[0]
+        if not command.startswith(("echo", "printf")) and (odd := _PASTED.search(QUOTED.sub("", command))):
+            yield _pasted(statement.line, odd[0])
+
+
 def directive_values(script: BatchScript) -> Problems:
     for option in script.options:
         text = " ".join(option.words)
@@ -85,12 +98,9 @@ def directive_values(script: BatchScript) -> Problems:
             fix = "Write the value out; in a log's name, %j is the job's id, %x its name and %u the user."
             yield "error", option.line, f"No shell reads a directive, so Slurm takes {text} to the letter.", fix
         elif odd := re.search(r"(?:^| )[\u2013\u2014]|[\xa0\u200b\u201c\u201d\u2018]|&#?\w+;", text):
-            yield (
-                "error",
-                option.line,
-                f"This holds {odd[0].strip(' ')!a}, from a web page or the like.",
-                "Type it anew.",
-            )
+            yield _pasted(option.line, odd[0])
+        elif re.match(r"--[\w-]+( =|= )", text):
+            yield "error", option.line, "sbatch refuses a space beside the =.", "Take it out."
         elif option.name == "--auto-resume":
             yield "error", option.line, "sbatch does not know --auto-resume.", "Give it to srun."
         elif option.name == "--mem-per-cpu" and script.option("--mem"):
@@ -228,8 +238,8 @@ def exit_status(script: BatchScript) -> Problems:
 
 
 RULES: tuple[Callable[[BatchScript], Problems], ...] = (
-    header, directive_values, log_truncation, auto_resume, master_address, variables, launchers, warning_signal,
-    exit_status,
+    header, directive_values, pasted_text, log_truncation, auto_resume, master_address, variables, launchers,
+    warning_signal, exit_status,
 )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..spec import instances, options, rules, units, words
 from ..spec.findings import Finding, raise_errors
-from ..spec.job import Job, Launcher
+from ..spec.job import RANK_LAUNCHERS, Job, Launcher
 from ..spec.units import counted
 from ..spec.value_checks import cluster_path
 from . import workers
@@ -152,7 +152,7 @@ def _hardware_findings(plan: Plan) -> Iterator[Finding]:
     if plan.gpus and not plan.exclusive and not plan.uses_gres:
         problem = "Slurm does not track GPUs here, so another job on the node may use the same ones."
         yield job.warning("exclusive", problem, "Remove it.")
-    if plan.launcher in ("torchrun", "accelerate") and plan.processes < plan.gpus:
+    if plan.launcher in RANK_LAUNCHERS and plan.processes < plan.gpus:
         problem = f"{counted(plan.processes, 'process')} on {plan.gpus} GPUs may leave some idle."
         yield job.warning("processes_per_node", problem, "Remove it for one process on each GPU.")
 

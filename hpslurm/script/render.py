@@ -9,7 +9,7 @@ import jinja2
 from ..agent.errors import InputError
 from ..spec import words
 from ..spec.findings import Finding, JobError
-from ..spec.job import NODE_VARIABLES
+from ..spec.job import NODE_VARIABLES, RANK_LAUNCHERS
 from ..spec.text import read_text, shipped_folder
 from ..spec.words import Variable, Word
 from . import environment, launchers, needs, quoting, slurm_options
@@ -83,15 +83,12 @@ def node_checks(plan: Plan) -> list[str]:
     """What checks.sh should find on a node."""
     instance = plan.instance
     program = words.command_words(plan.job.command or [])
+    is_python = program and words.runs_python(program)
     values = {
         "gpus": plan.gpus,
         "neuron_cores": plan.neuron_cores,
         "efa": instance.efa_devices if instance else 0,
-        "python": "torch"
-        if plan.launcher in ("torchrun", "accelerate")
-        else "any"
-        if program and words.runs_python(program)
-        else "none",
+        "python": "torch" if plan.launcher in RANK_LAUNCHERS else "any" if is_python else "none",
     }
     return [f"{name}={value}" for name, value in values.items()]
 

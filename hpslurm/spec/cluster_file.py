@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ..agent.errors import InputError
+from ..agent.hyperpod import CLUSTER_NAME, REGION
 from . import convert, document, instances, units, weka
 from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User
 from .convert import Converter, fields_of
@@ -20,10 +21,9 @@ from .text import read_text
 
 Mistake = tuple[str, str, str]  # the key, the problem, the fix
 
-NAME = r"[a-zA-Z\d](?:[a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
 _FORMS = {
-    "name": (NAME, "Use up to 63 letters, digits and dashes; HyperPod allows no dot or underscore."),
-    "region": (r"[a-z]{2,4}(-[a-z]+)+-\d+", "Write one such as us-west-2."),
+    "name": (CLUSTER_NAME, "Use up to 63 letters, digits and dashes; HyperPod allows no dot or underscore."),
+    "region": (REGION, "Write one such as us-west-2."),
     "subnet": (r"subnet-[\da-z]{1,17}", "Write an id such as subnet-0123456789abcdef0."),
     "security group": (r"sg-[\da-z]{1,17}", "Write an id such as sg-0123456789abcdef0."),
     "zone id": (r"[a-z\d-]+-az\d+", "Write one such as usw2-az2; names such as us-west-2a differ between accounts."),

@@ -10,7 +10,6 @@ from .document import Node, Pairs
 from .findings import BadValueError, Finding, closest, shown
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_NULLS = ("null", "Null", "NULL", "~")
 # What people write who come from sbatch or other launchers, where no spelling is close enough to guess.
 _OTHER_NAMES = {
     "args": "command", "cmd": "command", "entrypoint": "command", "run": "script", "environment": "env",
@@ -86,7 +85,7 @@ class Converter:
         return f"Did you mean {meant}?"
 
     def _value(self, node: Node, declared: Any, path: str) -> Any:
-        if node.bare and node.value in _NULLS:
+        if node.is_null:
             return None  # back to the default, whatever an extended file said
         if node.bare and node.value == "":
             raise BadValueError("has no value.", "Give it one, or remove the line.")

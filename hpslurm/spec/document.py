@@ -11,6 +11,7 @@ from .findings import Finding, JobError
 MOST_VALUES = 50_000
 MOST_CHARACTERS = 4 << 20
 MOST_LEVELS = 20
+NULLS = ("null", "Null", "NULL", "~")
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.-]+:? *)?\xa0", re.MULTILINE)
@@ -23,6 +24,10 @@ class Node(NamedTuple):
     place: str
     bare: bool = False
     cut_off: str = ""  # a comment that looks like more of the value
+
+    @property
+    def is_null(self) -> bool:
+        return self.bare and self.value in NULLS
 
 
 class Pairs(NamedTuple):

@@ -7,10 +7,9 @@ import yaml
 
 from ..agent.errors import InputError
 from .convert import key_name
-from .document import Node, Pairs
+from .document import NULLS, Node, Pairs
 
 _PLAIN = re.compile(r"[\w./$~+(][^\x00-\x1f#]*(?<![ :])|-\d[\w.+-]*")
-_NULLS = ("null", "Null", "NULL", "~")
 
 
 def plain(node: Node) -> Any:
@@ -24,7 +23,7 @@ def _written(value: Any, is_in_brackets: bool) -> str:
         return "{" + ", ".join(f"{_written(key, True)}: {_written(each, True)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(_written(each, True) for each in value) + "]"
-    is_safe = _PLAIN.fullmatch(value) and value.isprintable() and ": " not in value and value not in _NULLS
+    is_safe = _PLAIN.fullmatch(value) and value.isprintable() and ": " not in value and value not in NULLS
     return (
         value
         if is_safe and not (is_in_brackets and re.search(r"[,\[\]{}?:]", value))
@@ -117,7 +116,7 @@ def _expected(values: Any, path: list[str], value: Any, parent: str = "") -> Any
 
 def with_key(text: str, path: list[str], value: Node) -> str:
     """A null removes the key."""
-    new = None if value.bare and value.value in _NULLS else plain(value)
+    new = None if value.is_null else plain(value)
     root = yaml.compose(text, yaml.BaseLoader)
     if isinstance(root, yaml.MappingNode):
         edited = _edited(text, root, path, new, "")

@@ -11,7 +11,7 @@ import yaml
 
 from ..agent.errors import InputError
 from ..recipes.parameters import OTHER_NAMES, TECHNIQUES, parameters_of
-from . import document, editing
+from . import document, editing, units
 from .convert import fields_of
 from .findings import Finding, in_reading_order, shown
 from .job import Job
@@ -128,6 +128,12 @@ def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
     job["command"] = list(map(_with_variables, words))
 
 
+def _memory(text: str) -> str:
+    """A bare number is in GiB."""
+    size = units.mebibytes(f"{text}G" if text[-1].isdecimal() else text)
+    return f"{size}M" if size % 1024 else f"{size // 1024}G"
+
+
 def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
     """None for a value that the job does without, and ValueError for one that cannot be carried over."""
     if name == "volume":
@@ -144,8 +150,8 @@ def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
     ways: dict[str, Callable[[], str | None]] = {
         "pull_policy": lambda: "always" if value.lower() == "always" else None,
         "tasks_per_node": lambda: value if value.isdecimal() else None,
-        "vcpu": lambda: str(math.ceil(float(value))),
-        "memory": lambda: f"{math.ceil(float(value.removesuffix('Gi')))}G",
+        "vcpu": lambda: str(math.ceil(float(value.removesuffix("m")) / (1000 if value.endswith("m") else 1))),
+        "memory": lambda: _memory(value),
         "deep_health_check_passed_nodes_only": lambda: "true" if value.lower() == "true" else None,
         "preferred_topology": lambda: "preferred",
         "required_topology": lambda: "required",

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from . import options, value_checks, words
 from .findings import BadValueError, Finding, shown
-from .job import EVENTS, NODE_VARIABLES, Job, Launcher
+from .job import EVENTS, NODE_VARIABLES, RANK_LAUNCHERS, Job, Launcher
 from .words import Word
 
 _BASH_VARIABLES = re.compile(
@@ -111,7 +111,7 @@ def _references(job: Job) -> Iterator[Finding]:
             if name in secret:
                 problem = f"${name} is a secret, and anyone on a node can read a program's arguments."
                 yield job.error(key, problem, "Let the program read it from its environment.")
-            elif name in ("RANK", "LOCAL_RANK") and launcher_of(job) in ("torchrun", "accelerate"):
+            elif name in ("RANK", "LOCAL_RANK") and launcher_of(job) in RANK_LAUNCHERS:
                 problem = f"${name} is set for each process only after the command has been put together."
                 yield job.error(key, problem, "Let the program read it from its environment.")
 

@@ -1,7 +1,8 @@
-"""Durations and sizes, as Slurm and people write them."""
+"""Durations, sizes and counts, as Slurm and people write them."""
 
 import math
 import re
+from collections.abc import Sequence
 
 from .findings import BadValueError, shown
 
@@ -58,6 +59,10 @@ def slurm_time(total: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def time_in_words(total: float) -> str:

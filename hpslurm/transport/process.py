@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import IO
 
+from ..agent.processes import shell_status
 from .base import KEPT_COMPLAINT_BYTES, Ending
 
 
@@ -76,5 +77,4 @@ def call(command: list[str], environment: dict[str, str] | None = None) -> int:
     process = subprocess.Popen(command, env=environment)
     while True:
         with contextlib.suppress(KeyboardInterrupt):
-            status = process.wait()
-            return status if status >= 0 else 128 - status
+            return shell_status(process.wait())

@@ -11,6 +11,7 @@ from ..state import History, describe
 from ..store import RunDir
 from ..wire import Json
 from . import verdict
+from .advice import fitted
 from .causes import Known
 
 
@@ -34,16 +35,6 @@ def _log(run: RunDir, number: int | None) -> IO[bytes]:
         return (run.attempt(number).log if number else run.batch_log).open("rb")
     except FileNotFoundError:
         return io.BytesIO()
-
-
-def _fitted(run: RunDir, cause: Json, attempt: Json) -> Json:
-    """The log of someone's own sbatch script has no ranks."""
-    is_unfit = run.record["launcher"] == "sbatch" and "--rank N" in cause["fix"]
-    return (
-        cause | {"fix": f"Read the log: 'hpslurm logs RUN --attempt {attempt.get('number', 1)}'."}
-        if is_unfit
-        else cause
-    )
 
 
 def explain(request: Request, run: str | None, attempt: int | None, ranks: int | None, trial: int | None) -> Json:
@@ -70,7 +61,9 @@ def explain(request: Request, run: str | None, attempt: int | None, ranks: int |
         result = verdict.diagnose(log, known._replace(ranks=ranks or known.ranks))
     if result["cause"] and not result["cause"]["evidence"]:
         result["cause"]["evidence"] = record.get("reason") or status["reason"] or ""
-    result["cause"] = result["cause"] and _fitted(found, result["cause"], record)
+    if result["cause"] and result["cause"]["kind"] == record.get("cause", {}).get("kind") == "unknown":
+        result["cause"]["evidence"] = record["cause"]["evidence"]  # the job knew which line mattered
+    result["cause"] = result["cause"] and fitted(result["cause"], found, attempt=record.get("number"))
     return result | {"run": found.id, "attempt": record.get("number")}
 
 
@@ -79,4 +72,4 @@ def cause_of(run: RunDir, attempt: Json) -> Json:
     with run.attempt(attempt["number"]).log.open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - (8 << 20)))
         cause: Json = verdict.diagnose(log, known_of(run, attempt))["cause"]
-    return _fitted(run, cause, attempt) | {"evidence": cause["evidence"] or attempt["reason"]}
+    return fitted(cause, run, attempt=attempt["number"]) | {"evidence": cause["evidence"] or attempt["reason"]}

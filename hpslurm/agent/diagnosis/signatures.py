@@ -142,12 +142,12 @@ SIGNATURES = (
     ),
     Signature(
         "recipe", CAUSE, "no", "The recipe cannot go on as it is",
-        "Mend what the evidence names, then: hpslurm resume RUN --set recipe.NAME=VALUE, or --update-code.",
+        "Mend what the evidence names, then 'hpslurm resume RUN --update-code', with any --set recipe.NAME=VALUE.",
         ("hpslurm recipe error:",),
     ),
     Signature(
         "bad_program", CAUSE, "no", "The program has a syntax error, or refuses its arguments",
-        "Correct it, then 'hpslurm resume' with --update-code or --set command=...",
+        "Correct it, then 'hpslurm resume RUN --update-code'. Add --set command=... for other arguments.",
         ("syntaxerror: ~ ^syntaxerror", "indentationerror: ~ ^indentationerror", "error: unrecognized arguments",
          "error: the following arguments are required", ": error: argument "),
     ),

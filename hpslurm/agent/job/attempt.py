@@ -9,21 +9,24 @@ import time
 
 from .. import reasons, slurm
 from ..errors import HpslurmError
+from ..processes import write_all
 from ..state import History, Queue
 from ..store import AttemptDir, RunDir, as_text, now, write_json, write_text
 from ..wire import Json
 from . import checkpoints
 from .exits import Exits, Task
+from .own_job import OwnJob
 
 
 class Attempt(Exits):
-    def __init__(self, run: RunDir, predecessor: int | None = None, queued_at: float | None = None) -> None:
+    def __init__(
+        self, run: RunDir, job: OwnJob, predecessor: int | None = None, queued_at: float | None = None
+    ) -> None:
         """Take the next number, unless another job of this run is at work."""
         super().__init__(run)
-        own_id = int(os.environ["SLURM_JOB_ID"])
         self.record = {
-            "job_id": int(os.environ.get("SLURM_ARRAY_JOB_ID", own_id)),
-            "own_id": own_id,
+            "job_id": job.job_id,
+            "own_id": job.own_id,
             "array_size": int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1)),
             "state": "running",
             "started_at": now(),
@@ -76,8 +79,7 @@ class Attempt(Exits):
     def write(self, lines: bytes) -> None:
         """A full disk costs log lines, not the training."""
         try:
-            while lines:
-                lines = lines[os.write(self._log, lines) :]
+            write_all(self._log, lines)
             self._log_is_failing = False
         except OSError as error:
             if not self._log_is_failing:

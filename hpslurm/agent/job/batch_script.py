@@ -8,11 +8,11 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from .. import hostlist, slurm
 from ..diagnosis import explain
 from ..errors import HpslurmError
+from ..processes import shell_status
 from ..store import RunDir
 from .attempt import Attempt
 from .own_job import OwnJob
@@ -31,7 +31,7 @@ _LINGER_SECONDS = 1  # for what the script has left behind to finish its output
 
 
 def _start(run: RunDir, attempt: Attempt, script: str) -> subprocess.Popen[bytes]:
-    folder = run.record["workdir"] or str(run.code)
+    folder = run.workdir
     with open(script, errors="surrogateescape") as file:
         interpreter = file.readline()[2:].strip().split(None, 1)  # shared storage may not allow programs
     variables = {"SLURM_SUBMIT_DIR": folder, "PWD": folder, "HPSLURM_ATTEMPT": str(attempt.folder.number)}
@@ -46,10 +46,10 @@ def _start(run: RunDir, attempt: Attempt, script: str) -> subprocess.Popen[bytes
     )
 
 
-def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> bool | None:
-    """Whether a step has failed for good; None if srun has said nothing of it."""
+def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> str | None:
+    """srun's words on a step that has failed for good. Empty if a failure was got over, and None without any."""
     assert process.stdout
-    lines, has_failed, chunk, deadline = OneTask(), None, b"-", float("inf")
+    lines, failure, chunk, deadline = OneTask(), None, b"-", float("inf")
     is_ending = False
     while chunk:
         if process.poll() is not None:
@@ -64,30 +64,29 @@ def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> boo
             attempt.on_output()
             is_ending = is_ending or _ENDED_ON_PURPOSE in line
             if is_ending and (_ENDED_ON_PURPOSE in line or _BY_A_SIGNAL.search(line)):
-                has_failed = bool(has_failed)
-            elif _STEP_RETRIED in line or _STEP_FAILED.search(line):
-                has_failed = _STEP_RETRIED not in line
+                failure = failure or ""
+            elif _STEP_RETRIED in line:
+                failure = ""
+            elif _STEP_FAILED.search(line):
+                failure = failure or line.decode(errors="replace").strip()[:600]
             attempt.write(b"[%s] %s\n" % (node.encode(), as_last_drawn(line)))
-    return has_failed
-
-
-def _name_of(job: OwnJob) -> str:
-    return f"{job.job_id}_{os.environ['SLURM_ARRAY_TASK_ID']}" if job.is_array else str(job.job_id)
+    return failure
 
 
 def _slurm_saw_a_step_fail(job: OwnJob) -> bool:
     """For a script that sends srun's messages to a file. Slurm's figure may be left over from before a requeue."""
     with contextlib.suppress(HpslurmError):
-        shown = slurm.ask("scontrol", "--details", "show", "job", _name_of(job))
-        return bool(re.search(r"DerivedExitCode=(?!0:0)", shown)) and not int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        shown = slurm.ask("scontrol", "--details", "show", "job", job.name)
+        return bool(re.search(r"DerivedExitCode=(?!0:0)", shown)) and not job.requeues
     return False
 
 
 def _attempt(run: RunDir, script: str) -> int:
-    job, attempt = OwnJob(None), Attempt(run)
+    job = OwnJob(None)
+    attempt = Attempt(run, job)
     names = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
     attempt.update(nodes=[{"name": name, "ranks": []} for name in names])
-    attempt.say(f"attempt {attempt.folder.number}, job {_name_of(job)}, on {', '.join(names)}")
+    attempt.say(f"attempt {attempt.folder.number}, job {job.name}, on {', '.join(names)}")
     try:
         process = _start(run, attempt, script)
     except OSError as error:
@@ -102,30 +101,32 @@ def _attempt(run: RunDir, script: str) -> int:
 
     for name in _PASSED_ON:
         signal.signal(signal.Signals[name], pass_on)
-    has_failed_step = _relay(process, attempt, os.environ["SLURMD_NODENAME"])
-    status = process.wait() if process.wait() >= 0 else 128 - process.wait()
+    failed_step = _relay(process, attempt, os.environ["SLURMD_NODENAME"])
+    status = shell_status(process.wait())
     attempt.record["stop"] = job.why_it_stops() or attempt.record["stop"]
-    subject = f"array task {os.environ['SLURM_ARRAY_TASK_ID']}" if job.is_array else "the script"
+    subject = f"array task {job.task}" if job.is_array else "the script"
     if attempt.record["stop"]:
         attempt.conclude(*attempt.outcome(status))
     elif status:
         attempt.conclude("failed", status, f"{subject} exited with status {status}")
     elif not run.record["expects_failed_steps"] and (
-        _slurm_saw_a_step_fail(job) if has_failed_step is None else has_failed_step
+        _slurm_saw_a_step_fail(job) if failed_step is None else failed_step
     ):
         attempt.conclude("failed", status := 1, f"an srun failed, though {subject} went on and exited with 0")
     else:
-        attempt.conclude("succeeded", 0, f"{subject} went on after an srun had failed" if has_failed_step else None)
+        attempt.conclude("succeeded", 0, f"{subject} went on after an srun had failed" if failed_step else None)
     if attempt.record["state"] == "failed":
         with contextlib.suppress(OSError):
-            attempt.record["cause"] = explain.cause_of(run, attempt.record)
+            cause = attempt.record["cause"] = explain.cause_of(run, attempt.record)
+            if cause["kind"] == "unknown" and failed_step:  # the script's last words came long after
+                cause["evidence"] = failed_step
     attempt.end()
     return status
 
 
 def run_script(script: str) -> int:
     try:
-        return _attempt(RunDir(Path(os.environ["HPSLURM_RUN_DIR"])), script)
+        return _attempt(RunDir.of_this_job(), script)
     except (HpslurmError, OSError) as error:
         print(f"hpslurm: {error}", file=sys.stderr)
         return 1

@@ -30,7 +30,7 @@ def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def look(run: RunDir) -> Json:
-    return look_in(run.record["checkpoint_dir"] or str(run.checkpoints))
+    return look_in(run.checkpoint_dir)
 
 
 def look_in(folder: str) -> Json:

@@ -87,7 +87,7 @@ def _call(command: list[str], notice: Json, run: RunDir) -> None:
         command,
         stdin=subprocess.PIPE,
         env=os.environ | variables,
-        cwd=run.record["workdir"] or run.code,
+        cwd=run.workdir,
         start_new_session=True,
     ) as process:
         try:

@@ -7,7 +7,7 @@ import time
 from .. import slurm
 from ..errors import HpslurmError
 
-_DEFAULT_GRACE_SECONDS = 120
+DEFAULT_GRACE_SECONDS = 120
 _MARGIN_SECONDS = 2
 
 
@@ -16,7 +16,10 @@ class OwnJob:
         self.own_id = int(os.environ["SLURM_JOB_ID"])
         self.job_id = int(os.environ.get("SLURM_ARRAY_JOB_ID", self.own_id))
         self.is_array = "SLURM_ARRAY_TASK_ID" in os.environ
-        self.grace = _DEFAULT_GRACE_SECONDS if grace is None else grace
+        self.task = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+        self.name = f"{self.job_id}_{self.task}" if self.is_array else str(self.own_id)  # a bare id may mean the array
+        self.requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self.grace = DEFAULT_GRACE_SECONDS if grace is None else grace
         self.details: dict[str, str] = {}
         self._given_grace = grace
         self._ends = self._limit = math.inf
@@ -59,7 +62,7 @@ class OwnJob:
         """The job's state is COMPLETING whatever the cause, so the cause is read from other fields."""
         job = self.details if self.refresh() else {}
         state = job.get("JobState", "RUNNING")
-        if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        if int(job.get("Restarts", 0)) > self.requeues:
             return "requeued"
         if job.get("Reason") == "TimeLimit" or state == "TIMEOUT":
             return "time_limit"
@@ -69,23 +72,19 @@ class OwnJob:
             return "node_failure"
         return "cancelled" if state in ("COMPLETING", "CANCELLED") else None
 
-    def _step(self, step: str) -> str:
-        # A bare id may stand for a whole array.
-        return f"{self.job_id}_{os.environ['SLURM_ARRAY_TASK_ID']}.{step}" if self.is_array else f"{self.own_id}.{step}"
-
     def step_is_running(self, step: str) -> bool | None:
         """None if Slurm does not answer."""
         try:
-            listed = slurm.ask("squeue", "--noheader", "--all", f"--steps={self._step(step)}", "--format=%i")
+            listed = slurm.ask("squeue", "--noheader", "--all", f"--steps={self.name}.{step}", "--format=%i")
         except slurm.CommandFailedError:
             return False
         except HpslurmError:
             return None
-        return self._step(step) in listed.split() and self.refresh() and self.details["JobState"] == "RUNNING"
+        return f"{self.name}.{step}" in listed.split() and self.refresh() and self.details["JobState"] == "RUNNING"
 
     def signal_step(self, step: str, name: str) -> bool:
         try:
-            slurm.ask("scancel", f"--signal={name}", self._step(step))
+            slurm.ask("scancel", f"--signal={name}", f"{self.name}.{step}")
         except HpslurmError:
             return False
         return True

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from ..diagnosis.causes import likeness
 from ..wire import Json
 
-DEFAULT_RESTARTS = 3
 LOOP_CRASHES, LOOP_SECONDS = 8, 600
 _OF_THE_PROGRAM = re.compile(
     "(Key|Index|Value|Type|Attribute|Name|UnboundLocal|Assertion|ZeroDivision|NotImplemented)Error"
@@ -28,13 +27,13 @@ def decide(attempts: list[Json], settings: Json) -> Iterator[Decision]:
     """What to do, best first: Slurm may refuse a successor. `attempts` ends with the one that has just ended."""
     last = attempts[-1]
     if last["stop"] in ("time_limit", "preempted"):
-        if last["stop"] == "preempted" or settings.get("on_time_limit") == "continue":
+        if last["stop"] == "preempted" or settings["on_time_limit"] == "continue":
             if last["stop"] == "time_limit" and _allocations_without_progress(attempts) >= 2:
                 yield Decision(None, "two allocations in a row wrote no checkpoint")
             yield Decision("successor", "a new job continues")
         yield Decision(None, "")
     elif last["state"] == "failed" and last["stop"] in (None, "hang", "signal"):
-        yield from _after_a_crash(attempts, settings.get("max_restarts", DEFAULT_RESTARTS))
+        yield from _after_a_crash(attempts, settings["max_restarts"])
     else:
         yield Decision(None, "")
 

@@ -11,13 +11,13 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 
+from ..processes import shell_status
 from ..store import names_in
 from .attempt import Attempt
 from .own_job import OwnJob
 from .task_output import TaskOutput
 
 _TICK_SECONDS = 0.5
-_DEFAULT_WARNING_SECONDS = 1800
 _NETWORK_CHECKS = (2, 5, 10, 20, 40, 80, 160, 320, 640, 1280)  # seconds after the tasks have met
 _NETWORK_CHECK_BYTES = 8 << 20
 
@@ -28,7 +28,7 @@ class Step:
     ) -> None:
         """`signals` is a pipe that gets the number of each signal. `tell` sends a notice."""
         self._job, self._output, self._signals, self._tell = job, output, signals, tell
-        self._settings = output.attempt.run.record.get("resume") or {}
+        self._settings = output.attempt.run.record["resume"]
         self._agenda: list[tuple[float, Callable[[], object]]] = []
         self._heard = time.monotonic()
         self._heartbeat = 0
@@ -64,8 +64,7 @@ class Step:
                     ticked = time.monotonic()
                     with contextlib.suppress(OSError):  # storage that falters must not end the training
                         self._tick()
-        status = self._srun.wait()
-        return status if status >= 0 else 128 - status
+        return shell_status(self._srun.wait())
 
     def _first_port(self) -> int:
         """Differs between jobs and between clusters on one machine, and is below the ports that Linux hands out."""
@@ -128,7 +127,7 @@ class Step:
     def _watch_silence(self) -> None:
         attempt = self._attempt
         limit = self._settings.get("hang_timeout", math.inf)
-        warning = self._settings.get("warn_after", _DEFAULT_WARNING_SECONDS)
+        warning = self._settings["warn_after"]
         if time.monotonic() - self._heard > min(limit, warning) / 4:
             with contextlib.suppress(FileNotFoundError), attempt.folder.heartbeat.open("rb") as file:
                 beat = os.fstat(file.fileno()).st_mtime_ns  # opened, as NFS answers a bare stat from its cache

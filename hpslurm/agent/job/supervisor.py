@@ -8,11 +8,11 @@ import os
 import select
 import signal
 import sys
-from pathlib import Path
 
 from .. import reasons
 from ..errors import HpslurmError
-from ..state import unmet_dependency
+from ..secrets import secret_hider
+from ..state import obstacle_to_starting
 from ..storage import needs, outcome
 from ..storage.delivery import Delivery
 from ..storage.once import Waiter
@@ -23,7 +23,7 @@ from .attempt import Attempt
 from .notify import Notifier
 from .own_job import OwnJob
 from .step import Step
-from .task_output import TaskOutput, secret_hider
+from .task_output import TaskOutput
 
 
 def _story(record: Json) -> str:
@@ -35,7 +35,7 @@ def _story(record: Json) -> str:
 class Supervisor:
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._settings = run.record.get("resume") or {}
+        self._settings = run.record["resume"]
         self._job = OwnJob(self._settings.get("grace"))
         self._hide_secrets = secret_hider(run.record["secrets"])
         self._notifier = Notifier(run, self._hide_secrets)
@@ -66,19 +66,19 @@ class Supervisor:
             self._notifier.finish()
 
     def _begin(self, predecessor: int | None = None, queued_at: float | None = None) -> None:
-        self._attempt = Attempt(self._run, predecessor, queued_at)
+        self._attempt = Attempt(self._run, self._job, predecessor, queued_at)
         self._log = self._attempt.folder.log
 
     def _ended_but_undelivered(self) -> Json | None:
         """This job's last attempt, if Slurm requeued the job during the copy that followed it."""
-        if not (self._delivery and int(os.environ.get("SLURM_RESTART_COUNT", 0))):
+        if not (self._delivery and self._job.requeues):
             return None
-        own = [each for each in self._run.attempt_records() if each["own_id"] == int(os.environ["SLURM_JOB_ID"])]
+        own = [each for each in self._run.attempt_records() if each["own_id"] == self._job.own_id]
         is_over = own and own[-1]["state"] in ("succeeded", "failed") and not own[-1]["then"]
         return own[-1] if is_over and not outcome.has_ended(self._run, own[-1]["number"]) else None
 
     def _attempts(self, command: list[str]) -> int:
-        if obstacle := self._obstacle():
+        if obstacle := obstacle_to_starting(self._run):
             self._attempt.conclude("failed", None, obstacle)
             return self._end_run("")
         if not self._meet_needs():
@@ -103,13 +103,6 @@ class Supervisor:
 
     def _tell(self, event: str, text: str) -> None:
         self._notifier.tell(event, text, self._attempt.record)
-
-    def _obstacle(self) -> str | None:
-        if missing := [name for name in self._run.record["secrets"] if name not in os.environ]:
-            return f"the secret {missing[0]} is not in the job's environment; export it before calling sbatch"
-        if earlier := unmet_dependency(self._run):
-            return f"run {earlier}, which it comes after, has not succeeded"
-        return None
 
     def _say(self, text: str) -> None:
         """From any thread, and after the attempt has ended too."""
@@ -147,7 +140,7 @@ class Supervisor:
 
     def _tell_if_requeued(self) -> None:
         """By the new supervisor, as the old one may have died with its node."""
-        if int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        if self._job.requeues:
             self._tell("restarted", f"goes on as attempt {self._attempt.folder.number}: Slurm requeued it")
 
     def _on_rerun(self) -> Attempt:
@@ -232,21 +225,18 @@ class Supervisor:
 
     def _close(self, record: Json) -> int:
         if record["state"] != reasons.STOPS["requeued"][0]:
-            story = f": {_story(record)}" if record["state"] == "failed" else ""
+            state, story = record["state"], f": {_story(record)}" if record["state"] == "failed" else ""
             story += f" ({record['decision']})" if record["decision"] else ""
-            problems = self._deliver(self._delivery, record) if self._delivery else []
-            state = "failed" if problems and record["state"] == "succeeded" else record["state"]
-            story += (
-                f"{'; also' if state == record['state'] else ': the program succeeded, but'} {'; '.join(problems)}"
-                * bool(problems)
-            )
+            if problems := "; ".join(self._deliver(self._delivery, record) if self._delivery else ()):
+                story += f": the program succeeded, but {problems}" if state == "succeeded" else f"; also {problems}"
+                state = "failed" if state == "succeeded" else state
             self._notifier.tell("ended", state + story, record | {"state": state})
         return 0 if record["state"] == "succeeded" else record["exit_code"] or 1
 
 
 def supervise(command: list[str]) -> int:
     try:
-        return Supervisor(RunDir(Path(os.environ["HPSLURM_RUN_DIR"]))).supervise(command)
+        return Supervisor(RunDir.of_this_job()).supervise(command)
     except (HpslurmError, OSError) as error:
         print(f"hpslurm: {error}", file=sys.stderr)
         return 1

@@ -14,16 +14,8 @@ from .srun_output import OneTask, Unlabeller, as_last_drawn
 
 AnyAttempt = TypeVar("AnyAttempt", bound=Exits)
 
-_SHORTEST_SECRET = 4  # hiding every "1" would ruin a log and hide nothing
 # Slurm writes these into a task's own output.
 _FROM_SLURM = re.compile(rb"slurmstepd\S*: |(\[\S+\] )?error: \*\*\* STEP ")
-
-
-def secret_hider(names: list[str]) -> Callable[[bytes], bytes]:
-    lines = {line.strip() for name in names for line in os.fsencode(os.environ.get(name, "")).splitlines()}
-    hidden = sorted((line for line in lines if len(line) >= _SHORTEST_SECRET), key=len, reverse=True)
-    pattern = re.compile(b"|".join(map(re.escape, hidden)))
-    return (lambda text: pattern.sub(b"***", text)) if hidden else bytes
 
 
 class TaskOutput(Generic[AnyAttempt]):

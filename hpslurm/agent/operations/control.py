@@ -54,7 +54,7 @@ def delete(request: Request, run: str, checkpoints: bool) -> Json:
         raise HpslurmError(f"Run {found.id} is still alive. Stop it first with 'hpslurm cancel {found.id}'.")
     fixed = found.record["checkpoint_dir"]
     # A fixed checkpoint_dir may serve other runs, and one inside this run is as good as its own.
-    own = Path(os.path.realpath(fixed or found.checkpoints))
+    own = Path(os.path.realpath(found.checkpoint_dir))
     inside = own.is_relative_to(os.path.realpath(found.path))
     if checkpoints or not (inside and any(names for _, _, names in os.walk(own))):
         hidden = found.path.with_name(f".{found.id}")
@@ -68,4 +68,4 @@ def delete(request: Request, run: str, checkpoints: bool) -> Json:
         files.remove(path)
     for attempt in found.attempts():
         attempt.log.unlink(missing_ok=True)
-    return {"kept": fixed or str(found.checkpoints)}
+    return {"kept": found.checkpoint_dir}

@@ -43,12 +43,12 @@ def step_beside(request: Request, run: str | None, node: str | None, all_nodes: 
     variables = {
         "HPSLURM_RUN_DIR": str(found.path),
         "HPSLURM_OUTPUT_DIR": str(found.outputs),
-        "HPSLURM_CHECKPOINT_DIR": found.record["checkpoint_dir"] or str(found.checkpoints),
+        "HPSLURM_CHECKPOINT_DIR": found.checkpoint_dir,
         "HPSLURM_ATTEMPT": str(attempt["number"]),
     }
     options = [f"--jobid={attempt['own_id']}", "--overlap", f"--nodelist={','.join(names)}", f"--nodes={len(names)}"]
     options += [f"--ntasks={len(names)}", "--ntasks-per-node=1", "--wait=0", "--kill-on-bad-exit=0"]
-    options += ["--quiet", f"--chdir={found.record['workdir'] or found.code}"]
+    options += ["--quiet", f"--chdir={found.workdir}"]
     return Step(node, options, variables)
 
 

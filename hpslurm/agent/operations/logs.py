@@ -9,10 +9,10 @@ from ..errors import InputError
 from ..lookup import Candidates
 from ..main import Request
 from ..state import History
-from ..store import RunDir
+from ..store import RunDir, whole_lines
 from ..wire import Json
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 16
 BATCH_LOG = 0  # stands for slurm.log, which is all there is when a job fails before its first attempt
 
 
@@ -91,28 +91,12 @@ class LogReader:
     def send_new(self, request: Request, final: bool) -> bool:
         sent = False
         for number, path in self._files(final):
-            for lines in _blocks(path, self.offsets.get(number, 0)):
+            for lines in whole_lines(path, self.offsets.get(number, 0)):
                 self.offsets[number] = self.offsets.get(number, 0) + len(lines)
                 if wanted := self._matching(lines):
                     request.send({"attempt": self._attempt_of(number), "offsets": self.offsets}, wanted)
                 sent = True
         return sent
-
-
-def _blocks(path: Path, offset: int) -> Iterator[bytes]:
-    """Whole lines from `offset` on. A line that is still being written is left for the next time."""
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            while block := file.read(_BLOCK_BYTES):
-                if not block.endswith(b"\n"):
-                    block += file.readline()
-                if whole := block[: block.rfind(b"\n") + 1]:
-                    yield whole
-                if len(whole) < len(block):
-                    return
-    except FileNotFoundError:
-        return
 
 
 def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -121,7 +105,7 @@ def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
         with path.open("rb") as file:
             start, rest = file.seek(0, 2), b""
             while start:
-                size = min(start, _BLOCK_BYTES // 16)
+                size = min(start, _BLOCK_BYTES)
                 start -= size
                 file.seek(start)
                 block = file.read(size) + rest

@@ -12,6 +12,11 @@ class MistakeError(Exception):
     """A key of the job, its problem and the fix. The client adds the file and line."""
 
 
+def _is_a_model(folder: str) -> bool:
+    names = importlib.import_module("hpslurm_recipes.parameters").MODEL_FILES
+    return any(os.path.exists(f"{folder}/{name}") for name in names)
+
+
 def _check_recipe_file(named: Json, may_be_missing: bool) -> None:
     if not os.path.exists(named["path"]):
         if not may_be_missing:
@@ -20,6 +25,8 @@ def _check_recipe_file(named: Json, may_be_missing: bool) -> None:
                 f"{named['path']} is not on the cluster.",
                 "Correct it, or name a file in the code folder.",
             )
+    elif "model" in named["key"] and not may_be_missing and not _is_a_model(named["path"]):
+        raise MistakeError(named["key"], f"{named['path']} has no config.json.", "Name a model's folder.")
     elif named["options"] and (
         problem := importlib.import_module("hpslurm_recipes.records").problem_of(named["path"], named["options"])
     ):

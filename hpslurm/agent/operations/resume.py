@@ -25,8 +25,9 @@ def _ended(request: Request, run: str) -> RunDir:
     candidates = Candidates(request)
     found = candidates.exactly(run, prefer_alive=False)
     if found.is_deleted:
-        folder = found.record["checkpoint_dir"] or found.checkpoints
-        raise HpslurmError(f"Run {found.id} was deleted. Submit its job again with --set checkpoint_dir={folder}")
+        raise HpslurmError(
+            f"Run {found.id} was deleted. Submit its job again with --set checkpoint_dir={found.checkpoint_dir}"
+        )
     if History(found, candidates.queue).live_jobs:
         raise HpslurmError(f"Run {found.id} is still alive. To change it, first: hpslurm cancel {found.id}")
     return found

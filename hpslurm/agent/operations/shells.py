@@ -12,6 +12,7 @@ import threading
 
 from .. import login, slurm
 from ..main import Request
+from ..processes import shell_status
 from ..wire import Json
 from .execute import step_beside
 
@@ -66,5 +67,4 @@ def _run_watched(command: list[str], environment: dict[str, str]) -> int:
             os.killpg(process.pid, signal.SIGHUP)
 
     threading.Thread(target=hang_up, daemon=True).start()
-    status = process.wait()
-    return status if status >= 0 else 128 - status
+    return shell_status(process.wait())

@@ -1,13 +1,13 @@
 """The head node's part of `forward`: start the relay on the job's node, and pass messages both ways."""
 
 import contextlib
-import os
 import subprocess
 import threading
 
 from .. import slurm, wire
 from ..errors import HpslurmError
 from ..main import Request
+from ..processes import write_all
 from .execute import step_beside
 from .layout import share_agent
 from .probe import python_for_nodes
@@ -33,7 +33,5 @@ def _to_the_node(request: Request, srun: subprocess.Popen[bytes]) -> None:
     assert srun.stdin
     with contextlib.suppress(OSError):
         for header, payload in request.incoming:
-            data = wire.encode(header, payload)
-            while data:
-                data = data[os.write(srun.stdin.fileno(), data) :]
+            write_all(srun.stdin.fileno(), wire.encode(header, payload))
     srun.terminate()

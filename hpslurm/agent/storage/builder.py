@@ -14,7 +14,8 @@ from pathlib import Path
 
 from .. import files
 from ..errors import HpslurmError
-from ..job.task_output import secret_hider
+from ..processes import write_all
+from ..secrets import secret_hider
 from ..store import names_in, read_json, write_text
 from ..wire import Json
 from . import once, prefetch
@@ -30,7 +31,7 @@ def _run(command: list[str], order: Json, **variables: str) -> None:
     hide = secret_hider(order["secrets"])
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         for line in process.stdout or ():
-            os.write(1, hide(line))
+            write_all(1, hide(line))
     if process.returncode:
         raise HpslurmError(f"{os.path.basename(command[0])} ended with status {process.returncode}")
 

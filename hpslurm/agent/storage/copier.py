@@ -19,7 +19,7 @@ from typing import IO, NamedTuple, cast
 
 from ..errors import HpslurmError
 from ..job.checkpoints import is_unfinished
-from ..job.task_output import secret_hider
+from ..secrets import secret_hider
 from ..store import RunDir, names_in
 from ..wire import Json
 from .outcome import destination
@@ -40,8 +40,8 @@ class Version(NamedTuple):
     path: str
 
 
-def versions(key: str, path: str, with_drafts: bool) -> Iterator[Version]:
-    """Of a file, or of all in a folder. A link to a folder inside it is not followed: it may lead to a data set."""
+def versions(key: str, path: str, with_drafts: bool, links: set[str] | None = None) -> Iterator[Version]:
+    """Of a file, or of all in a folder. A link to a folder may lead to a data set, so it is only added to `links`."""
     with contextlib.suppress(FileNotFoundError):
         info = os.stat(path)
         if stat.S_ISREG(info.st_mode) or (stat.S_ISDIR(info.st_mode) and not os.access(path, os.R_OK | os.X_OK)):
@@ -51,7 +51,9 @@ def versions(key: str, path: str, with_drafts: bool) -> Iterator[Version]:
                 is_file = os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file()  # links may loop
                 is_wanted = is_file or entry.is_dir(follow_symlinks=False)
                 if is_wanted and (with_drafts or not is_unfinished(entry.name)):
-                    yield from versions(f"{key}/{entry.name}", entry.path, with_drafts)
+                    yield from versions(f"{key}/{entry.name}", entry.path, with_drafts, links)
+                elif links is not None and entry.is_symlink() and os.path.isdir(entry.path):
+                    links.add(entry.path)
 
 
 def _is_current(version: Version) -> bool:

@@ -37,7 +37,7 @@ def places_of_trials(sweep: SweepDir, trials: Iterable[int]) -> Places:
 
 
 def _all_places(run: RunDir) -> Places:
-    own = {"outputs": str(run.outputs), "checkpoints": run.record["checkpoint_dir"] or str(run.checkpoints)}
+    own = {"outputs": str(run.outputs), "checkpoints": run.checkpoint_dir}
     if run.is_sweep:  # beside the trials' folders lies what `before` wrote
         sweep = SweepDir(run)
         beside = {
@@ -64,6 +64,7 @@ class Delivery:
         )
         self._watched: Places = {}
         self._closed: set[str] = set()
+        self._links: set[str] = set()
         self._is_abandoned = False
         self._over = threading.Event()
         self._thread: threading.Thread | None = None
@@ -142,7 +143,10 @@ class Delivery:
             try:
                 copier.recall()
                 wanted = [
-                    each for key, path in places.items() for each in versions(key, path, True) if copier.lacks(each)
+                    each
+                    for key, path in places.items()
+                    for each in versions(key, path, True, self._links)
+                    if copier.lacks(each)
                 ]
                 if wanted and not pause:
                     size = sum(each.size for each in wanted) / 2**30
@@ -185,6 +189,9 @@ class Delivery:
             problems.append(f"not all files are in S3 ({problem})")
         elif self._copier:
             self._say(f"all files are in {outcome.destination(run)}")
+            copied = tuple(f"{os.path.realpath(each)}/" for each in (run.outputs, run.checkpoint_dir))
+            for link in sorted(each for each in self._links if not f"{os.path.realpath(each)}/".startswith(copied))[:5]:
+                self._say(f"warning: {link} is a link to a folder elsewhere, which is not copied")
         for each in problems:
             self._say(f"warning: {each}")
         ending = {

@@ -52,7 +52,7 @@ def weka_file_system(request: Request, filesystem: str | None) -> str:
 
 def _region(given: str | None) -> str:
     region = given or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or hyperpod.region()
-    if not region or not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-\d+", region):
+    if not region or not re.fullmatch(hyperpod.REGION, region):
         raise InputError("The bucket's region is not known. Give one such as --region us-west-2.")
     return region
 

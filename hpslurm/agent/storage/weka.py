@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 from ..errors import HpslurmError, InputError
-from ..job.task_output import secret_hider
+from ..secrets import secret_hider
 from ..wire import Json
 from .mounts import WEKA, Mount, mount_of, mounts_of_kind
 

@@ -1,7 +1,6 @@
 """The job arrays of a sweep. A worker's index in its array is its lane."""
 
 import contextlib
-import os
 import re
 
 from .. import hostlist, slurm
@@ -56,7 +55,7 @@ def succeed(sweep: SweepDir, job: OwnJob, lane: int, bad_node: str | None) -> st
         refusal = f"worker {lane} gets no successor ({str(error).splitlines()[-1]})"
         with contextlib.suppress(HpslurmError):
             if not bad_node:
-                slurm.ask("scontrol", "requeue", f"{job.job_id}_{os.environ['SLURM_ARRAY_TASK_ID']}")
+                slurm.ask("scontrol", "requeue", job.name)
                 return f"{refusal}, so it is requeued"
         return refusal
     sweep.run.add_event("submitted", successor, follows=job.job_id)

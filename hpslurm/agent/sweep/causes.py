@@ -1,7 +1,10 @@
 """Why a trial failed. A journal keeps the kind and the evidence, and the words are added here."""
 
+from ..diagnosis.advice import fitted
 from ..diagnosis.signatures import BY_KIND
+from ..store import RunDir
 from ..wire import Json
+from .folder import BEFORE
 
 MOST_LOSSES = 5
 _OWN = {
@@ -18,8 +21,14 @@ _OWN = {
 }
 
 
-def in_full(cause: Json) -> Json:
+def retry_of(cause: Json) -> str:
+    return BY_KIND.get(cause["kind"], BY_KIND["unknown"]).retry
+
+
+def in_full(run: RunDir, record: Json) -> Json:
+    """The cause in a journal's record of a failure."""
+    cause, trial = record["cause"], record["trial"]
     known = BY_KIND.get(cause["kind"], BY_KIND["unknown"])
     summary, fix = _OWN.get(cause["kind"]) or (known.summary, known.fix)
-    fix = fix.replace("--rank N", "--trial N").replace("hpslurm resume", "hpslurm sweep retry")
-    return cause | {"summary": summary, "fix": fix, "retry": known.retry}
+    cause = cause | {"summary": summary, "fix": fix, "retry": known.retry}
+    return fitted(cause, run, trial=None if trial == BEFORE else trial)

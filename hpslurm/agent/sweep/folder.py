@@ -31,7 +31,7 @@ class SweepDir:
         self.claims = run.path / "claims"
         self._outputs = str(run.outputs)
         self._fixed = run.record["checkpoint_dir"]
-        self._checkpoints = self._fixed or str(run.checkpoints)
+        self._checkpoints = run.checkpoint_dir
 
     @classmethod
     def of(cls, run: RunDir) -> "SweepDir":
@@ -90,7 +90,7 @@ class SweepDir:
 
     def checkpoint_dir(self, trial: int) -> str:
         if trial == BEFORE:
-            return str(self._checkpoints)
+            return self._checkpoints
         # A fixed place may serve another sweep, whose trial of the same number has other parameters.
         mark = f"-{zlib.crc32(json.dumps(self.trials[trial], sort_keys=True).encode()):08x}" if self._fixed else ""
         return f"{self._checkpoints}/{_place(trial)}{mark}"

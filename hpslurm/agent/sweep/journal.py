@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..store import names_in
+from ..processes import write_all
+from ..store import names_in, whole_lines
 from ..wire import Json
 from .folder import SweepDir
 
-_BLOCK_BYTES = 1 << 21
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -41,8 +41,7 @@ class Journal:
 
     def _append(self, file: int, data: bytes) -> None:
         self._unsynced.add(file)
-        while data:
-            data = data[os.write(file, data) :]
+        write_all(file, data)
 
     def add(self, record: Json) -> None:
         self._append(self._journal, f"{_encode(record)}\n".encode())
@@ -72,19 +71,10 @@ def mark_replaced(sweep: SweepDir, name: str) -> None:
 
 
 def read_from(path: Path, offset: int) -> Iterator[tuple[int, list[Json]]]:
-    """Whole lines, a block at a time, with the offset at which to go on."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            while block := file.read(_BLOCK_BYTES):
-                block += b"" if block.endswith(b"\n") else file.readline()
-                whole = block[: block.rfind(b"\n") + 1]
-                offset += len(whole)
-                yield offset, _records([line for line in whole.split(b"\n") if line])
-                if len(whole) < len(block):
-                    return
-    except FileNotFoundError:
-        return
+    """Records, a block at a time, with the offset at which to go on."""
+    for lines in whole_lines(path, offset):
+        offset += len(lines)
+        yield offset, _records([line for line in lines.split(b"\n") if line])
 
 
 def _records(lines: list[bytes]) -> list[Json]:

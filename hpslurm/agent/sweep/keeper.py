@@ -5,14 +5,14 @@ import os
 import signal
 import sys
 import traceback
-from pathlib import Path
 
 from ..errors import HpslurmError
+from ..job.own_job import OwnJob
+from ..processes import signal_marked
 from ..store import RunDir
 from .causes import MOST_LOSSES
 from .folder import SweepDir
 from .journal import Journal, WorkerName
-from .trial import signal_marked
 from .worker import FROM_KEEPER, Worker
 
 _MOST_WORKERS = 2 * MOST_LOSSES  # so that a trial which kills its worker is given up first
@@ -35,12 +35,12 @@ def _work(sweep: SweepDir, name: str, command: list[str]) -> int:
 
 def keep(command: list[str]) -> int:
     """Exits 0 whatever became of the trials: the journals have that."""
-    sweep = SweepDir(RunDir(Path(os.environ["HPSLURM_RUN_DIR"])))
-    own = int(os.environ["SLURM_JOB_ID"]), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    sweep = SweepDir(RunDir.of_this_job())
+    job = OwnJob(None)
     awaited = {signal.SIGCHLD, *_RELAYED}
     signal.pthread_sigmask(signal.SIG_BLOCK, {*awaited, FROM_KEEPER})
     for _ in range(_MOST_WORKERS):
-        name = str(WorkerName(*own, os.urandom(3).hex()))
+        name = str(WorkerName(job.own_id, job.requeues, os.urandom(3).hex()))
         if not (worker := os.fork()):
             os._exit(_work(sweep, name, command))
         while not (ended := os.waitpid(worker, os.WNOHANG))[0]:

@@ -11,8 +11,7 @@ from .causes import in_full
 from .folder import SweepDir
 from .journal import read_from
 from .ledger import FAILED, RUNNING, SUCCEEDED, Ledger
-from .trial import read_metrics
-from .trials import flattened
+from .metrics import flattened, read_metrics
 
 _ROWS_AT_ONCE = 2000
 _OWN_COLUMNS = ("trial", "seconds", "attempts")
@@ -51,7 +50,7 @@ class _Results:
             "attempts": self.ledger.attempts[trial],
             "exit_code": record.get("exit_code") if state in ("succeeded", "failed") else None,
             "seconds": record.get("seconds"),
-            "cause": in_full(record["cause"]) if state == "failed" else None,
+            "cause": in_full(self.sweep.run, record) if state == "failed" else None,
             "output_dir": self.sweep.output_dir(trial),
             "checkpoint_dir": self.sweep.checkpoint_dir(trial),
         }

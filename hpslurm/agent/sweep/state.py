@@ -25,7 +25,7 @@ def _failures(ledger: Ledger) -> list[Json]:
             "count": len(records),
             "trials": [record["trial"] for record in records[:_MOST_EXAMPLES]],
             "exit_code": records[0]["exit_code"],
-            "cause": in_full(records[0]["cause"]),
+            "cause": in_full(ledger.sweep.run, records[0]),
         }
         for records in sorted(kinds.values(), key=len, reverse=True)[:_MOST_KINDS]
     ]
@@ -113,12 +113,12 @@ def explain_sweep(history: History, trial: int | None) -> Json:
     ledger = history.ledger
     if trial is None:
         status = describe_sweep(history)
-        before = ledger.latest[BEFORE]["cause"] if ledger.states[BEFORE] == FAILED else None
-        cause = next((each["cause"] for each in status["sweep"]["failures"]), before and in_full(before))
+        before = in_full(history.run, ledger.latest[BEFORE]) if ledger.states[BEFORE] == FAILED else None
+        cause = next((each["cause"] for each in status["sweep"]["failures"]), before)
         is_well = status["sweep"]["succeeded"] and status["state"] != "failed"
     else:
         is_well = ledger.states[ledger.sweep.checked(trial)] == SUCCEEDED
-        cause = in_full(ledger.latest[trial]["cause"]) if ledger.states[trial] == FAILED else None
+        cause = in_full(history.run, ledger.latest[trial]) if ledger.states[trial] == FAILED else None
     return {
         "run": history.run.id,
         "verdict": "failed" if cause else "healthy" if is_well else "unknown",

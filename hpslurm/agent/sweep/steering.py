@@ -13,6 +13,7 @@ from ..store import RunDir
 from ..wire import Json
 from . import array
 from .folder import SweepDir
+from .journal import WorkerName
 from .layout import workers_for
 from .ledger import FAILED
 
@@ -101,13 +102,11 @@ def heeding(history: History) -> set[int]:
     while True:
         ledger.refresh()
         told = {
-            name.partition("-")[0]
+            WorkerName.parse(name).own_id
             for name, each in ledger.workers.items()
             if "cancelled" in (each.get("stopping"), each.get("closed"))
         }
-        deaf = {
-            job.job_id for job in running if str(job.own_id) not in told and job.own_id not in ledger.finished_jobs()
-        }
+        deaf = {job.job_id for job in running if job.own_id not in told and job.own_id not in ledger.finished_jobs()}
         if not deaf or time.monotonic() > deadline:
             return {job.job_id for job in history.live_jobs} - deaf
         time.sleep(0.1)

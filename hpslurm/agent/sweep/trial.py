@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import math
 import os
 import re
@@ -18,13 +17,13 @@ from ..job import checkpoints
 from ..job.exits import Exits, Task
 from ..job.own_job import OwnJob
 from ..job.task_output import TaskOutput
+from ..processes import shell_status, signal_marked, write_all
 from ..wire import Json
 from .claims import in_its_folder
 from .folder import BEFORE, SweepDir
 from .starter import Starter
 
 _KEPT_BYTES = 1 << 17  # of the log's end, for the diagnosis
-_MOST_METRICS_BYTES = 1 << 16
 _LINGER_SECONDS = 1  # for what a program has left behind, such as a tee, to finish its output
 
 
@@ -34,31 +33,6 @@ class Surroundings(NamedTuple):
     starter: Starter
     poll: "select.poll"
     hide_secrets: Callable[[bytes], bytes]
-
-
-def signal_marked(mark: str, number: int, but_group: int | None = None) -> None:
-    """Reaches processes that have left their group, as torchrun's ranks do. `mark` is NAME=value."""
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb") as file:
-            if f"\0{mark}\0".encode() in b"\0" + file.read() and os.getpgid(int(name)) != but_group:
-                os.kill(int(name), number)
-
-
-def _finite(text: str) -> float | None:
-    return value if math.isfinite(value := float(text)) else None
-
-
-def read_metrics(folder: str, complain: Callable[[str], None] = lambda _: None) -> Json | None:
-    try:
-        with open(f"{folder}/metrics.json", "rb") as file:
-            found = json.loads(file.read(_MOST_METRICS_BYTES), parse_constant=lambda _: None, parse_float=_finite)
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, RecursionError):
-        found = None
-    if not isinstance(found, dict):
-        complain("its metrics.json is left out, as it is not a JSON object of up to 64 KiB")
-    return found if isinstance(found, dict) else None
 
 
 class Trial(Exits):
@@ -112,8 +86,8 @@ class Trial(Exits):
             with contextlib.suppress(OSError):
                 if self._log is None:
                     in_its_folder(self._open_log, self.around.sweep.log(self.number, self.record["attempt"]))
-                while lines and self._log is not None:
-                    lines = lines[os.write(self._log, lines) :]
+                assert self._log is not None
+                write_all(self._log, lines)
 
     def _open_log(self, path: str) -> None:
         self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -145,8 +119,7 @@ class Trial(Exits):
             pid, status = os.waitpid(self.pid, os.WNOHANG)
             if not pid:
                 return False
-            code = os.waitstatus_to_exitcode(status)
-            self.status, self._exited = code if code >= 0 else 128 - code, time.monotonic()
+            self.status, self._exited = shell_status(os.waitstatus_to_exitcode(status)), time.monotonic()
         return self.pipe is None or time.monotonic() > self._exited + _LINGER_SECONDS
 
     def send(self, number: int) -> None:

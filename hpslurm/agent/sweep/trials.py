@@ -53,11 +53,3 @@ def _draw(distribution: Json, seed: str) -> str:
     if kind == "log_uniform":
         return f"{math.exp(math.log(low) + share * (math.log(high) - math.log(low))):.6g}"
     return f"{low + share * (high - low):.6g}"
-
-
-def flattened(metrics: Json, prefix: str = "") -> Json:
-    """{"val": {"loss": 1}} has the metric val.loss."""
-    flat: Json = {}
-    for name, value in metrics.items():
-        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat

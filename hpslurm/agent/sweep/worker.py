@@ -12,21 +12,22 @@ from ..errors import HpslurmError
 from ..job import handover
 from ..job.notify import Notifier
 from ..job.own_job import OwnJob
-from ..job.task_output import secret_hider
-from ..state import Queue, unmet_dependency
+from ..secrets import secret_hider
+from ..state import Queue, obstacle_to_starting
 from ..storage import needs
 from ..storage.delivery import Delivery, places_of_trials
 from ..storage.once import Waiter
 from ..wire import Json
 from . import array, halting
-from .causes import MOST_LOSSES, in_full
+from .causes import MOST_LOSSES, retry_of
 from .claims import Claims
 from .folder import BEFORE, SweepDir
-from .journal import Journal
+from .journal import Journal, WorkerName
 from .layout import share_of
 from .ledger import AGAIN, FAILED, SUCCEEDED
+from .metrics import read_metrics
 from .starter import Starter
-from .trial import Surroundings, Trial, read_metrics
+from .trial import Surroundings, Trial
 
 FROM_KEEPER = signal.SIGUSR2  # the keeper has had a SIGTERM
 _TICK_SECONDS = 0.5
@@ -40,7 +41,7 @@ class Worker:
     def __init__(self, sweep: SweepDir, name: str, command: list[str]) -> None:
         self._sweep, self._run, self._keeper = sweep, sweep.run, os.getppid()
         self._job = OwnJob(self._run.record["resume"].get("grace"))
-        self._lane = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+        self._lane = self._job.task
         self._poll, self._signals = select.poll(), set[int]()
         self._listen()
         self._journal = Journal(sweep, name)
@@ -92,13 +93,10 @@ class Worker:
         return self._leave()
 
     def _check_start(self) -> None:
-        missing = [name for name in self._run.record["secrets"] if name not in os.environ]
         if (earlier := handover.predecessor()) and self._run.is_cancelled(earlier):
             self._stop_all("cancelled", 0, 0)
-        elif missing:
-            self._halt(f"the secret {missing[0]} is not in the job's environment")
-        elif earlier_run := unmet_dependency(self._run):
-            self._halt(f"run {earlier_run}, which it comes after, has not succeeded")
+        elif obstacle := obstacle_to_starting(self._run):
+            self._halt(obstacle)
         else:
             self._meet_needs()
 
@@ -286,7 +284,7 @@ class Worker:
             had_all_time = is_early and trial.record.get("first")
             if trial.stop != "time_limit" or not had_all_time or trial.has_saved:
                 return "interrupted"
-        elif in_full(record["cause"])["retry"] == "elsewhere":
+        elif retry_of(record["cause"]) == "elsewhere":
             self._bad_node = record["cause"]["node"]  # it would fail every trial that it is given
             self._stop_all("bad_node", self._job.lead, self._job.grace)
             record["losses"] = record.get("losses", 0) + 1
@@ -333,7 +331,7 @@ class Worker:
         live = [job for job in jobs if job.own_id not in self._claims.ledger.finished_jobs()]
         self._stands_in = not set(range(self._orders["workers"])) & array.lanes_of(live)
         leavers = {job.own_id for job in jobs if job.state == "COMPLETING"}
-        has_leavers = any(int(name.partition("-")[0]) in leavers for name in self._claims.others())
+        has_leavers = any(WorkerName.parse(name).own_id in leavers for name in self._claims.others())
         if has_leavers and time.monotonic() - (self._idle_since or 0) < _PATIENCE_WITH_LEAVERS_SECONDS:
             time.sleep(1)  # their trials are free once Slurm has ended them
             return False

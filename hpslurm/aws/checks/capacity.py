@@ -29,7 +29,7 @@ def quota(survey: Survey) -> Problems:
         elif count + (used := instances_in_use(survey.other_clusters)[kind]) > limit.value:
             message = f"{count} x {kind} are asked for, but the quota is {limit.value}"
             message += f", and other clusters use {used}." if used else "."
-            command = survey.account.command(f"cluster quota --request {kind}={count + used}", "hpslurm")
+            command = survey.account.own_command(f"cluster quota --request {kind}={count + used}")
             yield "error", key, message, f"Run: {command}"
 
 

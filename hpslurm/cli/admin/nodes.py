@@ -71,15 +71,22 @@ def _show_outcomes(outcomes: "list[NodeOutcome]", done: str) -> None:
     output.table(("NODE", "INSTANCE", "RESULT", "NOTE"), rows)
 
 
-def _finish(outcomes: "list[NodeOutcome]", as_json: bool, done: str, then: str) -> None:
+def _repair(action: str, words: list[str], force: bool, cluster: str | None, yes: bool, as_json: bool) -> None:
+    which, names = _cluster_and_nodes(words, cluster)
+    admin = open_admin(which, yes=yes)
+    repair, doing, takes = {
+        "replace": (admin.replace, "replacing", "20 to 30 minutes"),
+        "reboot": (admin.reboot, "rebooting", "a few minutes"),
+    }[action]
+    outcomes = repair(names, force=force)
     if as_json:
         output.as_json(outcomes)
     else:
-        _show_outcomes(outcomes, done)
+        _show_outcomes(outcomes, doing)
     if failed := sum(bool(each.error) for each in outcomes):
         output.note(f"It failed for {failed} of {len(outcomes)}.")
         raise typer.Exit(1)
-    output.note(then)
+    output.note(f"That usually takes {takes}. See: {admin.command(f'cluster nodes {admin.name}')}")
 
 
 @app.command()
@@ -95,10 +102,7 @@ def replace(
     \b
     hpslurm cluster replace research ip-10-1-2-21
     """
-    which, names = _cluster_and_nodes(words, cluster)
-    admin = open_admin(which, yes=yes)
-    then = f"That usually takes 20 to 30 minutes. See: {admin.command(f'cluster nodes {admin.name}')}"
-    _finish(admin.replace(names, force=force), as_json, "replacing", then)
+    _repair("replace", words, force, cluster, yes, as_json)
 
 
 @app.command()
@@ -114,10 +118,7 @@ def reboot(
     \b
     hpslurm cluster reboot research i-0123456789abcdef0
     """
-    which, names = _cluster_and_nodes(words, cluster)
-    admin = open_admin(which, yes=yes)
-    then = f"That usually takes a few minutes. See: {admin.command(f'cluster nodes {admin.name}')}"
-    _finish(admin.reboot(names, force=force), as_json, "rebooting", then)
+    _repair("reboot", words, force, cluster, yes, as_json)
 
 
 @app.command("add-user")

@@ -5,15 +5,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ...agent.errors import InputError
+from ...agent.hyperpod import CLUSTER_NAME
 from ...aws import checks, request
 from ...aws.account import Account, AwsError
 from ...aws.live import all_clusters
 from ...aws.survey import Survey
 from ...spec.cluster import ClusterFile
-from ...spec.cluster_file import NAME, load_cluster
+from ...spec.cluster_file import load_cluster
 from ...spec.findings import Finding
 from .. import settings, target
 from ..remote import routes
+from ..values import as_list
 from . import create, delete, nodes, quota, steps, update, users, values
 from .nodes import LogKind
 from .values import AddedUser, ClusterInfo, NodeInfo, NodeLog, NodeOutcome, QuotaInfo, Rehearsal, Removed, Updated
@@ -36,7 +38,7 @@ def quotas(
     """Of these instance types and the cluster file's. `request` asks AWS for new totals."""
     cluster = load_cluster(file) if file else None
     account = Account(profile, _region_of(cluster, region) if cluster else region)
-    return quota.quota(steps.Context(account, "", note, confirm), cluster, _listed(types), request or {})
+    return quota.quota(steps.Context(account, "", note, confirm), cluster, as_list(types), request or {})
 
 
 def _region_of(cluster: ClusterFile, given: str | None) -> str | None:
@@ -47,7 +49,7 @@ def _region_of(cluster: ClusterFile, given: str | None) -> str | None:
 
 def _is_file(cluster: str | os.PathLike[str]) -> bool:
     """A cluster's name has no dot or slash."""
-    is_name = isinstance(cluster, str) and (re.fullmatch(NAME, cluster, re.ASCII) or "://" in cluster)
+    is_name = isinstance(cluster, str) and (re.fullmatch(CLUSTER_NAME, cluster, re.ASCII) or "://" in cluster)
     return not is_name and cluster not in settings.saved_clusters()
 
 
@@ -134,16 +136,12 @@ class ClusterAdmin:
 
     def replace(self, names: Sequence[str], *, force: bool = False) -> list[NodeOutcome]:
         """Returns when HyperPod has taken the request. Look at each outcome's `error`."""
-        return nodes.repair(self._context, "replace", _listed(names), force)
+        return nodes.repair(self._context, "replace", as_list(names), force)
 
     def reboot(self, names: Sequence[str], *, force: bool = False) -> list[NodeOutcome]:
-        return nodes.repair(self._context, "reboot", _listed(names), force)
+        return nodes.repair(self._context, "reboot", as_list(names), force)
 
     def add_user(
         self, name: str, *, uid: int | None = None, ssh_keys: Sequence[str] = (), running_only: bool = False
     ) -> AddedUser:
-        return users.add_user(self._context, name, uid, _listed(ssh_keys), running_only)
-
-
-def _listed(texts: Sequence[str]) -> Sequence[str]:
-    return [texts] if isinstance(texts, str) else texts
+        return users.add_user(self._context, name, uid, as_list(ssh_keys), running_only)

@@ -9,7 +9,7 @@ import msgspec
 from ...agent.errors import InputError
 from ...script.facts import Node
 from ...spec.findings import Finding
-from ...spec.units import counted
+from ...spec.units import counted, first_few
 from .values import NodeStorage, StorageReport
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def check(cluster: "Cluster", path: str | None, partition: str | None, size_mib:
 
 
 def _names(results: list[NodeStorage]) -> str:
-    return ", ".join(each.node for each in results[:8]) + f" and {len(results) - 8} more" * bool(results[8:])
+    return first_few([each.node for each in results])
 
 
 def _findings(path: str, results: list[NodeStorage]) -> Iterator[Finding]:

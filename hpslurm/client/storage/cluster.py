@@ -13,6 +13,7 @@ from ...agent.wire import Json
 from ...spec import units
 from ...spec.findings import BadValueError, Finding
 from ...spec.job import BUCKET
+from ..values import as_list
 from . import check, locators
 from .values import Prefetched, Restored, Snapshot, StorageReport, Tiered
 
@@ -61,9 +62,7 @@ class ClusterStorage:
         return check.check(self._cluster, path, partition, size_mib)
 
     def prefetch(self, paths: Sequence[str]) -> list[Prefetched]:
-        return msgspec.convert(
-            self._ask("prefetch", paths=[paths] if isinstance(paths, str) else list(paths)), list[Prefetched]
-        )
+        return msgspec.convert(self._ask("prefetch", paths=as_list(paths)), list[Prefetched])
 
     def tier(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ...spec import words
 from ...spec.findings import Finding, closest
 from ...spec.job import Job
-from ...spec.units import size_in_words
+from ...spec.units import first_few, size_in_words
 from .snapshot import HOW_TO_LEAVE_OUT, Snapshot
 
 LARGE_FILE_BYTES = 20 << 20
@@ -77,5 +77,4 @@ def warnings(job: Job, snapshot: Snapshot) -> Iterator[Finding]:
         ),
     ):
         if names:
-            more = f" and {len(names) - 5} more" if names[5:] else ""
-            yield job.warning("code", f"{problem}: {', '.join(names[:5])}{more}.", fix)
+            yield job.warning("code", f"{problem}: {first_few(names, 5)}.", fix)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...agent.wire import Json
 from ...recipes import records
-from ...recipes.parameters import FROM_EARLIER_RUN, RecipeError, batch_layout
+from ...recipes.parameters import FROM_EARLIER_RUN, MODEL_FILES, RecipeError, batch_layout
 from ...script.plan import Plan
 from ...spec import recipes
 from ...spec.findings import Finding
@@ -101,6 +101,12 @@ def shipped_errors(job: Job, trials: "Trials | None", plan: Plan | None, code: S
                 )
         elif each["options"] and (problem := records.problem_of(str(code.folder / name), each["options"], name)):
             yield job.error(key, problem, "")
+        elif (
+            "model" in key
+            and not (job.before or job.setup)
+            and shipped.isdisjoint(os.path.normpath(f"{name}/{file}") for file in MODEL_FILES)
+        ):
+            yield job.error(key, f"{name} has no config.json.", "Name a model's folder.")
         elif key == "recipe.reward_function":
             try:
                 ast.parse((code.folder / name).read_bytes())

@@ -44,7 +44,8 @@ def record_of(plan: Plan, code: Snapshot, trials: "Trials | None") -> Json:
         "efa": bool(plan.instance and plan.instance.efa_devices),
         "resume": {
             key: units.seconds(value) if key in ("hang_timeout", "warn_after", "grace") else value
-            for key, value in msgspec.to_builtins(job.resume).items()
+            for key, value in msgspec.structs.asdict(job.resume).items()
+            if value is not None
         },
         "sweep": plan.workers and plan.workers.settings,
         "notify": msgspec.to_builtins(job.notify),

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...agent.errors import InputError
-from ...recipes.parameters import OTHER_NAMES
+from ...recipes.parameters import OTHER_NAMES, PARAMETERS
 from ...spec import document, editing
-from ...spec.findings import Finding, JobError
+from ...spec.convert import key_name
+from ...spec.findings import Finding, JobError, closest
+from ...spec.key_help import KEYS
 from ...spec.load import FilePath, assemble, setting_of
 from ...spec.text import read_text
 
@@ -21,6 +23,16 @@ def mistakes_in(file: FilePath, text: str) -> list[Finding]:
     return []
 
 
+def _refuse_unknown(keys: list[str], file: FilePath) -> None:
+    """A key that is to be removed, and is not there, may be misspelt."""
+    name = ".".join(map(key_name, keys))
+    known = [*KEYS, *(f"recipe.{each.name}" for each in PARAMETERS)]
+    if name not in known:
+        near = closest(name, known)
+        fix = f"Did you mean {near}?" if near else "Check its spelling."
+        raise InputError(f"--set: {file} has no {'.'.join(keys)} to remove, and was not changed. {fix}")
+
+
 def configure(file: FilePath, settings: Sequence[str]) -> list[Finding]:
     """`settings` are KEY=VALUE, as for --set; an empty value removes the key. Returns the mistakes left."""
     path = Path(os.path.realpath(Path(file).expanduser()))
@@ -28,9 +40,10 @@ def configure(file: FilePath, settings: Sequence[str]) -> list[Finding]:
     if not isinstance(document.parse(text, str(file)).value, document.Pairs):
         raise InputError(f"{file} is not a job file. 'hpslurm init' writes one.")
     for keys, value in map(setting_of, settings):
-        text = editing.with_key(
-            text, [*keys[:-1], OTHER_NAMES.get(keys[-1], keys[-1])] if keys[0] == "recipe" else keys, value
-        )
+        keys = [*keys[:-1], OTHER_NAMES.get(keys[-1], keys[-1])] if keys[0] == "recipe" else keys
+        earlier_text, text = text, editing.with_key(text, keys, value)
+        if text == earlier_text and value.is_null:
+            _refuse_unknown(keys, file)
     earlier, left = {each.message for each in mistakes_in(file, before)}, mistakes_in(file, text)
     # What is only missing may come with the next call.
     if new := [

@@ -1,6 +1,5 @@
 """The files that `init` writes, and `reset` writes again."""
 
-import itertools
 import json
 import os
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from ...agent.errors import InputError
+from ...agent.files import back_up
 from ...script.render import DEFAULT_TEMPLATE
 from ...spec import schema
 from ...spec.convert import fields_of
@@ -82,8 +82,6 @@ def reset(file: Path) -> dict[Path, Path | None]:
     for name, text in _as_it_began(before).items():
         path = file if name == JOB_FILE else file.with_name(name)
         if not path.exists() or path.read_bytes() != text.encode():
-            numbered = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
-            free = next(each for each in numbered if not os.path.lexists(each))
-            backups[path] = path.rename(free) if path.exists() else None
+            backups[path] = back_up(path) if path.exists() else None
             path.write_text(text, encoding="utf-8")
     return backups

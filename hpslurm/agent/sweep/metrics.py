@@ -1,0 +1,34 @@
+"""What a trial reports in its metrics.json."""
+
+import json
+import math
+from collections.abc import Callable
+
+from ..wire import Json
+
+_MOST_BYTES = 1 << 16
+
+
+def _finite(text: str) -> float | None:
+    return value if math.isfinite(value := float(text)) else None
+
+
+def read_metrics(folder: str, complain: Callable[[str], None] = lambda _: None) -> Json | None:
+    try:
+        with open(f"{folder}/metrics.json", "rb") as file:
+            found = json.loads(file.read(_MOST_BYTES), parse_constant=lambda _: None, parse_float=_finite)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict):
+        complain("its metrics.json is left out, as it is not a JSON object of up to 64 KiB")
+    return found if isinstance(found, dict) else None
+
+
+def flattened(metrics: Json, prefix: str = "") -> Json:
+    """{"val": {"loss": 1}} has the metric val.loss."""
+    flat: Json = {}
+    for name, value in metrics.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
