@@ -28,7 +28,7 @@ exec chroot "$root" env -i PATH=$PATH SLURM_CONF=/opt/slurm/etc/slurm.conf FAKER
 _SLURM_CONF = """\
 ClusterName=research
 SlurmctldHost={name}({address})
-SlurmUser=slurm
+SlurmUser={user}
 StateSaveLocation=/var/spool/slurmctld
 SlurmctldPidFile=/tmp/slurmctld.pid
 ProctrackType=proctrack/linuxproc
@@ -39,11 +39,11 @@ PartitionName=gpu Nodes=ALL
 """
 _SLURMDBD_CONF = """\
 DbdHost=localhost
-SlurmUser=slurm
+SlurmUser={user}
 PidFile=/tmp/slurmdbd.pid
 StorageType=accounting_storage/mysql
 StorageUser=$SLURM_DB_USER
-StoragePass=${SLURM_DB_PASSWORD}
+StoragePass=${{SLURM_DB_PASSWORD}}
 """
 
 
@@ -68,6 +68,7 @@ class ScratchNode:
             shutil.copytree(f"/etc/{name}", self.root / "etc" / name, symlinks=True)
         shutil.copy("/etc/ld.so.cache", self.root / "etc")
         slurm = 401 if IS_ROOT else 0  # the daemons run outside fakeroot
+        user = "slurm" if IS_ROOT else "root"  # slurmdbd compares the name of its file's owner
         controller = groups["head"][0]
         instances = [
             {
@@ -92,9 +93,9 @@ class ScratchNode:
             "etc/systemd/system/slurmctld.service": "[Service]\nExecStart=/opt/slurm/sbin/slurmctld -D -s\n",
             "opt/ml/config/resource_config.json": json.dumps({"InstanceGroups": instances}),
             "opt/slurm/etc/accounting.conf": "",
-            "opt/slurm/etc/slurmdbd.conf.template": _SLURMDBD_CONF,
+            "opt/slurm/etc/slurmdbd.conf.template": _SLURMDBD_CONF.format(user=user),
             "opt/slurm/etc/slurm.conf": _SLURM_CONF.format(
-                name=f"ip-{controller.replace('.', '-')}", address=controller
+                name=f"ip-{controller.replace('.', '-')}", address=controller, user=user
             ),
         }.items():
             self.write(name, text)

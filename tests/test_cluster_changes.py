@@ -277,3 +277,14 @@ def test_the_manuals_policy_for_an_administrator_allows_every_call(aws, lab):
     )
     needed = set(aws.cloud.calls) - {"sts:GetCallerIdentity"}  # which needs no permission
     assert {call for call in needed if not any(fnmatch.fnmatch(call, each) for each in user + administrator)} == set()
+
+
+def test_the_files_region_and_the_saved_one_serve_where_none_is_set(aws):
+    aws.create()
+    assert aws.json("cluster describe", "research")["region"] == aws.json("cluster list")[0]["region"] == "us-west-2"
+    assert "No AWS region" in aws.hpslurm("cluster", "describe", "other", status=2).stderr
+    (aws.project / "cluster.yaml").unlink()
+    assert "No AWS region" in aws.hpslurm("cluster", "list", status=2).stderr
+    aws.python("from hpslurm.client import settings as s; s.save('a', s.Remote.at('research').but(region='us-west-2'))")
+    assert [each["name"] for each in aws.json("cluster list")] == ["research"]
+    assert aws.json("cluster quota", "ml.p5.48xlarge")[0]["used"] == 2

@@ -139,12 +139,10 @@ def test_cpt_saves_when_it_is_cancelled_and_goes_on_only_as_it_was(lab, cook):
     assert lab.json("cancel", run["run"])["state"] == "cancelled"
     stopped_at = series(run, "step")[-1]
     assert not Path(run["output_dir"], "model").exists()
-    changed = lab.json("resume", run["run"], "--set=recipe.learning_rate=1", "--wait", status=1)
-    assert "was saved with learning_rate 0.003" in changed["cause"]["evidence"] and len(changed["attempts"]) == 2
-    lab.json(
-        "resume", run["run"], "--set=recipe.learning_rate=3e-3", f"--set=recipe.max_steps={stopped_at + 150}", "--wait"
-    )
-    assert f"checkpoint-{stopped_at}\n" in lab.log(run, "--attempt=3")
+    said = lab.hpslurm("resume", run["run"], "--set=recipe.learning_rate=1", status=2).stderr
+    assert "recipe.learning_rate" in said and "was saved with 0.003" in said
+    lab.json("resume", run["run"], f"--set=recipe.max_steps={stopped_at + 150}", "--wait")
+    assert f"checkpoint-{stopped_at}\n" in lab.log(run, "--attempt=2")
     first, last = first_and_last(run, "loss")
     assert last < first / 2 and Path(run["output_dir"], "model/config.json").exists()
 

@@ -101,7 +101,7 @@ def test_sizes_and_deleting_what_is_old(lab):
     assert 500_000 < sizes()[old["run"]] < 600_000
     lab.json("delete", "--older-than=30d", "--yes", "--checkpoints", "--everyone")
     assert set(sizes()) == {used["run"], recent["run"], living["run"]}
-    assert "has no unit" in lab.hpslurm("delete", "--older-than=30", status=2).stderr
+    assert "Write 30d" in lab.hpslurm("delete", "--older-than=30", status=2).stderr
 
 
 def test_an_old_run_stays_while_a_newer_one_keeps_checkpoints_in_it(lab):
@@ -175,6 +175,9 @@ def test_a_snapshot_can_be_restored_and_that_undone(own):
     run = lab.start_waiting()
     assert f"job {run['job_id']} (job)" in lab.hpslurm("storage", "restore", "first", "--yes", status=1).stderr
     lab.hpslurm("cancel", run["run"])
+    queued = lab.submit(command="true", sbatch=["--hold"])
+    assert f"job {queued['job_id']} (job)" in lab.hpslurm("storage", "restore", "first", "--yes", status=1).stderr
+    lab.hpslurm("cancel", queued["run"])
     assert "has no snapshot frist" in lab.hpslurm("storage", "restore", "frist", "--yes", status=2).stderr
     with Terminal(lab, "storage", "restore", "first") as terminal:
         terminal.expect("for every user")
@@ -235,3 +238,11 @@ def test_a_job_takes_a_snapshot_only_when_it_succeeds_and_never_hides_that_it_co
     assert run["exit_code"] == 0 and run["reason"].startswith("the program succeeded, but no snapshot was taken")
     lab.env |= {"WEKA_USERNAME": "admin", "WEKA_PASSWORD": "secret"}
     assert lab.json("storage sync", run["run"])["state"] == "succeeded"
+
+
+def test_a_run_is_still_a_success_once_its_own_snapshot_is_restored(own):
+    Weka(own)
+    run = own.finish(command="true", storage={"snapshot": True})
+    own.json("storage restore", run["storage"]["snapshot"], "--yes", "--force")
+    status = own.json("status")
+    assert (status["state"], status["storage"]) == ("succeeded", run["storage"])

@@ -37,7 +37,7 @@ OPERATIONS = {
         "storage.prefetch": ("prefetch",),
         "storage.delivery": ("sync",),
         "storage.usage": ("old_runs", "clear_cache"),
-        "storage.snapshots": ("weka_file_system", "running_jobs", *_OF_WEKA),
+        "storage.snapshots": ("weka_file_system", "living_jobs", *_OF_WEKA),
         "sweep.steering": ("steer",),
         "sweep.results": ("sweep_results",),
     }.items()

@@ -40,6 +40,10 @@ class DeniedError(AwsError):
     """The caller's IAM policies do not allow the call."""
 
 
+class NoRegionError(InputError):
+    pass
+
+
 class Identity(NamedTuple):
     partition: str
     number: str
@@ -56,7 +60,7 @@ class Account:
         except exceptions.BotoCoreError as error:
             raise InputError(f"{error}. Check --profile, AWS_PROFILE and ~/.aws/config.") from None
         if not self.region:
-            raise InputError("No AWS region is set. Add --region, or set AWS_REGION.")
+            raise NoRegionError("No AWS region is set. Add --region, or set AWS_REGION.")
         self._clients: dict[str, Any] = {}
 
     def _client(self, service: str) -> Any:

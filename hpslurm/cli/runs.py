@@ -309,5 +309,5 @@ def _delete_old(cluster: "Cluster", age: str, checkpoints: bool, everyone: bool,
     if kept := sum(bool(each.kept) for each in cleared.runs):
         print(
             f"The checkpoints of {counted(kept, 'run')} stay"
-            + ("." if checkpoints else "; --checkpoints deletes them.")
+            + ("." if checkpoints else "; --checkpoints deletes those that lie inside a run.")
         )

@@ -178,7 +178,7 @@ def restore(
     group: Annotated[str | None, typer.Option(metavar="NAME", help="With --as. Default: as noted.")] = None,
     capacity: Annotated[str | None, typer.Option(metavar="SIZE", help="With --as. Default: as noted.")] = None,
     ssd_capacity: Annotated[str | None, typer.Option(metavar="SIZE", help="With --as. Default: all of it.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Go on although jobs are running.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on although jobs are running or queued.")] = False,
     filesystem: FileSystemOption = None,
     yes: YesOption = False,
     cluster: ClusterOption = None,

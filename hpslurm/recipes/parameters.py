@@ -20,6 +20,12 @@ REINFORCED = ("ppo", *GRPO)
 TRAINING, JUDGED = (*SUPERVISED, *REINFORCED), ("rlaif", "llmaj")
 FROM_EARLIER_RUN = "after"
 MODEL_FILES = ("config.json", "adapter_config.json")  # a model's folder has one of them
+COMPLETE = "complete"  # the file in a whole checkpoint, which has the values below
+# A checkpoint holds its own value of these, or makes no sense with another.
+FIXED_BY_A_CHECKPOINT = (
+    "technique", "model", "data", "tuning", "lora_rank", "lora_alpha", "learning_rate", "weight_decay",
+    "global_batch_size", "strategy", "reward_model",
+)  # fmt: skip
 CRITERIA = {
     "correctness": "Is the answer correct?",
     "completeness": "Does the answer deal with every part of the request?",

@@ -18,15 +18,9 @@ from transformers import PrinterCallback, TrainerCallback
 from hpslurm import training
 
 from . import models, ranks
-from .parameters import FROM_EARLIER_RUN, RecipeError, batch_layout
+from .parameters import COMPLETE, FIXED_BY_A_CHECKPOINT, FROM_EARLIER_RUN, RecipeError, batch_layout
 
-_COMPLETE = "complete"
 _FEW_UPDATES = 10
-# A checkpoint holds its own value of these, or makes no sense with another.
-_FIXED_BY_A_CHECKPOINT = (
-    "technique", "model", "data", "tuning", "lora_rank", "lora_alpha", "learning_rate", "weight_decay",
-    "global_batch_size", "strategy", "reward_model",
-)  # fmt: skip
 _METRICS = {
     **{name: name for name in ("loss", "eval_loss", "learning_rate", "epoch", "grad_norm", "reward", "kl")},
     "rewards/margins": "margin", "eval_rewards/margins": "eval_margin", "rewards/accuracies": "accuracy",
@@ -91,17 +85,17 @@ def _hash_of(path: str) -> str:
 
 
 def _fixed(options: SimpleNamespace) -> dict[str, object]:
-    fixed = {name: getattr(options, name, None) for name in _FIXED_BY_A_CHECKPOINT}
+    fixed = {name: getattr(options, name, None) for name in FIXED_BY_A_CHECKPOINT}
     return fixed | {"data whose SHA-256 begins": _hash_of(options.data)}
 
 
 def mark_complete(folder: Path, options: SimpleNamespace) -> None:
-    (folder / f".{_COMPLETE}").write_text(json.dumps(_fixed(options)))
-    (folder / f".{_COMPLETE}").rename(folder / _COMPLETE)
+    (folder / f".{COMPLETE}").write_text(json.dumps(_fixed(options)))
+    (folder / f".{COMPLETE}").rename(folder / COMPLETE)
 
 
 def go_on_from(folder: Path, options: SimpleNamespace) -> None:
-    saved = json.loads((folder / _COMPLETE).read_text())
+    saved = json.loads((folder / COMPLETE).read_text())
     if name := next((name for name, value in _fixed(options).items() if saved.get(name, value) != value), None):
         raise RecipeError(f"{folder} was saved with {name} {saved[name]}. Put that back, or submit a new run.")
     ranks.say(f"going on from {folder}")
@@ -113,7 +107,7 @@ def _latest_checkpoint() -> Path | None:
     if ranks.RANK == 0:
         saved = (each for each in training.checkpoint_dir().glob("checkpoint-*") if each.name[11:].isdecimal())
         for folder in sorted(saved, key=lambda each: int(each.name[11:])):
-            if (folder / _COMPLETE).exists():
+            if (folder / COMPLETE).exists():
                 latest = folder
             else:
                 folder.rename(folder.with_name(f".unfinished-{folder.name}-{os.urandom(3).hex()}"))

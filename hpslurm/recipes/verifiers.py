@@ -7,7 +7,7 @@ from fractions import Fraction
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,99}|(?<![\w.])(?=\.\d))(?:\.\d{1,99})?(?:[eE][+-]?\d{1,3})?(?:/[1-9]\d{0,99})?"
 )
-_NOT_PLAIN = re.compile(r"\\(sqrt|pi|[dt]?frac)|[\^\u221a\u03c0]")
+_NOT_PLAIN = re.compile(r"sqrt|\\(pi|[dt]?frac)|[\^\u221a\u03c0\xb2\xb3\xb9\u2070\u2074-\u2079]")
 
 
 def final_answer(text: str, pattern: str | None = None) -> str:
@@ -22,6 +22,7 @@ def final_answer(text: str, pattern: str | None = None) -> str:
 def last_number(text: str) -> Fraction | None:
     """None too where it is only a part of a value, such as a root's or a power's."""
     text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\u2212", "-"))
+    text = re.sub(r"(?<=[\d)])( ?)\*\*\1(?=\(?-?\d)", "^", text)  # Python's power, and not bold type
     text = re.sub(r"\\?[$\u20ac\u00a3]|\^\{?\\circ\}?", "", text.replace("{,}", ","))
     if not (last := next(reversed(list(_NUMBER.finditer(text))), None)):
         return None

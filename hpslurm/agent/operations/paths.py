@@ -3,8 +3,10 @@
 import importlib
 import os
 import shutil
+from pathlib import Path
+from types import ModuleType
 
-from ..store import Root
+from ..store import Root, RunDir, read_json
 from ..wire import Json
 
 
@@ -12,9 +14,22 @@ class MistakeError(Exception):
     """A key of the job, its problem and the fix. The client adds the file and line."""
 
 
+def _of_recipes(module: str) -> ModuleType:
+    """They are installed beside the agent."""
+    return importlib.import_module(f"hpslurm_recipes.{module}")
+
+
 def _is_a_model(folder: str) -> bool:
-    names = importlib.import_module("hpslurm_recipes.parameters").MODEL_FILES
-    return any(os.path.exists(f"{folder}/{name}") for name in names)
+    return any(os.path.exists(f"{folder}/{name}") for name in _of_recipes("parameters").MODEL_FILES)
+
+
+def _check_checkpoints(fixed: Json, folder: str) -> None:
+    """The recipe would refuse them too, but only after its wait in the queue."""
+    for file in Path(folder).glob(f"[!.]*/{_of_recipes('parameters').COMPLETE}"):
+        saved = read_json(file)
+        for name in (name for name, value in fixed.items() if saved.get(name, value) != value):
+            problem = f"{file.parent} was saved with {saved[name]}."
+            raise MistakeError(f"recipe.{name}", problem, "Put that back, or start a new run without that checkpoint.")
 
 
 def _check_recipe_file(named: Json, may_be_missing: bool) -> None:
@@ -27,13 +42,11 @@ def _check_recipe_file(named: Json, may_be_missing: bool) -> None:
             )
     elif "model" in named["key"] and not may_be_missing and not _is_a_model(named["path"]):
         raise MistakeError(named["key"], f"{named['path']} has no config.json.", "Name a model's folder.")
-    elif named["options"] and (
-        problem := importlib.import_module("hpslurm_recipes.records").problem_of(named["path"], named["options"])
-    ):
+    elif named["options"] and (problem := _of_recipes("records").problem_of(named["path"], named["options"])):
         raise MistakeError(named["key"], problem, "")
 
 
-def check_paths(record: Json, root: Root) -> list[tuple[str, str, str]]:
+def check_paths(record: Json, root: Root, resumed: RunDir | None = None) -> list[tuple[str, str, str]]:
     """Refuse what is missing for certain. Only warn of a venv or a program, which compute nodes may still have."""
     storage, warnings = record.get("storage", {}), []
     if record["workdir"] and not os.path.isdir(record["workdir"]) and not record["container"]:
@@ -46,6 +59,10 @@ def check_paths(record: Json, root: Root) -> list[tuple[str, str, str]]:
         _check_recipe_file(
             each, may_be_missing=bool(record["after"] or record["container"] or record["recipe"]["has_bash"])
         )
+    if (fixed := (record.get("recipe") or {}).get("fixed")) and (
+        folder := record["checkpoint_dir"] or (resumed and resumed.checkpoints)
+    ):
+        _check_checkpoints(fixed, str(folder))
     if storage.get("snapshot"):
         from ..storage.delivery import weka_file_systems
 

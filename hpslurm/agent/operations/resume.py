@@ -60,7 +60,7 @@ def resume(
     record |= {"secrets": sorted(secrets)} | ({} if ships else {key: found.record[key] for key in ("commit", "source")})
     new = RunDir(request.root.uploads / draft)
     try:
-        warnings = check_paths(record, request.root)
+        warnings = check_paths(record, request.root, found)
         if change:
             slurm.finish(
                 slurm.start("sbatch", "--test-only", piped=True), change["script"].encode(errors="surrogateescape")

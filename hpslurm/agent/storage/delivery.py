@@ -182,7 +182,7 @@ class Delivery:
                 if not (filesystems := weka_file_systems(run.record, run.path)):
                     raise HpslurmError("its files are not on WEKA")
                 snapshots = [(weka.find(each, name) or weka.take(each, name))["name"] for each in filesystems]
-                self._say(f"took the snapshot {name} of {', '.join(filesystems)}")
+                self._say(f"{', '.join(filesystems)} has the snapshot {name}")
             except HpslurmError as error:
                 problems.append(f"no snapshot was taken ({str(error).rstrip('.')})")
         if problem := self._copier and self._copy_all(_all_places(run)):

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..store import RunDir, names_in, read_json
+from ..store import Root, RunDir, names_in, read_json
 from ..wire import Json
 
 if TYPE_CHECKING:
@@ -25,6 +25,13 @@ def ending_file(run: RunDir, mark: int) -> Path:
 
 def has_ended(run: RunDir, mark: int) -> bool:
     return ending_file(run, mark).name in names_in(run.delivery)  # a listing makes NFS look again
+
+
+def endings_of_snapshot(root: Root, name: str) -> dict[Path, Json]:
+    """The record of the run that took this snapshot, by its file. The name has the end of the run's id."""
+    runs = (root.run(run_id) for run_id in root.run_ids() if run_id[-18:] in name)
+    endings = {file: read_json(file) for run in runs for file in run.delivery.glob("ended-*.json")}
+    return {file: ending for file, ending in endings.items() if ending["snapshot"] == name}
 
 
 def mark_of(history: "History") -> int:

@@ -1,5 +1,6 @@
 """Tiering and snapshots of WEKA, on the head node. What it takes to rebuild a file system is noted outside it."""
 
+import contextlib
 import os
 import re
 import time
@@ -10,7 +11,7 @@ from ..errors import HpslurmError, InputError
 from ..main import Request
 from ..store import names_in, read_json, write_json
 from ..wire import Json
-from . import weka
+from . import outcome, weka
 from .mounts import WEKA, mount_of, mounts_of_kind
 
 _SECONDS_TO_BEGIN = 120
@@ -135,10 +136,10 @@ def list_snapshots(request: Request, filesystem: str | None, secrets: Json) -> J
     return {"filesystem": filesystem, "present": present, "noted": noted, "problem": problem}
 
 
-def running_jobs(request: Request) -> list[str]:
-    """Everyone's."""
+def living_jobs(request: Request) -> list[str]:
+    """Everyone's. One that is queued would lose its run directory."""
     layout = "--format=%i (%j) of %u"
-    return slurm.ask("squeue", "--noheader", "--all", "--states=RUNNING,CONFIGURING,SUSPENDED", layout).splitlines()
+    return slurm.ask("squeue", "--noheader", "--all", layout).splitlines()
 
 
 def restore(request: Request, filesystem: str, name: str, secrets: Json) -> str:
@@ -146,7 +147,11 @@ def restore(request: Request, filesystem: str, name: str, secrets: Json) -> str:
     os.environ.update(secrets)
     before = weka.take(filesystem, time.strftime("before-%y%m%d-%H%M%S-", time.gmtime()) + os.urandom(2).hex())
     os.chdir("/")  # this process must not hold the file system either
+    endings = outcome.endings_of_snapshot(request.root, name)
     weka.call("fs", "restore", filesystem, name, answer="yes\n")
+    for file, ending in endings.items():  # a run's own snapshot is older than the record of it
+        with contextlib.suppress(OSError):
+            write_json(file, ending)
     return str(before["name"])
 
 

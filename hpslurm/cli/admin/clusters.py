@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from ...agent.errors import HpslurmError, InputError
 from .. import output
 from ..common import AWS_FLAGS, INTERRUPTED, ClusterOption, JsonOption, YesOption
 from . import nodes
-from .common import DEFAULT_FILE, ClusterArgument, ForceOption, open_admin
+from .common import DEFAULT_FILE, ClusterArgument, ForceOption, open_admin, with_a_region
 
 if TYPE_CHECKING:
     from ...client.admin.values import ClusterInfo, Rehearsal
@@ -215,8 +216,8 @@ def list_(as_json: JsonOption = False) -> None:
     from ...aws.account import Account
     from ...client.admin.cluster import list_clusters
 
-    profile, region = AWS_FLAGS.get("profile"), AWS_FLAGS.get("region")
-    clusters = list_clusters(profile=profile, region=region)
+    account = with_a_region(partial(Account, AWS_FLAGS.get("profile")))
+    clusters = list_clusters(profile=account.given_profile, region=account.region)
     if as_json:
         output.as_json(clusters)
     elif clusters:
@@ -226,7 +227,6 @@ def list_(as_json: JsonOption = False) -> None:
         )
         output.table(("NAME", "REGION", "STATUS", "RUNS", "NODES"), rows)
     else:
-        account = Account(profile, region)
         output.note(f"There are no clusters in {account.region} for the credentials {account.whose}.")
 
 
@@ -285,15 +285,16 @@ def quota(
     asked = [text.partition("=") for text in request or ()]
     if len(files) > 1 or not all(kind and number.isdecimal() and len(number) < 7 for kind, _, number in asked):
         raise InputError("Give at most one file, and each request as in --request ml.p5.48xlarge=8.")
-    rows = quotas(
+    ask = partial(
+        quotas,
         [word for word in words or () if word not in files],
         file=next(iter(files), None),
         request={kind: int(number) for kind, _, number in asked},
         profile=AWS_FLAGS.get("profile"),
-        region=AWS_FLAGS.get("region"),
         note=output.note,
         confirm=None if yes else confirm,
     )
+    rows = with_a_region(lambda region: ask(region=region), next(iter(files), None))
     if as_json:
         output.as_json(rows)
     else:

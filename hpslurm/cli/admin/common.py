@@ -1,17 +1,20 @@
 """What the commands under `hpslurm cluster` share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from ...agent.wire import Json
 from .. import output
 from ..common import AWS_FLAGS, confirm
 
 if TYPE_CHECKING:
     from ...client.admin.cluster import ClusterAdmin
 
+T = TypeVar("T")
 DEFAULT_FILE = Path("cluster.yaml")
 
 ClusterArgument = Annotated[
@@ -21,10 +24,30 @@ ClusterArgument = Annotated[
 ForceOption = Annotated[bool, typer.Option("--force", help="Go on even if running jobs may be killed.")]
 
 
-def open_admin(cluster: str | Path | None, yes: bool = False) -> "ClusterAdmin":
+def _in_the_file(name: str | None) -> str | None:
+    from ...spec.cluster_file import load_cluster
 
+    cluster = load_cluster(DEFAULT_FILE) if DEFAULT_FILE.is_file() else None
+    return cluster.region if cluster and name in (None, cluster.name) else None
+
+
+def with_a_region(action: Callable[[str | None], T], name: str | None = None) -> T:
+    """Where nothing else gives one: that of cluster.yaml, or with no cluster's `name`, of the cluster in use."""
+    from ...aws.account import NoRegionError
+    from ...client import settings, target
+
+    try:
+        return action(AWS_FLAGS.get("region"))
+    except NoRegionError:
+        in_use = None if name else settings.saved_clusters().get(target.default_name() or "")
+        if not (region := _in_the_file(name) or (in_use and in_use.region)):
+            raise
+    return action(region)
+
+
+def open_admin(cluster: str | Path | None, yes: bool = False) -> "ClusterAdmin":
     from ...client.admin.cluster import ClusterAdmin
 
     cluster = cluster or os.environ.get("HPSLURM_CLUSTER") or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
-    profile, region = AWS_FLAGS.get("profile"), AWS_FLAGS.get("region")
-    return ClusterAdmin(cluster, profile=profile, region=region, note=output.note, confirm=None if yes else confirm)
+    ways: Json = {"profile": AWS_FLAGS.get("profile"), "note": output.note, "confirm": None if yes else confirm}
+    return with_a_region(lambda region: ClusterAdmin(cluster, region=region, **ways), str(cluster))

@@ -1,5 +1,6 @@
 """Delete what is old, so that the file system does not fill."""
 
+from ...agent.errors import InputError
 from ...spec import units
 from ..link import Link
 from ..run import Run
@@ -8,6 +9,8 @@ from .cluster import Confirm, option
 
 
 def delete_older_than(link: Link, age: str, checkpoints: bool, everyone: bool, confirm: Confirm) -> Cleared:
+    if age.isdecimal() and int(age):
+        raise InputError(f"--older-than: {age} has no unit. Write {age}d for days, or {age}h for hours.")
     seconds = option("--older-than", units.seconds, age)
     found = link.ask("old_runs", seconds=seconds, everyone=everyone, with_deleted=checkpoints)
     runs = [Run(link, each) for each in found["runs"]]

@@ -113,7 +113,7 @@ class ClusterStorage:
     def restore(
         self, name: str, *, filesystem: str | None = None, force: bool = False, confirm: Confirm = None
     ) -> Restored:
-        """Put the whole file system back. What it held is kept in a snapshot. `force` ignores running jobs."""
+        """Put the whole file system back. What it held is kept in a snapshot. `force` ignores jobs."""
         filesystem = self._link.ask("weka_file_system", filesystem=filesystem)
         answer = self._ask("list_snapshots", filesystem=filesystem)
         if answer["problem"]:
@@ -129,9 +129,10 @@ class ClusterStorage:
         return Restored(filesystem, name, self._ask("restore", filesystem=filesystem, name=name))
 
     def _spare_jobs(self, force: bool) -> None:
-        if not force and (jobs := self._link.ask("running_jobs")):
+        if not force and (jobs := self._link.ask("living_jobs")):
             lines = [f"  job {each}" for each in jobs[:_MOST_JOBS_NAMED]]
-            first = f"Nothing was restored: that would change files under {units.counted(len(jobs), 'running job')}."
+            count = units.counted(len(jobs), "running or queued job")
+            first = f"Nothing was restored: that would change files under {count}."
             raise HpslurmError("\n".join([first, *lines, "Wait for them or cancel them, or add --force."]))
 
     def rebuild(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...agent.wire import Json
 from ...recipes import records
-from ...recipes.parameters import FROM_EARLIER_RUN, MODEL_FILES, RecipeError, batch_layout
+from ...recipes.parameters import FIXED_BY_A_CHECKPOINT, FROM_EARLIER_RUN, MODEL_FILES, RecipeError, batch_layout
 from ...script.plan import Plan
 from ...spec import recipes
 from ...spec.findings import Finding
@@ -73,6 +73,19 @@ def named_files(job: Job, trials: "Trials | None", plan: Plan | None) -> list[Js
                 entry = {"key": f"recipe.{name}", "path": path, "options": form if name in _DATA else None}
                 found[repr(entry)] = entry
     return list(found.values())[:_MOST_FILES]
+
+
+def fixed_values(plan: Plan) -> Json:
+    """Those that a checkpoint must agree with, as far as they are known before the job runs."""
+    if plan.workers:  # each trial has checkpoints of its own
+        return {}
+    (texts,) = _variants(plan.job, None, plan)
+    options = vars(recipes.options_of(plan.job, texts))
+    return {
+        name: options.get(name)
+        for name in FIXED_BY_A_CHECKPOINT
+        if not re.search("[$~]", str(plan.job.recipe.get(name)))
+    }
 
 
 def on_the_cluster(plan: Plan, trials: "Trials | None") -> list[Json]:

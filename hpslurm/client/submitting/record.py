@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 def _recipe_record(plan: Plan, trials: "Trials | None") -> Json:
     from ...recipes.parameters import FROM_EARLIER_RUN, TRAINING
     from ...spec.recipes import technique_of
-    from .recipe_checks import on_the_cluster
+    from .recipe_checks import fixed_values, on_the_cluster
 
     job = plan.job
     return {
         "files": on_the_cluster(plan, trials),
         "has_bash": bool(job.before or job.setup),
         "takes_model": FROM_EARLIER_RUN in job.recipe.values(),
+        "fixed": fixed_values(plan) if technique_of(job) in TRAINING else {},
         "makes_model": technique_of(job) in TRAINING,
     }
 
