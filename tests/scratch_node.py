@@ -99,6 +99,9 @@ class ScratchNode:
             ),
         }.items():
             self.write(name, text)
+        if not IS_ROOT:
+            build = ["cc", "-shared", "-fPIC", "-o", self.root / "no_groups.so", STAND_INS / "no_groups.c"]
+            subprocess.run(build, check=True)
         self.shell("chown ubuntu: /home/ubuntu")
 
     def write(self, name, text):

@@ -65,6 +65,16 @@ def test_from_a_laptop_its_folder_is_shipped_and_its_files_come_back(ssh):
         ("srun false 2>&1 | tee log", "failed", 1),
         ("srun false >log 2>&1\nsrun true", "failed", 1),
         ("srun --no-such-option true\necho done", "failed", 1),
+        ("srun -N2 true\necho done", "failed", 1),
+        ("srun --time=abc true\necho done", "failed", 1),
+        ("srun --cpus-per-task=0 true\necho done", "failed", 1),
+        ("srun -Y true\necho done", "failed", 1),
+        ("srun sleep 99 &\necho started", "failed", 1),
+        ("#SBATCH -N 2\nfor each in 1 2 3; do\nsrun false && break\necho again\ndone", "failed", 1),
+        ("for each in 1 2; do\nsrun -N2 true && break\necho again\ndone", "failed", 1),
+        ("#SBATCH -N 2\nfor each in false false true; do\nsrun $each && break\ndone", "succeeded", 0),
+        ("srun false || true", "succeeded", 0),
+        ("srun true\necho 'srun: error: slurm_unpack_received_msg: Incompatible versions'", "succeeded", 0),
         ("srun false || srun true", "succeeded", 0),
         ("for each in false true; do\nsrun $each && break\ndone", "succeeded", 0),
         ("srun false\necho '[Auto Resume] Retrying step. Attempt number 1'\nsrun true", "succeeded", 0),
@@ -143,3 +153,11 @@ def test_a_dry_run_and_a_refusal_leave_nothing(lab):
 def test_only_a_step_that_the_script_itself_deals_with_may_fail(lab, body, state):
     lab.write("a.sbatch", f"#!/bin/bash\n{body}\necho done\n")
     assert lab.json("submit", "a.sbatch", "--wait", status=None)["state"] == state
+
+
+def test_what_every_srun_of_a_cluster_complains_of_is_no_failure(lab):
+    noisy = f'#!/bin/sh\necho "srun: error: Ignoring an obsolete option" >&2\nexec {shutil.which("srun")} "$@"\n'
+    lab.put_first_on_path("srun", noisy)
+    assert lab.json("submit", script(lab, "srun true\necho done"), "--wait")["reason"] is None
+    run = lab.json("submit", script(lab, "srun -N2 true\necho done"), "--wait", status=1)
+    assert "Only allocated 1 nodes" in run["cause"]["evidence"]

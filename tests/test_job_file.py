@@ -281,3 +281,8 @@ def test_real_comments_and_an_overlapping_srun_pass(tmp_path):
         "command: a.py # --debug\nnodes: 2 #two\nname: a  #b\nsetup: srun \\ --overlap x"
     )
     assert load_job(tmp_path / "job.yaml").command == "a.py"
+
+
+def test_pythons_none_takes_a_variable_away(tmp_path):
+    (tmp_path / "job.yaml").write_text("command: a.py\nenv: {A: 1, B: null}")
+    assert load_job(tmp_path / "job.yaml", {"env.A": None}).env == {"B": "null"}

@@ -59,11 +59,12 @@ def test_it_is_the_default_starts_by_itself_listens_on_loopback_and_down_leaves_
     assert folder.stat().st_mode & 0o777 == 0o700
     assert "has jobs" in lab.hpslurm("sandbox", "up", "--nodes=2", status=1).stderr
 
+    queued = lab.submit(command="true", nodes=4)
     lab.hpslurm("sandbox", "down")
     wait_for(lambda: not processes & parents().keys(), "the keeper to be gone")
     assert not folder.exists()
-    assert lab.json("status")["state"] == "cancelled"
-    assert lab.finish(command="true")["job_id"] == run["job_id"] + 1
+    assert [each["state"] for each in lab.json("list")] == ["cancelled", "cancelled"]
+    assert lab.finish(command="true")["job_id"] == queued["job_id"] + 1
 
 
 def test_down_tidies_up_after_a_keeper_that_was_killed(private):

@@ -105,7 +105,7 @@ def test_watch_follows_a_run_at_a_terminal_and_gives_the_screen_back(lab, no_col
     lab.env.pop("COLUMNS", None)
     run = lab.start_waiting(name="a-name-that-is-as-long-as-any-name-can-be")
     with Terminal(lab, "watch", "--interval=1") as terminal:
-        terminal.expect(run["run"])
+        terminal.expect(f"a-name-that-i...{run['run'][-18:]}")
         log_metrics(run, [{"step": 7, "loss": 0.5}])
         terminal.expect("at step 7")
         lab.release(run)
@@ -118,3 +118,13 @@ def test_watch_follows_a_run_at_a_terminal_and_gives_the_screen_back(lab, no_col
     for frame in shown.split("\x1b[H")[1:]:
         lines = re.sub(r"\x1b\[[\d;?]*\w|\^C", "", frame).splitlines()
         assert len(lines) <= 24 and max(map(len, lines), default=0) <= 80
+
+
+def test_watch_does_not_start_a_sandbox_that_was_stopped(private):
+    with Terminal(private, "watch", "--interval=1") as terminal:
+        terminal.expect("No runs.")
+        private.hpslurm("sandbox", "down")
+        terminal.expect("the sandbox is down")
+        terminal.type("\x03")
+        assert terminal.finish() == 0
+    assert private.json("sandbox status")["running"] is False

@@ -212,3 +212,9 @@ def test_the_program_gets_a_signal_once_whichever_processes_slurm_signals(lab, o
         lab.slurm("scancel", "--signal=TERM", f"{run['job_id']}.0")
     assert lab.json("wait", run["run"], status=1)["state"] == "failed"
     assert "signals: 1" in lab.log(run)
+
+
+def test_a_killed_program_leaves_none_of_hpslurms_bash_in_the_log(lab):
+    lab.hpslurm("submit", "--set=script=kill -9 $BASHPID", "--set=resume.max_restarts=0", "--wait", status=1)
+    log = lab.log(lab.json("status"))
+    assert "SIGKILL" in log and "hpslurm_canary" not in log

@@ -143,7 +143,7 @@ def _job_from(words: list[str], settings: list[str], shorthands: dict[str, str |
     from ..spec.load import assemble, override_layers
 
     files, command = split_command(words)
-    if files[1:] or not words or (files and files[0].endswith((".py", ".sh"))):
+    if files[1:] or not (words or settings) or (files and files[0].endswith((".py", ".sh"))):
         raise InputError(
             "submit takes one job file or sbatch script, or a command after --, as in: "
             "hpslurm submit --nodes 2 -- train.py"

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_PLOT_ROWS, _BAR_CELLS = 5, 12
+_PLOT_ROWS, _BAR_CELLS, _WIDEST_RUN = 5, 12, 34
 
 
 def _nodes(view: "Overview") -> list[str]:
@@ -39,6 +39,11 @@ def _note(run: "Status") -> str:
     cells = _BAR_CELLS * (sweep.succeeded + sweep.failed) // sweep.total
     failed = f", {sweep.failed:,} failed" * bool(sweep.failed)
     return f"[{'#' * cells:{_BAR_CELLS}}] {sweep.succeeded:,}/{sweep.total:,}{failed}"
+
+
+def _short(run: str) -> str:
+    """Its end tells it from the others."""
+    return run if len(run) <= _WIDEST_RUN else f"{run[: _WIDEST_RUN - 21]}...{run[-18:]}"
 
 
 def _plot(curve: "Curve", width: int) -> list[str]:
@@ -82,7 +87,7 @@ def _screen(view: "Overview", width: int, height: int) -> list[str]:
         if view.jobs
         else ["The queue is empty."]
     )
-    rows = ((each.run, each.state, report.runtime(each), _note(each)) for each in view.runs)
+    rows = ((_short(each.run), each.state, report.runtime(each), _note(each)) for each in view.runs)
     runs = output.table_lines(("RUN", "STATE", "TIME", ""), rows) if view.runs else ["No runs."]
     room = max(6, height - len(nodes) - len(plot) - 3)
     queue = _fitted(queue, max(room // 2, room - len(runs)))
@@ -117,6 +122,8 @@ def watch(
     from rich.control import Control
     from rich.text import Text
 
+    from ..sandbox.control import Sandbox
+
     console, trouble, seen = Console(), "", time.strftime("%H:%M:%S")
     try:
         with console.screen() as screen:
@@ -128,6 +135,9 @@ def watch(
                 console.control(Control.home())
                 screen.update(Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis"))
                 time.sleep(interval)
+                if target.name == "sandbox" and not Sandbox().status().running:  # a look would start it again
+                    trouble = "since then: the sandbox is down"
+                    continue
                 try:
                     view, trouble, seen = target.overview(run, metric=metric), "", time.strftime("%H:%M:%S")
                 except HpslurmError as error:

@@ -116,7 +116,8 @@ def _choose(size: float, offers: "list[Offer]") -> "Offer | None":
 def configure(
     file: Annotated[Path, typer.Argument(metavar="[FILE]", help="The job file.")] = JOB_FILE,
     settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key to set. With no value, it is removed.")
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A key to set. No value removes it, except under env."),
     ] = None,
 ) -> None:
     """Change keys of a job file in place. Comments stay.

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .submitting.plans import JobLike
 
 _SLOW_SHARE = 0.6  # of the usual bandwidth
+_LACKS_TORCH = re.compile("No module named 'torch'|built without CUDA")
 _REPLACE = "Have the node rebooted or replaced, and keep jobs off it with 'exclude'."
 _FIXES = {
     "storage": "Check the mount on that node, and the free space.",
@@ -121,8 +122,9 @@ def of_pairs(results: list[Json]) -> Iterator[Finding]:
     if not speeds:
         return
     errors = [result for result in results if "error" in result]
-    if not any(speeds.values()) and any("No module named 'torch'" in each["error"] for each in errors):
-        yield Finding("all_reduce", "warning", "The network was not tried, as that needs PyTorch.", _FIXES["python"])
+    if not any(speeds.values()) and any(_LACKS_TORCH.search(each["error"]) for each in errors):
+        problem = "The network was not tried, as that needs a PyTorch that suits the nodes."
+        yield Finding("all_reduce", "warning", problem, _FIXES["python"])
         return
     usual = statistics.median_high([speed for speed in speeds.values() if speed] or [0])
     poor = {pair for pair, speed in speeds.items() if speed < _SLOW_SHARE * usual or not speed}

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..agent import slurm
 from ..agent.errors import HpslurmError
-from ..agent.store import write_json, write_text
+from ..agent.store import RunDir, write_json, write_text
 from . import config, processes
 from .control import Sandbox
 
@@ -110,6 +110,7 @@ class Keeper:
         slurm.TIMEOUT_SECONDS = 5
         with contextlib.suppress(HpslurmError, OSError):
             if self.is_up and self._note_jobs():
+                _note_cancels()
                 slurm.ask("scancel", f"--user={os.getuid()}")
                 deadline = time.monotonic() + 15
                 while self._note_jobs() and time.monotonic() < deadline:
@@ -117,6 +118,14 @@ class Keeper:
         processes.end_descendants()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.sandbox.running_file.unlink(missing_ok=True)
+
+
+def _note_cancels() -> None:
+    """A job that never started leaves no record, and this Slurm will not be there to ask."""
+    for job in slurm.queue():
+        if job.state in slurm.WAITING_STATES and job.comment == (run := RunDir(Path(job.folder))).token:
+            with contextlib.suppress(OSError):
+                run.add_event("cancelled", job.job_id, by="hpslurm sandbox down")
 
 
 def _listens(address: str, port: int) -> bool:

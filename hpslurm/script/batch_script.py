@@ -28,6 +28,11 @@ _HANDLES_ITS_STEP = re.compile(
 _GOES_ON_BY_STATUS = re.compile(r"\$\?.*\b(break|continue)\b", re.DOTALL)
 
 
+_TRIES_AGAIN = re.compile(r"\b(break|continue|until)\b|&& *exit\b")
+_IN_THE_BACKGROUND = re.compile(r"\bsrun\s.*?(?<![&>|<])&(?![&>])(.*)")
+_TAKES_NO_TIME = re.compile(r"\s*((echo|printf|date|exit)\b[^&|]*|\w+=[^\s(`]*|fi|done|)\s*")
+
+
 class Option(NamedTuple):
     line: int
     name: str
@@ -111,6 +116,19 @@ class BatchScript:
     def expects_failed_steps(self) -> bool:
         """Then its own status is its result. Otherwise a failed srun fails the run, as none says which it was."""
         return bool(self.sruns) and all(map(self.handles, self.sruns))
+
+    def retries_steps(self) -> bool:
+        return bool(_TRIES_AGAIN.search(QUOTED.sub("", self.code)))
+
+    def abandoned_step(self) -> int | None:
+        """The line of an srun that is put in the background just before the script ends, and with it the job."""
+        last = self.sruns[-1] if self.sruns else None
+        if not last or last.is_in_function or not (found := _IN_THE_BACKGROUND.search(QUOTED.sub("", last.text))):
+            return None
+        rest = [found[1], *(QUOTED.sub("", each.text) for each in self.statements if each.line > last.line)]
+        is_waited_for = re.search(r"\b(wait|while|until|trap)\b", self.code)
+        is_over = all(_TAKES_NO_TIME.fullmatch(part) for text in rest for part in text.split(";"))
+        return last.line if is_over and not is_waited_for else None
 
 
 def words_of(text: str) -> list[str]:

@@ -218,9 +218,14 @@ def warning_signal(script: BatchScript) -> Problems:
         )
 
 
+def background(script: BatchScript) -> Problems:
+    if line := script.abandoned_step():
+        yield "error", line, "The script ends while this srun is in the background, and Slurm kills it.", "Add: wait"
+
+
 def exit_status(script: BatchScript) -> Problems:
     own = [each for each in script.sruns if not each.is_in_function]
-    if not own or "$?" in script.code or "PIPESTATUS" in script.code:
+    if not own or script.abandoned_step() or "$?" in script.code or "PIPESTATUS" in script.code:
         return
     last = own[-1]
     stops_at_errors = re.search(r"\bset +(\S+ +)*?(-[a-z]*e|errexit)", script.code) or re.match(
@@ -230,16 +235,17 @@ def exit_status(script: BatchScript) -> Problems:
         each.line > last.line and not re.match(r"(fi|done|esac|wait)\b|[)}]|exit$", each.text)
         for each in script.statements
     )
+    is_in_a_list = re.search(r"\bsrun\s.*&&", QUOTED.sub("", last.text))  # set -e lets it pass
     if re.search(r"\| *tee\b", last.text) and "pipefail" not in script.code:
         yield "warning", last.line, "tee hides srun's failure, so the job ends as COMPLETED.", "Add: set -o pipefail"
-    elif goes_on and not stops_at_errors and "||" not in last.text and not script.handles(last):
+    elif goes_on and (not stops_at_errors or is_in_a_list) and "||" not in last.text and not script.handles(last):
         problem = "The job's status is its last command's, so it ends as COMPLETED when this srun has failed."
-        yield "warning", last.line, problem, "Add: set -e"
+        yield "warning", last.line, problem, "End the line with: || exit" if is_in_a_list else "Add: set -e"
 
 
 RULES: tuple[Callable[[BatchScript], Problems], ...] = (
     header, directive_values, pasted_text, log_truncation, auto_resume, master_address, variables, launchers,
-    warning_signal, exit_status,
+    warning_signal, background, exit_status,
 )  # fmt: skip
 
 

@@ -65,7 +65,9 @@ class Converter:
                 continue
             seen[name] = self.places[path] = key.place
             try:
-                if fields is None:
+                if prefix == "env." and value.is_none:
+                    values[name] = None
+                elif fields is None:
                     values[name] = self._item(value, each, path, 'Write "" for an empty one.')
                 elif name in fields:
                     values[name] = self._value(value, fields[name], path)

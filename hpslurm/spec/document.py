@@ -24,6 +24,7 @@ class Node(NamedTuple):
     place: str
     bare: bool = False
     cut_off: str = ""  # a comment that looks like more of the value
+    is_none: bool = False  # Python's, which is no text even where null would be
 
     @property
     def is_null(self) -> bool:
@@ -149,4 +150,4 @@ def from_python(value: object, place: str) -> Node:
         return Node(Pairs([(Node(str(key), place), from_python(each, place)) for key, each in value.items()]), place)
     if isinstance(value, list | tuple | range):
         return Node([from_python(each, place) for each in value], place)
-    return Node("null", place, bare=True) if value is None else Node(str(value), place)
+    return Node("null", place, bare=True, is_none=True) if value is None else Node(str(value), place)

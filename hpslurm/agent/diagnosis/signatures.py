@@ -134,10 +134,14 @@ SIGNATURES = (
          "error while finding module specification", "error while loading shared libraries"),
     ),
     Signature(
-        "missing_command", CAUSE, "no", "A program, a file or a variable that the job needs is missing",
+        "missing_variable", CAUSE, "no", "The job uses a variable that is not set",
+        "Set it, as in 'hpslurm resume RUN --set env.NAME=VALUE'.", ("which is not set. set it",),
+    ),
+    Signature(
+        "missing_command", CAUSE, "no", "A program or a file that the job needs is missing",
         "Name the environment under 'python', and check that the path is on shared storage.",
         ("execve():", ": command not found", "run 'conda init'", "can't open file", "was not found on this node",
-         "is not on this node", "which is not set. set it", "cannot run ~ ^cannot run \\S+: ",
+         "is not on this node", "cannot run ~ ^cannot run \\S+: ",
          "hpslurm check: error python"),
     ),
     Signature(

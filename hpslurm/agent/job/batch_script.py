@@ -2,31 +2,23 @@
 
 import contextlib
 import os
-import re
 import select
 import signal
 import subprocess
 import sys
 import time
 
-from .. import hostlist, slurm
+from .. import hostlist
 from ..diagnosis import explain
 from ..errors import HpslurmError
 from ..processes import shell_status
 from ..store import RunDir
 from .attempt import Attempt
 from .own_job import OwnJob
+from .script_steps import ScriptSteps
 from .srun_output import OneTask, as_last_drawn
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGURG")
-_STEP_FAILED = re.compile(
-    rb"srun: (error: .*: tasks? [\d,-]+: |error: Unable to create step|fatal: |unrecognized option)"
-)
-_STEP_RETRIED = b"Retrying step. Attempt number"  # by HyperPod
-_ENDED_ON_PURPOSE = (
-    b"srun: forcing job termination"  # as when the script kills a step that it has put in the background
-)
-_BY_A_SIGNAL = re.compile(rb": (Killed|Terminated)$")
 _LINGER_SECONDS = 1  # for what the script has left behind to finish its output
 
 
@@ -46,11 +38,10 @@ def _start(run: RunDir, attempt: Attempt, script: str) -> subprocess.Popen[bytes
     )
 
 
-def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> str | None:
-    """srun's words on a step that has failed for good. Empty if a failure was got over, and None without any."""
+def _relay(process: subprocess.Popen[bytes], attempt: Attempt, steps: ScriptSteps) -> None:
     assert process.stdout
-    lines, failure, chunk, deadline = OneTask(), None, b"-", float("inf")
-    is_ending = False
+    lines, node = OneTask(), os.environ["SLURMD_NODENAME"]
+    chunk, deadline = b"-", float("inf")
     while chunk:
         if process.poll() is not None:
             deadline = min(deadline, time.monotonic() + _LINGER_SECONDS)
@@ -62,23 +53,17 @@ def _relay(process: subprocess.Popen[bytes], attempt: Attempt, node: str) -> str
             continue
         for _, line in lines.feed(chunk):
             attempt.on_output()
-            is_ending = is_ending or _ENDED_ON_PURPOSE in line
-            if is_ending and (_ENDED_ON_PURPOSE in line or _BY_A_SIGNAL.search(line)):
-                failure = failure or ""
-            elif _STEP_RETRIED in line:
-                failure = ""
-            elif _STEP_FAILED.search(line):
-                failure = failure or line.decode(errors="replace").strip()[:600]
+            steps.hear(line)
             attempt.write(b"[%s] %s\n" % (node.encode(), as_last_drawn(line)))
-    return failure
 
 
-def _slurm_saw_a_step_fail(job: OwnJob) -> bool:
-    """For a script that sends srun's messages to a file. Slurm's figure may be left over from before a requeue."""
-    with contextlib.suppress(HpslurmError):
-        shown = slurm.ask("scontrol", "--details", "show", "job", job.name)
-        return bool(re.search(r"DerivedExitCode=(?!0:0)", shown)) and not job.requeues
-    return False
+def _hidden_failure(run: RunDir, steps: ScriptSteps) -> str | None:
+    """Of a script that has exited with 0."""
+    if line := run.record["abandons_step_at"]:
+        return f"the srun on line {line} was cut off, as no 'wait' follows it"
+    if not run.record["expects_failed_steps"]:
+        return "an srun failed" if steps.has_any_failed() else None
+    return "every try of its srun failed" if run.record["retries_steps"] and steps.have_all_failed() else None
 
 
 def _attempt(run: RunDir, script: str) -> int:
@@ -101,7 +86,7 @@ def _attempt(run: RunDir, script: str) -> int:
 
     for name in _PASSED_ON:
         signal.signal(signal.Signals[name], pass_on)
-    failed_step = _relay(process, attempt, os.environ["SLURMD_NODENAME"])
+    _relay(process, attempt, steps := ScriptSteps(job))
     status = shell_status(process.wait())
     attempt.record["stop"] = job.why_it_stops() or attempt.record["stop"]
     subject = f"array task {job.task}" if job.is_array else "the script"
@@ -109,17 +94,15 @@ def _attempt(run: RunDir, script: str) -> int:
         attempt.conclude(*attempt.outcome(status))
     elif status:
         attempt.conclude("failed", status, f"{subject} exited with status {status}")
-    elif not run.record["expects_failed_steps"] and (
-        _slurm_saw_a_step_fail(job) if failed_step is None else failed_step
-    ):
-        attempt.conclude("failed", status := 1, f"an srun failed, though {subject} went on and exited with 0")
+    elif failure := _hidden_failure(run, steps):
+        attempt.conclude("failed", status := 1, f"{failure}, though {subject} went on and exited with 0")
     else:
-        attempt.conclude("succeeded", 0, f"{subject} went on after an srun had failed" if failed_step else None)
+        attempt.conclude("succeeded", 0, f"{subject} went on after an srun had failed" if steps.failure else None)
     if attempt.record["state"] == "failed":
         with contextlib.suppress(OSError):
             cause = attempt.record["cause"] = explain.cause_of(run, attempt.record)
-            if cause["kind"] == "unknown" and failed_step:  # the script's last words came long after
-                cause["evidence"] = failed_step
+            if cause["kind"] == "unknown" and steps.failure:  # the script's last words came long after
+                cause["evidence"] = steps.failure
     attempt.end()
     return status
 

@@ -29,6 +29,8 @@ def all_reduce(address: str, rank: int, size: int) -> None:
     """One process of a pair. Prints the bus bandwidth in GB/s, as nccl-tests reckons it."""
     torch = importlib.import_module("torch")
     has_gpus = int(os.environ["GPUS_PER_NODE"]) > 0
+    if has_gpus and not torch.version.cuda:
+        sys.exit("Error: this PyTorch is built without CUDA")
     if has_gpus:
         torch.cuda.set_device(rank % (size // 2))
     torch.distributed.init_process_group("nccl" if has_gpus else "gloo", address, world_size=size, rank=rank)

@@ -257,7 +257,7 @@ launch() {
     hpslurm_caught=
     # A signal can make bash miss the program's end, and it would then wait for any child.
     kill -0 "$hpslurm_program" 2>/dev/null || hpslurm_end_canary
-    wait "$hpslurm_program"
+    wait "$hpslurm_program" 2>/dev/null # of one that was killed, bash would print the text above
     hpslurm_status=$?
   done
   hpslurm_end_canary

@@ -81,6 +81,7 @@ class Prepared:
         self.record: Json = {
             "name": name, "request": self.request, "launcher": "sbatch", "nodes": script.count("--nodes") or 1,
             "arguments": list(arguments), "expects_failed_steps": script.expects_failed_steps(),
+            "retries_steps": script.retries_steps(), "abandons_step_at": script.abandoned_step(),
             "commit": self.code.commit, "source": str(self.code.folder), "workdir": workdir, "ranks": 1, "after": [],
             "container": False, "efa": False, "resume": {}, "checkpoint_dir": None, "venv": None,
         }  # fmt: skip
