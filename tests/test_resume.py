@@ -28,6 +28,7 @@ def test_a_bug_is_mended_and_the_run_goes_on_from_its_checkpoints(lab):
     assert "typo" not in result.stdout
     assert "typo" in Path(run["run_dir"], "earlier/2/code/go.sh").read_text()
     assert [span["attempt"] for span in lab.json("report")["timeline"] if span["kind"] == "paused"] == [2, 3]
+    assert run["attempts"][2]["queued_at"] == min(run["resumed_at"], run["attempts"][2]["started_at"])
 
 
 def test_a_resumed_run_has_new_restarts_and_needs_its_secrets_again(lab):

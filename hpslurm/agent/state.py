@@ -128,7 +128,8 @@ def status_of(history: History) -> Json:
     else:
         verdict = while_alive(history) if history.live_jobs else _after_the_end(history)
     attempts: list[Json] = [
-        _settled(attempt, history, verdict["state"]) | {"saved_at": _saved_at(attempt, following)}
+        _settled(attempt, history, verdict["state"])
+        | {"queued_at": _queued_at(attempt, history), "saved_at": _saved_at(attempt, following)}
         for attempt, following in zip_longest(history.attempts, history.attempts[1:])
     ]
     status = {
@@ -247,6 +248,14 @@ def obstacle_to_starting(run: RunDir) -> str | None:
     if earlier := _unmet_dependency(run):
         return f"run {earlier}, which it comes after, has not succeeded"
     return None
+
+
+def _queued_at(attempt: Json, history: History) -> str | None:
+    """Slurm rounds down to a second, which can lie before the last attempt's end. Only it knows of a requeue."""
+    by_slurm: str | None = attempt.get("queued_at")
+    if by_slurm and (submitted := history.event("submitted", attempt["job_id"])):
+        return max(by_slurm, str(min(submitted["time"], attempt["started_at"])))
+    return by_slurm
 
 
 def _settled(attempt: Json, history: History, run_state: str) -> Json:
