@@ -47,8 +47,10 @@ class HeadNode:
             "PATH": self.variables["PATH"],
             "LD_PRELOAD": str(next(Path("/usr/lib").glob("*/libnss_wrapper.so"))),
             "NSS_WRAPPER_PASSWD": str(folder / "passwd"),
-            "NSS_WRAPPER_GROUP": "/etc/group",
+            "NSS_WRAPPER_GROUP": str(folder / "group"),
         }
+        # No group tty: sshd would give it each terminal, which only root may do.
+        (folder / "group").write_text(f"ubuntu:x:{os.getgid()}:\n")
         if os.getuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)  # its service would have made this
         self.set_shell("/bin/bash")

@@ -47,6 +47,11 @@ StoragePass=${{SLURM_DB_PASSWORD}}
 """
 
 
+def owner_of_files_made_by(user):
+    """fakeroot notes a chown, but not who made a file."""
+    return user if IS_ROOT else "root"
+
+
 class ScratchNode:
     def __init__(self, folder, address, groups, types=None):
         """`groups` has each group's addresses."""

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from conftest import need_plugin
-from scratch_node import ScratchNode
+from scratch_node import ScratchNode, owner_of_files_made_by
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,8 @@ def test_extend_adds_users_and_runs_hooks_on_every_role_and_again(aws):
     ssh = machine.shared / "lustre/ana/.ssh"
     assert (ssh / "authorized_keys").read_text() == f"{key}\n{(ssh / 'id_ed25519.pub').read_text()}"
     listed = machine.shell("cd /fsx/ana; stat -c '%U %a' . .ssh .ssh/authorized_keys .ssh/id_ed25519 .bashrc")
-    assert listed.splitlines() == ["ana 750", "ana 700", "ana 600", "ana 600", "ana 644"]
+    maker = owner_of_files_made_by("ana")
+    assert listed.splitlines() == ["ana 750", *(f"{maker} {mode}" for mode in (700, 600, 600, 644))]
     assert "/opt/slurm/bin" in machine.shell(". /etc/profile.d/hpslurm.sh; echo $PATH")
 
 
@@ -78,8 +79,11 @@ def test_full_mounts_then_sets_up_accounting_then_starts_slurm(aws):
     assert {"flock", "_netdev"} <= set(lustre[3].split(","))
     assert nfs[:3] == [f"{zfs}.fsx.us-west-2.amazonaws.com:/fsx", "/home", "nfs"]
     owners = head.shell("cd /srv; stat -c '%n %U' */* nfs/*/.ssh/authorized_keys")
-    assert all(line.split("/")[1].split()[0] == line.split()[1] for line in owners.splitlines())
-    assert len(owners.splitlines()) == 6
+    users = ("ana", "ubuntu")
+    assert owners.splitlines() == [
+        *(f"{kind}/{user} {user}" for kind in ("lustre", "nfs") for user in users),
+        *(f"nfs/{user}/.ssh/authorized_keys {owner_of_files_made_by(user)}" for user in users),
+    ]
     assert not (head.root / "etc/systemd/system/slurmd.service").exists()
 
     for group in ("door", "gpu"):
