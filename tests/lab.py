@@ -73,6 +73,9 @@ class Lab:
         path.chmod(0o755 if executable else 0o644)
         return path
 
+    def batch_script(self, text, name="old.sbatch"):
+        return self.write(name, f"#!/bin/bash\n{text}\n").name
+
     def job(self, file="job.yaml", **keys):
         """JSON is YAML too."""
         return str(self.write(file, json.dumps(keys, indent=1, ensure_ascii=False)).relative_to(self.project))

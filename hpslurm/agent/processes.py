@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 
 def shell_status(returncode: int) -> int:
@@ -14,9 +15,17 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def signal_marked(mark: str, number: int, but_group: int | None = None) -> None:
-    """Reaches processes that have left their group, as torchrun's ranks do. `mark` is NAME=value."""
+def marked(mark: str) -> Iterator[int]:
+    """The processes that have NAME=value in their environment."""
     for name in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb") as file:
-            if f"\0{mark}\0".encode() in b"\0" + file.read() and os.getpgid(int(name)) != but_group:
-                os.kill(int(name), number)
+            if f"\0{mark}\0".encode() in b"\0" + file.read():
+                yield int(name)
+
+
+def signal_marked(mark: str, number: int, but_group: int | None = None) -> None:
+    """Reaches processes that have left their group, as torchrun's ranks do."""
+    for process in marked(mark):
+        with contextlib.suppress(OSError):
+            if os.getpgid(process) != but_group:
+                os.kill(process, number)

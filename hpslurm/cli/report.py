@@ -182,7 +182,8 @@ def show_failure(run: "Run") -> None:
         output.note(f"The end of a failed trial's log ('hpslurm logs {status.run} --trial {trial}' has it all):")
         print_lines(run.logs(tail=_LINES_SHOWN_ON_FAILURE, trial=trial), sys.stderr)
         return
-    last = status.attempts[-1] if status.attempts else None
+    # An array's last task may have succeeded.
+    last = next((each for each in reversed(status.attempts) if each.state != "succeeded" or each.array_size == 1), None)
     lines = list(run.logs(tail=_LINES_SHOWN_ON_FAILURE, rank=last.failed_rank, attempt=last.number)) if last else []
     lines = lines or list(run.logs(tail=_LINES_SHOWN_ON_FAILURE))
     if lines:

@@ -21,16 +21,6 @@ QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 _SRUN = re.compile(
     r"(?:^|[;&|{!]|\b(?:time|exec|then|else|do|if|until|while|eval|nohup|timeout .*?) ) *(?:\w+=\S* +)*(?:\S*/)?srun\s"
 )
-# Signs that a script tries this step again if it fails, or lets it pass.
-_HANDLES_ITS_STEP = re.compile(
-    r"\b(if|until|while|timeout)\b[^;&|]*\bsrun\b|\|\|(?![ {(]*(echo|printf|exit)\b)|&& *(break|exit)\b"
-)
-_GOES_ON_BY_STATUS = re.compile(r"\$\?.*\b(break|continue)\b", re.DOTALL)
-
-
-_TRIES_AGAIN = re.compile(r"\b(break|continue|until)\b|&& *exit\b")
-_IN_THE_BACKGROUND = re.compile(r"\bsrun\s.*?(?<![&>|<])&(?![&>])(.*)")
-_TAKES_NO_TIME = re.compile(r"\s*((echo|printf|date|exit)\b[^&|]*|\w+=[^\s(`]*|fi|done|)\s*")
 
 
 class Option(NamedTuple):
@@ -93,7 +83,7 @@ class BatchScript:
         self.code = "\n".join(each.text for each in self.statements)
         self.sruns = [each for each in self.statements if _starts_a_step(each.text.partition("\n")[0])]
         self.first_command = next(
-            (at for at, line in enumerate(self.lines, 1) if line.strip(" \t")[:1] not in ("", "#")),
+            (at for at, line in enumerate(self.lines, 1) if line.strip(" \t\f\v")[:1] not in ("", "#")),
             len(self.lines) + 1,
         )
         self.directives = {
@@ -109,26 +99,8 @@ class BatchScript:
         found = (option := self.option(name)) and re.match(r"\d{1,9}", option.value)
         return int(found[0]) if found else None
 
-    def handles(self, srun: Statement) -> bool:
-        following = "\n".join([each.text for each in self.statements if each.line >= srun.line][:5])
-        return bool(_HANDLES_ITS_STEP.search(QUOTED.sub("", srun.text)) or _GOES_ON_BY_STATUS.search(following))
-
-    def expects_failed_steps(self) -> bool:
-        """Then its own status is its result. Otherwise a failed srun fails the run, as none says which it was."""
-        return bool(self.sruns) and all(map(self.handles, self.sruns))
-
-    def retries_steps(self) -> bool:
-        return bool(_TRIES_AGAIN.search(QUOTED.sub("", self.code)))
-
-    def abandoned_step(self) -> int | None:
-        """The line of an srun that is put in the background just before the script ends, and with it the job."""
-        last = self.sruns[-1] if self.sruns else None
-        if not last or last.is_in_function or not (found := _IN_THE_BACKGROUND.search(QUOTED.sub("", last.text))):
-            return None
-        rest = [found[1], *(QUOTED.sub("", each.text) for each in self.statements if each.line > last.line)]
-        is_waited_for = re.search(r"\b(wait|while|until|trap)\b", self.code)
-        is_over = all(_TAKES_NO_TIME.fullmatch(part) for text in rest for part in text.split(";"))
-        return last.line if is_over and not is_waited_for else None
+    def stops_at_errors(self) -> bool:
+        return bool(re.search(r"\bset +(\S+ +)*?(-[a-z]*e|errexit)", self.code) or re.match(r"#!.* -\w*e", self.text))
 
 
 def words_of(text: str) -> list[str]:

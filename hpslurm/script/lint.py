@@ -6,6 +6,7 @@ from typing import Literal
 
 from ..spec.findings import Finding
 from .batch_script import QUOTED, BatchScript, Statement, options_in, words_of
+from .failure_handling import FailureHandling
 
 Problem = tuple[Literal["error", "warning"], int, str, str]  # the level, the line, the message, the fix
 Problems = Iterator[Problem]
@@ -66,7 +67,7 @@ def _is_supervised(script: BatchScript) -> bool:
 def header(script: BatchScript) -> Problems:
     if not script.text.startswith("#!"):
         yield "error", 1, "sbatch refuses a script that does not begin with #!.", "Put #!/bin/bash first."
-    if odd := next((at for at, line in enumerate(script.lines, 1) if line.strip(" \t") and not line.strip()), None):
+    if odd := next((at for at, line in enumerate(script.lines, 1) if line.strip(" \t\f\v") and not line.strip()), None):
         yield "error", odd, "This line only looks empty, and counts as a command.", "Delete it."
     # A here-document or a string may hold another script.
     quoted = {at for each in script.statements for at in range(each.line + 1, each.last_line + 1)}
@@ -99,8 +100,15 @@ def directive_values(script: BatchScript) -> Problems:
             yield "error", option.line, f"No shell reads a directive, so Slurm takes {text} to the letter.", fix
         elif odd := re.search(r"(?:^| )[\u2013\u2014]|[\xa0\u200b\u201c\u201d\u2018]|&#?\w+;", text):
             yield _pasted(option.line, odd[0])
-        elif re.match(r"--[\w-]+( =|= )", text):
-            yield "error", option.line, "sbatch refuses a space beside the =.", "Take it out."
+        elif re.match(r"--[\w-]+( =|= )|-\w ?=", text):
+            yield "error", option.line, "sbatch misreads this =.", "Write it as in --time=4 or -t 4."
+        elif stray := option.words[1 if "=" in option.words[0] else 2 :]:
+            yield (
+                "error",
+                option.line,
+                f"sbatch refuses the stray word {stray[0]}.",
+                "Quote the value, or put # before a remark.",
+            )
         elif option.name == "--auto-resume":
             yield "error", option.line, "sbatch does not know --auto-resume.", "Give it to srun."
         elif option.name == "--mem-per-cpu" and script.option("--mem"):
@@ -219,26 +227,27 @@ def warning_signal(script: BatchScript) -> Problems:
 
 
 def background(script: BatchScript) -> Problems:
-    if line := script.abandoned_step():
+    if line := FailureHandling(script).abandoned_step():
         yield "error", line, "The script ends while this srun is in the background, and Slurm kills it.", "Add: wait"
 
 
 def exit_status(script: BatchScript) -> Problems:
-    own = [each for each in script.sruns if not each.is_in_function]
-    if not own or script.abandoned_step() or "$?" in script.code or "PIPESTATUS" in script.code:
+    own, handling = [each for each in script.sruns if not each.is_in_function], FailureHandling(script)
+    if line := handling.retry_without_an_end():
+        yield "warning", line, "If every try fails, the job still ends as COMPLETED.", "Exit with 1 after the last try."
+        return
+    if not own or handling.abandoned_step() or "$?" in script.code or "PIPESTATUS" in script.code:
         return
     last = own[-1]
-    stops_at_errors = re.search(r"\bset +(\S+ +)*?(-[a-z]*e|errexit)", script.code) or re.match(
-        r"#!.* -\w*e", script.text
-    )
     goes_on = any(
         each.line > last.line and not re.match(r"(fi|done|esac|wait)\b|[)}]|exit$", each.text)
         for each in script.statements
     )
     is_in_a_list = re.search(r"\bsrun\s.*&&", QUOTED.sub("", last.text))  # set -e lets it pass
+    is_handled = re.search(r"\b(if|until|while)\b[^;&|]*\bsrun\b|\|\||&& *(break|exit)\b", last.text)
     if re.search(r"\| *tee\b", last.text) and "pipefail" not in script.code:
         yield "warning", last.line, "tee hides srun's failure, so the job ends as COMPLETED.", "Add: set -o pipefail"
-    elif goes_on and (not stops_at_errors or is_in_a_list) and "||" not in last.text and not script.handles(last):
+    elif goes_on and (not script.stops_at_errors() or is_in_a_list) and not is_handled:
         problem = "The job's status is its last command's, so it ends as COMPLETED when this srun has failed."
         yield "warning", last.line, problem, "End the line with: || exit" if is_in_a_list else "Add: set -e"
 

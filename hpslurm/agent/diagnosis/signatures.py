@@ -197,7 +197,7 @@ SIGNATURES = (
     ),
     Signature(
         "step_launch", CAUSE, "no", "srun refused its options or its environment",
-        "Correct 'srun', and do not hand another job's SLURM_ variables to sbatch.",
+        "Correct srun's options (only HyperPod has --auto-resume), and hand no other job's SLURM_ variables to sbatch.",
         ("unable to satisfy cpu bind request", "are mutually exclusive ~ srun",
          "set by two different environment variables", "srun: unrecognized option"),
     ),

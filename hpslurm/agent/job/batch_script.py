@@ -11,7 +11,7 @@ import time
 from .. import hostlist
 from ..diagnosis import explain
 from ..errors import HpslurmError
-from ..processes import shell_status
+from ..processes import marked, shell_status
 from ..store import RunDir
 from .attempt import Attempt
 from .own_job import OwnJob
@@ -57,18 +57,29 @@ def _relay(process: subprocess.Popen[bytes], attempt: Attempt, steps: ScriptStep
             attempt.write(b"[%s] %s\n" % (node.encode(), as_last_drawn(line)))
 
 
+def _has_left_a_process() -> bool:
+    return any(each != os.getpid() for each in marked(f"SLURM_JOB_ID={os.environ['SLURM_JOB_ID']}"))
+
+
 def _hidden_failure(run: RunDir, steps: ScriptSteps) -> str | None:
     """Of a script that has exited with 0."""
-    if line := run.record["abandons_step_at"]:
+    if (line := run.record["abandons_step_at"]) and _has_left_a_process():
         return f"the srun on line {line} was cut off, as no 'wait' follows it"
-    if not run.record["expects_failed_steps"]:
-        return "an srun failed" if steps.has_any_failed() else None
-    return "every try of its srun failed" if run.record["retries_steps"] and steps.have_all_failed() else None
+    if run.record["expects_failed_steps"] or not steps.has_any_failed():
+        return None
+    if not run.record["retries_steps"]:
+        return "an srun failed"
+    others = run.record["steps_beside_tries"]
+    return (
+        None
+        if others is not None and steps.has_last_try_succeeded(others)
+        else "no try of its srun is known to have succeeded"
+    )
 
 
 def _attempt(run: RunDir, script: str) -> int:
     job = OwnJob(None)
-    attempt = Attempt(run, job)
+    attempt = Attempt(run, job, queued_at=job.queued_at())
     names = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
     attempt.update(nodes=[{"name": name, "ranks": []} for name in names])
     attempt.say(f"attempt {attempt.folder.number}, job {job.name}, on {', '.join(names)}")

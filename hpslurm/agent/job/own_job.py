@@ -37,6 +37,12 @@ class OwnJob:
             self._limit = self._ends - int(start) if has_limit else math.inf
         return bool(details)
 
+    def queued_at(self) -> int | None:
+        """When it was submitted, or last requeued."""
+        self.refresh()
+        submitted = self.details.get("SubmitTime", "")
+        return int(submitted) if submitted.isdecimal() else None
+
     @property
     def last_grace(self) -> float:
         """The grace at the time limit, which must leave a short job time to work."""

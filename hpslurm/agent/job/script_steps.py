@@ -17,7 +17,8 @@ _REFUSED = re.compile(
 )
 _RETRIED = "Retrying step. Attempt number"  # by HyperPod
 _ENDED_ON_PURPOSE = "srun: forcing job termination"  # as when the script kills a step that it has put in the background
-_OF_A_KILLED_STEP = (": Killed", ": Terminated", "Timed out waiting for job step to complete")
+_OF_A_KILLED_TASK = (": Killed", ": Terminated")
+_OF_A_KILLED_STEP = "Timed out waiting for job step to complete"
 _MOST_COMPLAINTS = 100
 
 
@@ -26,23 +27,35 @@ class ScriptSteps:
         self._job = job
         self._complaints: dict[str, None] = {}  # in order, and since HyperPod last ran a step again
         self._failures_by_task: Counter[str] = Counter()
-        self._is_ending = self._was_retried = False
+        self._kills_by_task: Counter[str] = Counter()
+        self._steps_ended = 0  # on purpose
+        self._was_retried = False
 
     def hear(self, raw: bytes) -> None:
         if b"srun: " not in raw and _RETRIED.encode() not in raw:
             return
         line = raw.decode(errors="replace").strip()[:600]
-        self._is_ending = self._is_ending or _ENDED_ON_PURPOSE in line
         if _RETRIED in line:
             self._was_retried = True
             self._complaints.clear()
-        elif self._is_ending and line.endswith(_OF_A_KILLED_STEP):
-            return
-        elif (tasks := _TASKS_FAILED.search(line)) or _REFUSED.search(line):
-            if len(self._complaints) < _MOST_COMPLAINTS:
-                self._complaints[line] = None
-            with contextlib.suppress(ValueError):
-                self._failures_by_task.update(hostlist.expand(f"[{tasks[1]}]") if tasks else ())
+        elif _ENDED_ON_PURPOSE in line:
+            self._steps_ended += 1
+        elif self._is_a_complaint(line) and len(self._complaints) < _MOST_COMPLAINTS:
+            self._complaints[line] = None
+
+    def _is_a_complaint(self, line: str) -> bool:
+        """Counts the tasks that it names. Each step that the script has ended excuses one kill of a task."""
+        if not (found := _TASKS_FAILED.search(line)):
+            return bool(_REFUSED.search(line)) and not (self._steps_ended and line.endswith(_OF_A_KILLED_STEP))
+        try:
+            tasks = hostlist.expand(f"[{found[1]}]")
+        except ValueError:
+            return True
+        if line.endswith(_OF_A_KILLED_TASK) and all(self._kills_by_task[each] < self._steps_ended for each in tasks):
+            self._kills_by_task.update(tasks)
+            return False
+        self._failures_by_task.update(tasks)
+        return True
 
     @cached_property
     def _further_step(self) -> tuple[int | None, str]:
@@ -62,13 +75,14 @@ class ScriptSteps:
 
     def has_any_failed(self) -> bool:
         """Slurm is asked for a script that sends srun's messages to a file. It also counts what was got over."""
-        if not (self.failure or self._is_ending or self._was_retried or self._job.requeues):
+        if not (self.failure or self._was_retried or self._job.requeues):
             with contextlib.suppress(HpslurmError):
                 shown = slurm.ask("scontrol", "--details", "show", "job", self._job.name)
-                return bool(re.search(r"DerivedExitCode=(?!0:0)", shown))
+                harmless = "0:|137:|143:" if self._steps_ended else "0:0"
+                return bool(re.search(rf"DerivedExitCode=(?!{harmless})", shown))
         return bool(self.failure)
 
-    def have_all_failed(self) -> bool:
-        """srun says nothing of a success, so failures are counted against steps."""
-        started = self._further_step[0] if self.failure else None
-        return started is not None and max(self._failures_by_task.values(), default=0) >= started
+    def has_last_try_succeeded(self, other_steps: int) -> bool:
+        """srun says nothing of a success, so the tries must outnumber the failures, on which all tasks must agree."""
+        counts, started = set(self._failures_by_task.values()), self._further_step[0]
+        return started is not None and not self._job.requeues and counts == {started - other_steps - 1}

@@ -55,9 +55,7 @@ class Supervisor:
             status = self._close(ended)
             self._notifier.finish()
             return status
-        self._job.refresh()
-        submitted = self._job.details.get("SubmitTime", "")
-        self._begin(handover.predecessor(), int(submitted) if submitted.isdecimal() else None)
+        self._begin(handover.predecessor(), self._job.queued_at())
         try:
             return self._attempts(command)
         finally:

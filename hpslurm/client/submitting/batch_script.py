@@ -10,6 +10,7 @@ from ...agent.wire import Json
 from ...script import batch_script
 from ...script.batch_script import BatchScript
 from ...script.facts import Facts
+from ...script.failure_handling import FailureHandling
 from ...script.lint import lint_text
 from ...script.placement import inventory
 from ...script.render import check_root
@@ -78,10 +79,12 @@ class Prepared:
         self.script = batch_script.wrapped(script, name, f"{facts.root}/runs/{self.run_id}", self.run_id, facts.python)
         self.warnings = [*_warnings(script, path, facts), *code_checks.warnings(self.job, self.code)]
         self.request = _request(script, file.name)
+        handling = FailureHandling(script)
         self.record: Json = {
             "name": name, "request": self.request, "launcher": "sbatch", "nodes": script.count("--nodes") or 1,
-            "arguments": list(arguments), "expects_failed_steps": script.expects_failed_steps(),
-            "retries_steps": script.retries_steps(), "abandons_step_at": script.abandoned_step(),
+            "arguments": list(arguments), "expects_failed_steps": handling.answers_for_its_steps(),
+            "retries_steps": handling.retries(), "steps_beside_tries": handling.steps_beside_the_tries(),
+            "abandons_step_at": handling.abandoned_step(),
             "commit": self.code.commit, "source": str(self.code.folder), "workdir": workdir, "ranks": 1, "after": [],
             "container": False, "efa": False, "resume": {}, "checkpoint_dir": None, "venv": None,
         }  # fmt: skip
