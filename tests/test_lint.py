@@ -140,3 +140,8 @@ def test_a_file_that_cannot_be_read_hides_no_other(private):
     (private.project / "latin.sh").write_bytes(b"#!/bin/sh\n# caf\xe9\n")
     result = private.hpslurm("lint", "latin.sh", TUTORIAL, status=2)
     assert "latin.sh:2" in result.stderr and "MASTER_ADDR is fixed" in result.stdout
+
+
+def test_a_generated_script_of_thousands_of_steps_is_read_to_its_end():
+    steps = "".join(f"LR={each}\n{SRUN} a $LR\n" for each in range(3000))
+    assert found_in(f"set -e\n{steps}export NCCL_NET=Socket") == [("variables", "s:6005")]

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from ..spec.job import slug
@@ -17,6 +18,11 @@ _PIECE = re.compile(
       | (?<!<)<<-?[ \t]*(?P<quote>['"\\]?)(?P<label>[A-Za-z_]\w*)['"]? | [^\n'"\\<\#]+ | .""",
     re.VERBOSE | re.DOTALL,
 )
+_ASSIGNMENT = re.compile(
+    r"(?:(?:export|readonly|declare -\w+) +)*(\w+)\+?=(.*)|(?:mapfile|readarray)(?: -t)? (\w+)(.*)", re.DOTALL
+)
+_VARIABLE = re.compile(r"\$\{?(\w+)(?:\[@\])?\}?")
+_LONGEST_VALUE = 100_000
 QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 _SRUN = re.compile(
     r"(?:^|[;&|{!]|\b(?:time|exec|then|else|do|if|until|while|eval|nohup|timeout .*?) ) *(?:\w+=\S* +)*(?:\S*/)?srun\s"
@@ -76,6 +82,10 @@ def _starts_a_step(line: str) -> bool:
     return "srun" in line and bool(_SRUN.search(QUOTED.sub("", line[:4000]) + " "))
 
 
+def _with_values(text: str, values: dict[str, str]) -> str:
+    return _VARIABLE.sub(lambda found: values.get(found[1], found[0]), text)[:_LONGEST_VALUE]
+
+
 class BatchScript:
     def __init__(self, text: str) -> None:
         self.text, self.lines = text, text.split("\n")
@@ -98,6 +108,30 @@ class BatchScript:
         """The lowest, of a range."""
         found = (option := self.option(name)) and re.match(r"\d{1,9}", option.value)
         return int(found[0]) if found else None
+
+    @cached_property
+    def assignments(self) -> list[tuple[Statement, str, str]]:
+        """Those of the batch shell itself, each with its name and value."""
+        made, sruns = [], set(self.sruns)
+        for each in self.statements:
+            if not each.is_in_function and each not in sruns and (found := _ASSIGNMENT.match(each.text)):
+                name, value = found[1] or found[3], found[2] or found[4] or ""
+                while further := re.match(r"([\w.:/-]*|\"[^\"]*\"|\$\([^()]*\)) +(\w+)=(.*)", value, re.DOTALL):
+                    made.append((each, name, further[1]))
+                    name, value = further[2], further[3]
+                made.append((each, name, value))
+        return made
+
+    @cached_property
+    def _values(self) -> dict[str, str]:
+        values: dict[str, str] = {}
+        for _, name, value in self.assignments:
+            values[name] = _with_values(value, values)
+        return values
+
+    def expanded(self, statement: Statement) -> str:
+        """With the variables that hold its options or its command."""
+        return _with_values(statement.text, self._values)
 
     def stops_at_errors(self) -> bool:
         return bool(re.search(r"\bset +(\S+ +)*?(-[a-z]*e|errexit)", self.code) or re.match(r"#!.* -\w*e", self.text))

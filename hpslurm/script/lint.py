@@ -12,9 +12,6 @@ Problem = tuple[Literal["error", "warning"], int, str, str]  # the level, the li
 Problems = Iterator[Problem]
 
 _LAUNCHER = re.compile(r"(?<![\w.-])torchrun(?![\w.-])|torch\.distributed\.(run|launch)\b|\baccelerate launch\b")
-_ASSIGNMENT = re.compile(
-    r"(?:(?:export|readonly|declare -\w+) +)*(\w+)\+?=(.*)|(?:mapfile|readarray)(?: -t)? (\w+)(.*)", re.DOTALL
-)
 _NAMES_A_NODE = re.compile(
     r"\b(scontrol|hostname|squeue|SLURM_(JOB_)?NODELIST|SLURMD_NODENAME|SLURM_LAUNCH_NODE_IPADDR|HOSTNAME)\b"
 )
@@ -34,25 +31,6 @@ _VARIABLES = (
     ("NCCL_NET", "socket", "turns EFA off, which is many times slower", "Remove it."),
     ("FI_PROVIDER", "(tcp|sockets)", "turns EFA off, which is many times slower", "Use efa, or remove it."),
 )  # fmt: skip
-
-
-def _assignments(script: BatchScript) -> Iterator[tuple[Statement, str, str]]:
-    """Those of the batch shell itself, each with its name and value."""
-    for each in script.statements:
-        if not each.is_in_function and each not in script.sruns and (found := _ASSIGNMENT.match(each.text)):
-            name, value = found[1] or found[3], found[2] or found[4] or ""
-            while further := re.match(r"([\w.:/-]*|\"[^\"]*\"|\$\([^()]*\)) +(\w+)=(.*)", value, re.DOTALL):
-                yield each, name, further[1]
-                name, value = further[2], further[3]
-            yield each, name, value
-
-
-def _expanded(script: BatchScript, statement: Statement) -> str:
-    """With the variables that hold its options or its command."""
-    text = statement.text
-    for _, name, value in reversed(list(_assignments(script))):
-        text = value.join(re.split(rf"\$\{{?{name}\b(?:\[@\])?\}}?", text))[:100_000]
-    return text
 
 
 def _resumes(script: BatchScript) -> bool:
@@ -127,8 +105,8 @@ def log_truncation(script: BatchScript) -> Problems:
 def auto_resume(script: BatchScript) -> Problems:
     if not script.sruns or _is_supervised(script):
         return
-    main = next((each for each in script.sruns if _LAUNCHER.search(_expanded(script, each))), script.sruns[-1])
-    has_its_own = "--auto-resume" in _expanded(script, main) or not any("--auto-resume" in e.text for e in script.sruns)
+    main = next((each for each in script.sruns if _LAUNCHER.search(script.expanded(each))), script.sruns[-1])
+    has_its_own = "--auto-resume" in script.expanded(main) or not any("--auto-resume" in e.text for e in script.sruns)
     if not (_resumes(script) and has_its_own) and not script.option("--array"):
         fix = "Give this srun --auto-resume=1, and find the master's address inside its step."
         yield "warning", main.line, "On HyperPod, a hardware fault ends this job for good.", fix
@@ -139,10 +117,10 @@ def auto_resume(script: BatchScript) -> Problems:
 def master_address(script: BatchScript) -> Problems:
     if not _resumes(script):
         return  # a requeue runs the whole script again
-    own, fixed = list(_assignments(script)), dict[str, Statement]()
+    own, fixed = script.assignments, dict[str, Statement]()
     for statement, name, value in own:
         is_for_later = re.match(r"['\"]?\s*\n|'", value)  # the text of a command, which the step runs
-        is_derived = any(re.search(rf"\$\{{?{each}\b", value) for each in fixed)
+        is_derived = any(each in fixed for each in re.findall(r"\$\{?(\w+)", value))
         if not is_for_later and (_NAMES_A_NODE.search(value) or is_derived or name == "MASTER_ADDR"):
             fixed[name] = statement
     rest = "\n".join(each.text for each in script.statements if each not in fixed.values())
@@ -190,7 +168,7 @@ def _has_several_tasks_a_node(script: BatchScript, own: dict[str, str]) -> bool:
 def launchers(script: BatchScript) -> Problems:
     nodes = script.count("--nodes") or 1
     for statement in script.sruns:
-        if not (launcher := _LAUNCHER.search(text := _expanded(script, statement))):
+        if not (launcher := _LAUNCHER.search(text := script.expanded(statement))):
             continue
         words = words_of(re.sub("[\"'()]", " ", text[: launcher.start()]))
         own, line = {each.name: each.value for each in options_in(words)}, statement.line
