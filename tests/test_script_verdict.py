@@ -67,6 +67,8 @@ def test_it_succeeds_only_if_nothing_failed_unheeded(lab, text, state, exit_code
         "for seed in true false; do\n" + tries("srun $seed && break", "1 2") + "\ndone",
         "#SBATCH -N 2\n" + tries('srun sh -c "[ \\$SLURM_PROCID = $each ]" && break', "0 1 0"),
         "set -e\nretry() {\n" + tries('"$@" && return 0') + "\n}\nretry srun false",
+        "until srun false || ((++n > 1)); do\necho again\ndone",
+        "srun true || true\nsrun false || { echo sorry; exit; }",
         "start() {\nsrun sleep 99 &\n}\nstart",
         "( srun sleep 99 ) &",
         "trap 'echo bye' EXIT\nsrun sleep 99 >log 2>&1 &\nsleep 0.1\nsqueue",

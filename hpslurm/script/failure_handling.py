@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from .batch_script import BatchScript
@@ -83,7 +84,8 @@ class FailureHandling:
     def _after(self, at: int, most: int = 40) -> list[Command]:
         """In the same function, or outside all."""
         function = self._commands[at].function
-        return [each for each in self._commands[at + 1 : at + 1 + most] if each.function == function]
+        later = (self._commands[each] for each in range(at + 1, len(self._commands)))
+        return list(islice((each for each in later if each.function == function), most))
 
     def _is_retried(self, at: int) -> bool:
         step = self._commands[at]
@@ -101,7 +103,8 @@ class FailureHandling:
         """It ends with an error after the last try, or never stops trying."""
         step, after = self._commands[at], self._after(at)
         end = next((n for n, each in enumerate(after) if each.loops == step.loops and each.text[:4] == "done"), 0)
-        if step.text.startswith(("until", "while")) and not any(each.text == "break" for each in after[:end]):
+        is_the_only_condition = step.text.startswith(("until", "while")) and step.operator == ";"
+        if is_the_only_condition and not any(each.text.startswith("break") for each in after[:end]):
             return True
         near = zip([step, *after], after[: end + 6], strict=False)
         ends_with_its_status = step.loops == 1 and [each.text for each in after] == ["break", "done"]
@@ -119,8 +122,9 @@ class FailureHandling:
         if self._is_retried(at):
             return self._gives_up(at)
         if step.operator == "||":
-            exits = (re.match(r"exit\b(?! +0)", each.text) for each in after[:3] if each.line == step.line)
-            return self._has_fallback(at) or any(exits)
+            instead = [each.text for each in after[:3] if each.line == step.line]
+            exits = instead[:1] in (["exit"], ["exit $?"]) or any(map(_GIVES_UP.match, instead))
+            return exits or self._has_fallback(at)
         if step.operator == "&&" or _IS_TESTED.match(step.text):
             return False
         is_last = not step.loops and all(each.text in ("}", "fi") for each in after)
@@ -157,13 +161,11 @@ class FailureHandling:
             step = self._commands[at]
             if step.function not in scope:
                 continue
-            after = [each for each in self._commands[at + 1 :] if each.function == step.function]
+            after = self._after(at, len(self._commands))
             if not all(_IS_NO_WORK.match(each.text) for each in after):
                 break
-            if any(
-                each.operator == "&"
-                for each in [step, *(each for each in after if each.text.startswith((")", "}", "done")))]
-            ):
+            closers = [each for each in after if each.text.startswith((")", "}", "done"))]
+            if any(each.operator == "&" for each in [step, *closers]):
                 found = step.line
                 break
             scope = {step.text.split()[0]}
