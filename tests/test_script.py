@@ -1,5 +1,6 @@
 """The rendered script. To change a golden, render its .yaml with --offline and read the difference."""
 
+import re
 import subprocess
 
 import pytest
@@ -117,3 +118,19 @@ def test_a_template_can_extend_the_default_and_its_mistakes_have_a_line(tmp_path
         template.write_text(text)
         with pytest.raises(JobError, match=r"mine\.j2:2: the template cannot be filled"):
             offline(template=str(template))
+
+
+def test_a_damaged_copy_of_the_compiled_template_changes_nothing(private, tmp_path):
+    private.env["TMPDIR"] = str(tmp_path)
+
+    def rendered():
+        script = private.hpslurm(
+            "render", private.job(command="a.py", instance_type="ml.p5.48xlarge"), "--offline"
+        ).stdout
+        return re.sub(r"\d{6}-\d{6}-\w{4}", "", script)
+
+    first = rendered()
+    (kept,) = tmp_path.glob("*/hpslurm-*")
+    assert rendered() == first
+    kept.write_bytes(kept.read_bytes()[:8])
+    assert rendered() == first

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from . import login, wire
 from .errors import HpslurmError
+from .processes import collect_garbage_rarely
 from .store import Root
 from .wire import Json, Message
 
@@ -93,6 +94,7 @@ def _answer(request: Request, operation: str, arguments: Json) -> Json:
 
 def serve(given: list[str]) -> int:
     """The request is the argument, if there is one, else the first message."""
+    collect_garbage_rarely()
     # A reader of its own: Python cannot exit while a thread waits on sys.stdin's.
     incoming = wire.decode(io.BytesIO(binascii.a2b_base64(given[0])) if given else os.fdopen(os.dup(0), "rb"))
     try:

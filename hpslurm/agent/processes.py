@@ -1,8 +1,16 @@
 """Small things about processes and their descriptors."""
 
+import atexit
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
+
+
+def collect_garbage_rarely() -> None:
+    """A short command's objects mostly come from imports, and looking through them takes a seventh of its time."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def shell_status(returncode: int) -> int:

@@ -9,6 +9,7 @@ import typer
 
 from .. import __version__
 from ..agent.errors import HpslurmError
+from ..agent.processes import collect_garbage_rarely
 from . import common, completion, output
 
 # Each module's commands. typer reads every command that it is given, so it gets only the module that is needed.
@@ -90,6 +91,7 @@ def _general_options_first(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     own = sys.argv[1 : sys.argv.index("--") if "--" in sys.argv else None]

@@ -1,11 +1,13 @@
 """Fill the sbatch template. A pure function of the plan and the run's id."""
 
+import contextlib
 import re
 import traceback
 from pathlib import Path
 
 import jinja2
 
+from .. import __version__
 from ..agent.errors import InputError
 from ..spec import words
 from ..spec.findings import Finding, JobError
@@ -26,6 +28,14 @@ def check_root(root: str) -> None:
                          "Set HPSLURM_ROOT to another folder.")  # fmt: skip
 
 
+def _default_template(jinja: jinja2.Environment) -> jinja2.Template:
+    """Compiling it takes a tenth of a submit, so Jinja keeps the result in a private temporary folder if it can."""
+    with contextlib.suppress(Exception):  # a full disk, a folder that is not safe, a damaged file
+        kept = jinja2.FileSystemBytecodeCache(pattern=f"hpslurm-{__version__}-{jinja2.__version__}-%s")
+        return jinja.overlay(bytecode_cache=kept).get_template(DEFAULT_TEMPLATE)
+    return jinja.get_template(DEFAULT_TEMPLATE)
+
+
 def render_script(plan: Plan, run_id: str) -> str:
     check_root(plan.facts.root)
     jinja = jinja2.Environment(
@@ -41,7 +51,7 @@ def render_script(plan: Plan, run_id: str) -> str:
     jinja.filters["quote"] = quoting.quote
     values = _values(plan, run_id)
     if not plan.job.template:
-        return jinja.get_template(DEFAULT_TEMPLATE).render(values)
+        return _default_template(jinja).render(values)
     source = read_text(Path(plan.job.template))
     try:
         return jinja.from_string(source).render(values)

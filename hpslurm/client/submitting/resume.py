@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...agent.wire import Json
 from ...script.plan import make_plan
@@ -20,9 +19,6 @@ from .record import record_of
 from .refusals import findings_in, unless_refused
 from .snapshot import Snapshot
 from .submit import make_ahead, warn_in_python
-
-if TYPE_CHECKING:
-    pass
 
 
 def resume(

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -21,9 +20,6 @@ from .plans import Rendered, check_recipe, prepare, rehearse
 from .record import record_of
 from .refusals import findings_in, unless_refused
 from .snapshot import Snapshot
-
-if TYPE_CHECKING:
-    pass
 
 
 class DryRun(msgspec.Struct):
