@@ -21,7 +21,8 @@ _PIECE = re.compile(
 _ASSIGNMENT = re.compile(
     r"(?:(?:export|readonly|declare -\w+) +)*(\w+)\+?=(.*)|(?:mapfile|readarray)(?: -t)? (\w+)(.*)", re.DOTALL
 )
-_VARIABLE = re.compile(r"\$\{?(\w+)(?:\[@\])?\}?")
+BLANKS = " \t\f\v"  # to sbatch
+VARIABLE = re.compile(r"\$\{?(\w+)(?:\[@\])?\}?")
 _LONGEST_VALUE = 100_000
 QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 _SRUN = re.compile(
@@ -83,7 +84,7 @@ def _starts_a_step(line: str) -> bool:
 
 
 def _with_values(text: str, values: dict[str, str]) -> str:
-    return _VARIABLE.sub(lambda found: values.get(found[1], found[0]), text)[:_LONGEST_VALUE]
+    return VARIABLE.sub(lambda found: values.get(found[1], found[0]), text)[:_LONGEST_VALUE]
 
 
 class BatchScript:
@@ -93,7 +94,7 @@ class BatchScript:
         self.code = "\n".join(each.text for each in self.statements)
         self.sruns = [each for each in self.statements if _starts_a_step(each.text.partition("\n")[0])]
         self.first_command = next(
-            (at for at, line in enumerate(self.lines, 1) if line.strip(" \t\f\v")[:1] not in ("", "#")),
+            (at for at, line in enumerate(self.lines, 1) if line.strip(BLANKS)[:1] not in ("", "#")),
             len(self.lines) + 1,
         )
         self.directives = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from ..spec.findings import Finding
-from .batch_script import QUOTED, BatchScript, Statement, options_in, words_of
+from .batch_script import BLANKS, QUOTED, VARIABLE, BatchScript, Statement, options_in, words_of
 from .failure_handling import FailureHandling
 
 Problem = tuple[Literal["error", "warning"], int, str, str]  # the level, the line, the message, the fix
@@ -45,7 +45,7 @@ def _is_supervised(script: BatchScript) -> bool:
 def header(script: BatchScript) -> Problems:
     if not script.text.startswith("#!"):
         yield "error", 1, "sbatch refuses a script that does not begin with #!.", "Put #!/bin/bash first."
-    if odd := next((at for at, line in enumerate(script.lines, 1) if line.strip(" \t\f\v") and not line.strip()), None):
+    if odd := next((at for at, line in enumerate(script.lines, 1) if line.strip(BLANKS) and not line.strip()), None):
         yield "error", odd, "This line only looks empty, and counts as a command.", "Delete it."
     # A here-document or a string may hold another script.
     quoted = {at for each in script.statements for at in range(each.line + 1, each.last_line + 1)}
@@ -120,7 +120,7 @@ def master_address(script: BatchScript) -> Problems:
     own, fixed = script.assignments, dict[str, Statement]()
     for statement, name, value in own:
         is_for_later = re.match(r"['\"]?\s*\n|'", value)  # the text of a command, which the step runs
-        is_derived = any(each in fixed for each in re.findall(r"\$\{?(\w+)", value))
+        is_derived = any(each in fixed for each in VARIABLE.findall(value))
         if not is_for_later and (_NAMES_A_NODE.search(value) or is_derived or name == "MASTER_ADDR"):
             fixed[name] = statement
     rest = "\n".join(each.text for each in script.statements if each not in fixed.values())

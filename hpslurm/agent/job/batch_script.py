@@ -70,11 +70,9 @@ def _hidden_failure(run: RunDir, steps: ScriptSteps) -> str | None:
     if not run.record["retries_steps"]:
         return "an srun failed"
     others = run.record["steps_beside_tries"]
-    return (
-        None
-        if others is not None and steps.has_last_try_succeeded(others)
-        else "no try of its srun is known to have succeeded"
-    )
+    if others is None or not steps.has_last_try_succeeded(others):
+        return "no try of its srun is known to have succeeded"
+    return None
 
 
 def _attempt(run: RunDir, script: str) -> int:
