@@ -1,12 +1,11 @@
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 
 import pytest
-from lab import BIN, STAND_INS, Lab, clean_environment, wait_for
-from laptop import Laptop
+from lab import BIN, STAND_INS, Lab, clean_environment, on_shared_sandbox
+from laptop import Laptop, need_plugin
 
 from hpslurm import Cluster
 
@@ -40,15 +39,6 @@ def hyperpod_home(tmp_path_factory):
     sandbox_command(home, "down")
 
 
-def on_shared_sandbox(lab):
-    with contextlib.closing(lab):
-        yield lab
-    lab.env = clean_environment(lab.sandbox_home)
-    if jobs := lab.slurm("squeue", "--noheader", "--format=%F").split():
-        lab.slurm("scancel", *set(jobs))
-        wait_for(lambda: not lab.slurm("squeue", "--noheader"), "the queue to empty")
-
-
 @pytest.fixture
 def lab(tmp_path, plain_home):
     yield from on_shared_sandbox(Lab(tmp_path, plain_home))
@@ -57,12 +47,6 @@ def lab(tmp_path, plain_home):
 @pytest.fixture
 def hyperpod(tmp_path, hyperpod_home):
     yield from on_shared_sandbox(Lab(tmp_path, hyperpod_home))
-
-
-def need_plugin():
-    if not shutil.which("session-manager-plugin", path=f"{BIN}:{os.environ['PATH']}"):
-        reason = "AWS's session-manager-plugin is not installed; 'make ssm-plugin' installs it with conda or micromamba"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture(params=["openssh", "paramiko"])

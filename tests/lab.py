@@ -151,6 +151,15 @@ class Lab:
         self.put_first_on_path(name, (STAND_INS / file).read_text())
 
 
+def on_shared_sandbox(lab):
+    with contextlib.closing(lab):
+        yield lab
+    lab.env = clean_environment(lab.sandbox_home)
+    if jobs := lab.slurm("squeue", "--noheader", "--format=%F").split():
+        lab.slurm("scancel", *set(jobs))
+        wait_for(lambda: not lab.slurm("squeue", "--noheader"), "the queue to empty")
+
+
 class Terminal:
     """A command at a terminal of 80 columns, which is its controlling one."""
 

@@ -6,9 +6,16 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
 from head_node import HeadNode, make_key
 from lab import BIN, Lab, clean_environment, wait_for
 from stand_ins.aws_api import AwsApi
+
+
+def need_plugin():
+    if not shutil.which("session-manager-plugin", path=f"{BIN}:{os.environ['PATH']}"):
+        reason = "AWS's session-manager-plugin is not installed; 'make ssm-plugin' installs it with conda or micromamba"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 class Laptop(Lab):

@@ -6,8 +6,8 @@ import re
 import subprocess
 
 import pytest
-from conftest import need_plugin
 from lab import NODES, REPOSITORY, Terminal, wait_for
+from laptop import need_plugin
 from scratch_node import ScratchNode
 from stand_ins.hyperpod import SCRIPTS_FAILED
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from conftest import need_plugin
+from laptop import need_plugin
 from scratch_node import ScratchNode, owner_of_files_made_by
 
 pytestmark = pytest.mark.slow

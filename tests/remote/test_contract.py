@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from conftest import need_plugin, on_shared_sandbox
-from lab import NODES, WAITING_SCRIPT, Lab, Terminal
-from laptop import Laptop
+from lab import NODES, WAITING_SCRIPT, Lab, Terminal, on_shared_sandbox
+from laptop import Laptop, need_plugin
 
 pytestmark = pytest.mark.slow
 

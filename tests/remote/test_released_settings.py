@@ -6,9 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from conftest import need_plugin
 from lab import NODES
-from laptop import Laptop
+from laptop import Laptop, need_plugin
 from releases import sessions
 from releases.stored import differences, each_release
 
