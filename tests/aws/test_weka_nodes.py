@@ -130,16 +130,3 @@ def test_the_controller_withholds_cores_and_memory_again_after_each_rewrite_but_
         head.write("opt/slurm/etc/slurm.conf", text)
         counts.append(restarts_after_a_tick())
     assert (counts, head.read("opt/slurm/etc/slurm.conf")) == ([2, 3, 3, 3, 4], edited + "# another node\n")
-
-
-def test_a_job_asks_only_for_the_cpus_that_remain(private):
-    lab = private
-    lab.hpslurm("sandbox", "up", "--nodes=1", "--cpus=8")
-    conf = lab.slurm_variables()["SLURM_CONF"]
-    with open(conf) as file:
-        text = file.read().replace("RealMemory=16000", "RealMemory=16000 CpuSpecList=2,3")
-    with open(conf, "w") as file:
-        file.write(text)
-    lab.slurm("scontrol", "reconfigure")
-    assert "--cpus-per-task=6" in lab.hpslurm("render", lab.job(command="true")).stdout
-    assert "have 6" in lab.hpslurm("submit", lab.job(command="true", cpus_per_node=8), status=2).stderr

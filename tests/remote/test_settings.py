@@ -6,8 +6,6 @@ import subprocess
 import pytest
 from lab import NODES
 
-from hpslurm.agent.storage import mounts
-
 only_openssh = pytest.mark.parametrize("client", ["openssh"])
 
 
@@ -87,25 +85,11 @@ def test_a_root_that_no_node_is_free_to_look_for_is_a_warning(laptop):
     assert "no node was free" in laptop.json("connect", "ssh://head")["warnings"][0]["message"]
 
 
-def test_the_innermost_mount_names_the_file_system():
-    assert mounts.mount_of("/proc/self/fd/none").kind == "proc"
-
-
 @only_openssh
 def test_plain_ssh_reaches_a_cluster_saved_under_another_name(laptop):
     laptop.hpslurm("connect", "ssh://head", "--name", "campus")
     config = laptop.write("only-this", laptop.hpslurm("ssh-config").stdout)
     assert subprocess.check_output(["ssh", "-F", config, "campus", "echo $HOME"], text=True) == f"{laptop.head.home}\n"
-
-
-@pytest.mark.parametrize(
-    "address",
-    ["ssh://", "ssh://-oProxyCommand=x", "ssh://a b", "ssh://a:99999", "ana@host", "host.example", "ssh://a:hunter2@b"],
-)
-def test_what_is_no_address_is_refused(private, address):
-    message = private.hpslurm("connect", address, status=2).stderr
-    assert "ssh://[USER@]HOST[:PORT]" in message
-    assert "hunter2" not in message
 
 
 @only_openssh

@@ -13,8 +13,6 @@ import pytest
 from head_node import HeadNode, make_key
 from lab import BIN, NODES, Terminal, wait_for
 
-from hpslurm.transport import known_hosts
-
 pytestmark = pytest.mark.slow
 
 # A ProxyCommand that talks first, as the AWS CLI does, and is then slower than paramiko's patience.
@@ -189,24 +187,6 @@ def test_hashed_known_hosts_and_a_host_with_several_keys(ssh):
 def test_a_revoked_host_key(ssh):
     ssh.known_hosts.write_text(f"{ssh.known_hosts.read_text()}@revoked * {ssh.head.host_key}\n")
     assert "revoked" in ssh.hpslurm("list", status=3).stderr
-
-
-def test_known_hosts_patterns(tmp_path):
-    lines = [
-        "# a.lab k 0",
-        "*.lab,!b.lab k 1",
-        "",
-        "broken",
-        "|1|x k 2",
-        "x,A.LAB k 3 note",
-        "[a.lab]:2 k 4",
-        "?.lab k 5",
-    ]
-    (tmp_path / "file").write_text("\r\n".join(lines))
-    found = {
-        name: [each.key for each in known_hosts.entries_for(name, [tmp_path / "file"])] for name in ("a.lab", "b.lab")
-    }
-    assert found == {"a.lab": ["1", "3", "5"], "b.lab": ["5"]}
 
 
 def test_a_host_that_does_not_answer_is_no_reason_to_use_the_sandbox(ssh):

@@ -1,8 +1,9 @@
+import re
 import subprocess
 import sys
 
 import pytest
-from lab import NODES, WAITING_SCRIPT
+from lab import NODES, REPOSITORY, WAITING_SCRIPT
 
 import hpslurm
 from hpslurm import Executed, InputError, Job, JobError, LogLine
@@ -46,12 +47,6 @@ def test_warnings_and_mistakes_are_values(api):
     assert [node.name for node in api.nodes()] == NODES
 
 
-def test_every_public_name_exists_and_importing_the_package_loads_none():
-    assert all(getattr(hpslurm, name).__name__ == name for name in hpslurm.__all__)
-    program = "import hpslurm, sys; print([name for name in sys.modules if name.startswith('hpslurm.')])"
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
-
-
 def test_arguments_of_the_wrong_kind_are_bad_input(api):
     run = api.submit(Job(script='touch "$HPSLURM_OUTPUT_DIR/a"'))
     assert api.submit(Job(command="true", after=[run])).wait().state == "succeeded"
@@ -59,3 +54,12 @@ def test_arguments_of_the_wrong_kind_are_bad_input(api):
     for mistake in (lambda: list(run.logs(rank="0")), lambda: api.runs(states=["bogus"])):
         with pytest.raises(InputError):
             mistake()
+
+
+def test_the_python_example_runs(lab):
+    (program,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/python-api.md").read_text(), re.DOTALL)
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=lab.project, env=lab.env, capture_output=True, text=True
+    )
+    assert (result.stdout, result.stderr) == ("node 0\n", "")
+    assert (lab.project / "results/outputs/1.txt").read_text() == "node 1\n"

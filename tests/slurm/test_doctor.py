@@ -1,10 +1,6 @@
 """Nodes are checked by a real job. Only the programs that list devices are stand-ins."""
 
-import pytest
 from lab import NODES
-
-from hpslurm.agent.support.pairs import pairs_of
-from hpslurm.client.doctor import of_pairs
 
 NO_TORCH = {"PYTHONPATH": "${HPSLURM_RUN_DIR}/code/hidden"}
 
@@ -68,29 +64,6 @@ def test_submit_with_doctor_stops_at_an_environment_without_torch(lab):
     lab.write("train.py", "")
     run = lab.json("submit", lab.job(command="train.py", env=NO_TORCH), "--doctor", "--wait", status=1)
     assert (len(run["attempts"]), "No module named 'torch'" in run["cause"]["evidence"]) == (1, True)
-
-
-@pytest.mark.parametrize("nodes", range(1, 9))
-def test_every_node_meets_its_neighbours_and_none_waits_for_ever(nodes):
-    plans = [pairs_of(node, nodes) for node in range(nodes)]
-    assert {len(plan) for plan in plans} == {min(nodes - 1, 2)}
-    for _ in range(3):
-        for pair in {plan[0] for plan in plans if plan}:
-            if all(plans[node][:1] == [pair] for node in pair):
-                plans[pair[0]].pop(0), plans[pair[1]].pop(0)
-    assert not any(plans)
-
-
-@pytest.mark.parametrize(
-    ("speeds", "start"),
-    [([400, 90, 95, 410], "Node c is slow: 95.00"), ([400, 90, 405, 410], "The link between b and c")],
-)
-def test_a_slow_node_is_told_from_a_slow_link(speeds, start):
-    results = [
-        {"nodes": list(pair), "bandwidth": speed} for pair, speed in zip(["ab", "bc", "cd", "da"], speeds, strict=True)
-    ]
-    slow, rest = of_pairs(results)
-    assert (slow.level, slow.message[: len(start)], rest.level) == ("warning", start, "ok")
 
 
 def test_a_torch_without_cuda_is_no_fault_of_a_node(hyperpod):

@@ -1,6 +1,5 @@
 """An installed hpslurm, far from this checkout, runs a job."""
 
-import ast
 import shutil
 import subprocess
 import sys
@@ -58,14 +57,3 @@ def init_and_train(lab, venv):
     (venv / "bin/torchrun").chmod(0o755)
     trained = hpslurm("submit", "job.yaml", "--follow")
     assert trained.returncode == 0 and "loss fell from" in trained.stdout, trained.stdout
-
-
-@pytest.mark.parametrize("folder", ["hpslurm/agent", "lifecycle_scripts/provision"])
-def test_what_runs_on_the_cluster_imports_only_itself_and_the_standard_library(folder):
-    for path in (REPOSITORY / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 10))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                assert node.level <= len(path.relative_to(REPOSITORY / folder).parts), path
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
-                assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names, path

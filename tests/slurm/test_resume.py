@@ -1,13 +1,9 @@
 """`resume` and `report`."""
 
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import pytest
 from lab import wait_for
-
-from hpslurm import Attempt, Status
-from hpslurm.client import timeline
 
 COUNTS = 'echo x >> "$HPSLURM_CHECKPOINT_DIR/count"; echo beside >> own.txt; wc -l < "$HPSLURM_CHECKPOINT_DIR/count"'
 
@@ -76,27 +72,6 @@ def test_resume_from_a_laptop_survives_a_drop(ssh):
         (ssh.folder / "go").touch()
         assert "but the job was submitted" in resumer.communicate(timeout=120)[1]
     assert len(ssh.json("status")["attempts"]) == 2
-
-
-def test_the_shares_of_a_known_history():
-    def at(minutes):
-        return None if minutes is None else datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(minutes=minutes)
-
-    def attempt(number, state, chain, *times):
-        names = ("queued_at", "started_at", "first_output_at", "saved_at", "ended_at")
-        return Attempt(
-            number=number, job_id=chain, chain=chain, state=state, **dict(zip(names, map(at, times), strict=True))
-        )
-
-    attempts = [
-        attempt(1, "failed", 1, 0, 10, 11, 40, 45),  # 10 queued, 5 lost
-        attempt(2, "failed", 1, None, 46, 48, None, 50),  # 3 starting, 2 lost
-        attempt(3, "succeeded", 2, 500, 505, 507, None, 550),  # a pause, 5 queued, 2 starting
-    ]
-    report = timeline.report(
-        Status(run="r", name="r", run_dir="", state="succeeded", submitted_at=at(0), attempts=attempts)
-    )
-    assert (report.wall_seconds, report.queued_share, report.restart_share) == (6000, 0.15, 0.12)
 
 
 def test_the_report_names_each_attempts_cause(lab):

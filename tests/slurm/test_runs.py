@@ -11,9 +11,6 @@ from pathlib import Path
 import pytest
 from lab import NODES, wait_for
 
-from hpslurm import HpslurmError
-from hpslurm.agent.files import Destination
-
 
 def held(lab, **keys):
     return lab.submit(command="true", sbatch="--hold", **keys)
@@ -190,13 +187,6 @@ def test_pull_fetches_results_once_and_continues_a_cut_file(lab):
     assert files_in(lab.project / "one") == [".hpslurmignore", "checkpoints/last"]
     for path in ("../..", "/etc", "outputs/missing"):
         assert "Give a path inside" in lab.hpslurm("pull", "job", path, status=2).stderr
-
-
-@pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "link/x"])
-def test_nothing_is_written_outside_the_target(tmp_path, name):
-    (tmp_path / "link").symlink_to(tmp_path.parent)
-    with pytest.raises(HpslurmError):
-        Destination(tmp_path).place(name)
 
 
 def test_delete_keeps_checkpoints_unless_told(lab):

@@ -155,15 +155,6 @@ def test_a_dry_run_and_validate_ask_slurm_and_leave_nothing(lab):
     assert (lab.root.exists(), jobs_of(lab)) == (False, [])
 
 
-def test_validate_offline_needs_no_cluster(private):
-    private.job(command="true", instance_type="ml.g5.xlarge", gpus_per_node=2)
-    finding, _ = private.json("validate", "job.yaml", "--offline", status=1)
-    assert (finding["check"], finding["level"], finding["place"]) == ("gpus_per_node", "error", "job.yaml:4")
-    assert private.hpslurm("validate", private.job(command="true"), "--offline").stdout.startswith("ok: ")
-    assert "No such file" in private.hpslurm("validate", "gone.yaml", status=2).stderr
-    assert not (private.folder / "home").exists()
-
-
 @pytest.mark.parametrize("ending", [TIMED_OUT, "exit 0", "kill -9 $$"])
 def test_an_sbatch_that_queues_the_job_but_does_not_say_so_yields_one_job(lab, ending):
     lab.put_first_on_path("sbatch", f"#!/bin/bash\n{REAL_SBATCH} >/dev/null\n{ending}")
@@ -210,8 +201,3 @@ def test_an_upload_that_breaks_off_leaves_no_run(api, lab, monkeypatch):
 def test_a_root_that_cannot_be_made_is_named(lab):
     lab.env["HPSLURM_ROOT"] = str(lab.write("a-file", "") / "root")
     assert "Set HPSLURM_ROOT" in lab.hpslurm("submit", lab.job(command="true"), status=1).stderr
-
-
-@pytest.mark.parametrize("arguments", [[], ["train.py"], ["a.yaml", "b.yaml"]])
-def test_submit_without_a_job_says_how(private, arguments):
-    assert "a command after --" in private.hpslurm("submit", *arguments, status=2).stderr

@@ -191,15 +191,6 @@ def test_failures_that_quote_their_own_parameters_are_alike(lab):
     assert failures["count"] < 20 and f"hpslurm sweep retry {run['run']} --update-code" in failures["cause"]["fix"]
 
 
-def test_a_parameter_is_never_replaced_by_a_default(private):
-    keys = {"command": "a.py", "nodes": 2, "sweep": {"grid": {"n": [1]}}}
-    for kind in ("ml.trn1.32xlarge", "ml.p5.48xlarge"):
-        script = private.hpslurm("render", private.job(instance_type=kind, **keys), "--offline").stdout
-        names = re.findall(r"export (\w+)=", script)
-        job = private.job(command="true", instance_type=kind, sweep={"grid": {name: [1] for name in names}})
-        assert len(private.json("validate", job, "--offline", status=1)) == len(set(names)) > 10
-
-
 def test_resume_takes_a_size_that_scale_had_changed(lab):
     run = sweep_of(lab, AWAITS_GO, 12, sweep={"parallel": 2}, cpus_per_node=1)
     assert "6 at a time" in lab.json("sweep scale", "job", 6)["request"]

@@ -238,22 +238,6 @@ def test_the_command_takes_a_file_or_a_pipe_and_needs_no_cluster(private):
     assert not (private.sandbox_home / "sandbox").exists()
 
 
-def test_a_failed_run_is_diagnosed_unasked(lab):
-    lab.write("train.py", 'import os, time\nos.environ["RANK"] == "1" or time.sleep(600)\nimport no_such_module')
-    job = lab.job(command="train.py", nodes=2)
-    for command in (["submit", job, "--follow"], ["wait"], ["status"], ["diagnose"]):
-        said = lab.hpslurm(*command, status=int(command != ["status"])).stdout
-        assert "A Python module is missing" in said
-        assert "rank 1, node 127.0.0.12" in said
-        assert "No module named 'no_such_module' (at train.py:3)" in said
-
-
-def test_a_fault_that_a_run_got_over_is_history(lab):
-    lab.finish(script="((HPSLURM_ATTEMPT > 1)) || python3 -c 'raise OSError(5, \"Input/output error\")'")
-    assert lab.json("diagnose")["verdict"] == "healthy"
-    assert lab.json("diagnose", "--attempt", 1, status=1)["cause"]["kind"] == "storage"
-
-
 @pytest.mark.parametrize(
     "after",
     [

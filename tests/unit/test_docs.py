@@ -1,7 +1,6 @@
 import re
 import runpy
 import subprocess
-import sys
 
 import pytest
 import typer.main
@@ -124,12 +123,3 @@ def test_links_lead_somewhere():
                 for line in re.findall("^#+ (.*)", text, re.M)
             ]
             assert not anchor or anchor in headings, (page, anchor)
-
-
-def test_the_python_example_runs(lab):
-    (program,) = blocks(REPOSITORY / "docs/python-api.md", "python")
-    result = subprocess.run(
-        [sys.executable, "-c", program], cwd=lab.project, env=lab.env, capture_output=True, text=True
-    )
-    assert (result.stdout, result.stderr) == ("node 0\n", "")
-    assert (lab.project / "results/outputs/1.txt").read_text() == "node 1\n"

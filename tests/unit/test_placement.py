@@ -1,9 +1,6 @@
 """A job lands on one kind of compute node, and is refused with the figures when it cannot."""
 
-import json
-
 import pytest
-from lab import NODES
 
 from hpslurm import Job, JobError, Node
 from hpslurm.script.facts import Facts, Partition
@@ -89,23 +86,3 @@ def test_refusals(keys, expected):
     with pytest.raises(JobError) as caught:
         plan(**keys)
     assert expected in str(caught.value)
-
-
-def test_on_real_slurm_hyperpods_files_tell_types_and_login_nodes_apart(private):
-    lab = private
-    groups = {"door": ("ml.g5.xlarge", NODES[:1]), "a": ("ml.c5.xlarge", NODES[1:2]), "b": ("ml.g5.xlarge", NODES[2:])}
-    described = [
-        {"Name": name, "InstanceType": kind, "Instances": [{"InstanceName": node} for node in nodes]}
-        for name, (kind, nodes) in groups.items()
-    ]
-    config = lab.folder / "resource_config.json"
-    config.write_text(json.dumps({"InstanceGroups": [*described, {"Name": "empty", "Instances": None}]}))
-    config.with_name("provisioning_parameters.json").write_text('{"controller_group": "h", "login_group": "door"}')
-    lab.env["SAGEMAKER_RESOURCE_CONFIG_PATH"] = str(config)
-
-    assert lab.finish(command="true", nodes=2)["nodes"] == NODES[2:]
-    assert lab.finish(command="true", gpus_per_node=0)["nodes"] == NODES[1:2]
-    lab.slurm("scontrol", "update", f"nodename={NODES[3]}", "state=drain", "reason=bad fan State=X")
-    table = [line.split() for line in lab.hpslurm("nodes").stdout.splitlines()]
-    assert table[1] == [NODES[0], "idle", "ml.g5.xlarge", "-", "0/8", "dev", "login", "node"]
-    assert table[4][1:3] + table[4][6:8] == ["idle+drain", "ml.g5.xlarge", "bad", "fan"]

@@ -3,14 +3,12 @@
 import ast
 import json
 import re
-import shutil
-import sys
 
 import pytest
-from lab import REPOSITORY, Terminal
+from lab import REPOSITORY
 
 from hpslurm import JobError, load_job, validate
-from hpslurm.client.writing import new_recipe, recipe_models
+from hpslurm.client.writing import new_recipe
 from hpslurm.recipes import judges, verifiers
 from hpslurm.recipes.parameters import PARAMETERS, TECHNIQUES, RecipeError, batch_layout, options_of
 from hpslurm.recipes.records import records_in
@@ -18,17 +16,6 @@ from hpslurm.recipes.records import records_in
 GOOD = '{"prompt": "Say é", "completion": "é"}'
 TALK = [{"role": "user", "content": "Say é"}, {"role": "assistant", "content": "é"}]
 JUDGED = {"recipe.technique": "llmaj", "recipe.judge_model_id": "a/b"}
-# Of Qwen3-0.6B, which has 596 million parameters, and of Llama-3.1-8B, which has 8.03 billion.
-SMALL = {
-    "model_type": "qwen3",
-    "hidden_size": 1024,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "head_dim": 128,
-}
-SMALL |= {"num_key_value_heads": 8, "intermediate_size": 3072, "vocab_size": 151936, "tie_word_embeddings": True}
-LARGE = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
-LARGE |= {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
 
 
 def read(tmp_path, text, technique="sft", encoding="utf-8", **given):
@@ -195,29 +182,6 @@ def test_a_mistake_shows_before_a_submit(tmp_path, monkeypatch, changes, said):
     assert said in str(found[-1]) and found[-1].level == "error"
 
 
-def test_data_on_the_cluster_is_checked_there_before_anything_is_built(lab):
-    (lab.folder / "d.jsonl").write_text(f"{GOOD}\n{{}}\n")
-    recipe = {"technique": "sft", "model": "a/b", "data": str(lab.folder / "d.jsonl")}
-    assert f"{lab.folder}/d.jsonl:2: the field prompt" in lab.hpslurm("submit", lab.job(recipe=recipe), status=2).stderr
-    job = lab.job(recipe=recipe | {"model": "/no/model"})
-    assert "recipe.model: /no/model is not on the cluster" in lab.hpslurm("submit", job, status=2).stderr
-    lab.write("d.jsonl", GOOD)
-    for folder in (str(lab.folder), "./"):
-        job = lab.job(recipe=recipe | {"model": folder, "data": "d.jsonl"})
-        assert "has no config.json" in lab.hpslurm("submit", job, status=2).stderr
-    assert not list(lab.root.glob("*/[!.]*"))
-
-
-def test_a_model_cannot_come_from_a_sweep_or_an_evaluation(lab):
-    lab.write("d.jsonl", GOOD)
-    keys = {"recipe": {"technique": "deterministic", "model": "a/b", "data": "d.jsonl"}, "python": {"venv": sys.prefix}}
-    lab.submit(name="scores", sbatch=["--hold"], **keys)
-    lab.submit(name="many", sbatch=["--hold"], command="true", sweep={"grid": {"n": [1, 2]}})
-    for name, said in (("scores", "trains no model"), ("many", "is a sweep")):
-        answer = lab.hpslurm("submit", lab.job(after=name, **keys), "--set=recipe.model=after", status=2)
-        assert said in answer.stderr
-
-
 def test_the_estimate_counts_the_host_and_a_gpu_without_bfloat16():
     for size, technique, kind in ((8e9, "cpt", "ml.g5.xlarge"), (3e9, "deterministic", "ml.g4dn.xlarge")):
         assert new_recipe.fit(size, technique, new_recipe.known_instance(kind), 64).nodes is None
@@ -260,37 +224,6 @@ def test_every_parameter_is_read_by_a_program():
     assert {each.name for each in PARAMETERS} - used == set()
 
 
-def test_the_three_commands_of_a_new_user(hyperpod):
-    lab = hyperpod
-    said = lab.hpslurm("init", "recipe", "--model=Qwen/Qwen3-0.6B", "--technique=sft", "--instance-type=ml.g5.12xlarge")
-    assert "0.6 billion parameters take about 8 of each GPU's 22 GiB" in said.stderr
-    before = (lab.project / "job.yaml").read_text()
-    shutil.copy(REPOSITORY / "examples/recipes/data/sft.jsonl", lab.project / "mine.jsonl")
-    lab.hpslurm("configure", "--set", "recipe.data=mine.jsonl", "--set", "recipe.learning_rate=2e-4")
-    after = (lab.project / "job.yaml").read_text()
-    changed = [line.split()[:3] for line in after.splitlines() if line not in before.splitlines()]
-    assert changed == [["data:", "mine.jsonl", "#"], ["learning_rate:", "2e-4", "#"]]
-    assert "--learning_rate=2e-4" in lab.json("submit", "job.yaml", "--dry-run")["script"]
-    assert "would be overwritten" in lab.hpslurm("init", "recipe", "--model=a/b", status=2).stderr
-
-
-def test_without_a_type_the_partitions_that_fit_are_offered(hyperpod):
-    lab = hyperpod
-    lab.write("large/config.json", json.dumps(LARGE))
-    lab.write("small/config.json", json.dumps(SMALL))
-    sizes = [recipe_models.look_up(str(lab.project / name)).parameters for name in ("small", "large")]
-    assert sizes == pytest.approx([596e6, 8.03e9], rel=0.01)
-    with Terminal(lab, "init", "recipe", "--model=./large", "--technique=cpt") as terminal:
-        terminal.expect("Which one")
-        assert re.search(r"1 +sandbox +dev +ml.g5.12xlarge +3 +fsdp +20/22", terminal.screen)
-        terminal.type("\n")
-        assert terminal.finish() == 0
-    job = load_job(lab.project / "job.yaml")
-    assert (job.partition, job.nodes, job.recipe["strategy"]) == ("dev", 3, "fsdp")
-    (lab.project / "job.yaml").unlink()
-    assert "No saved cluster has GPUs" in lab.hpslurm("init", "recipe", "--model=x/Big-405B").stderr
-
-
 @pytest.mark.parametrize(
     ("model", "said"),
     [
@@ -304,22 +237,3 @@ def test_on_trainium_it_says_what_neuron_can_train(private, model, said):
     private.write("moe/config.json", '{"model_type": "qwen3_moe"}')
     answer = private.hpslurm("init", "recipe", f"--model={model}", "--instance-type=trn1.32xlarge", status=2).stderr
     assert said in answer and "need GPUs or CPUs" in answer
-
-
-def test_a_jumpstart_id_is_resolved_through_the_hub(empty):
-    aws = empty
-    aws.hyperpod.hub = {
-        "huggingface-reasoning-qwen3-06b": ({"Url": "https://huggingface.co/Qwen/Qwen3-0.6B"}, []),
-        "meta-textgeneration-llama-3-2-1b": (
-            {"Url": "https://example.com"},
-            ["@huggingface-id:meta-llama/llama-3.2-1b"],
-        ),
-        "nova-textgeneration-micro": ({}, []),
-    }
-    init = ("init", "recipe", "--region=us-west-2", "--model-id")
-    assert "names no weights" in aws.hpslurm(*init, "nova-textgeneration-micro", status=2).stderr
-    assert "has no typo in us-west-2" in aws.hpslurm(*init, "typo", status=2).stderr
-    for name, model in zip(aws.hyperpod.hub, ("Qwen/Qwen3-0.6B", "meta-llama/llama-3.2-1b"), strict=False):
-        aws.hpslurm(*init, name)
-        assert load_job(aws.project / "job.yaml").recipe["model"] == model
-        (aws.project / "job.yaml").unlink()

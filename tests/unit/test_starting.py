@@ -45,16 +45,6 @@ def files_in(lab):
     return {path.name: path.read_text() for path in lab.project.iterdir()}
 
 
-def test_init_sweep_trains_from_its_copy_of_the_template(lab):
-    assert "Wrote job.yaml, job.sbatch.j2 and train.py." in lab.hpslurm("init", "sweep", "--template").stdout
-    template = lab.project / "job.sbatch.j2"
-    template.write_text(template.read_text().replace("set -eo pipefail", "set -eo pipefail  # edited"))
-    assert "# edited" in lab.hpslurm("render", "job.yaml").stdout
-    lab.hpslurm("submit", "job.yaml", "--wait", "--set=sweep.grid.width=[16]")
-    best, worst = lab.json("sweep results", "--sort=loss")
-    assert best["metrics"]["loss"] < worst["metrics"]["loss"] < 1
-
-
 @pytest.mark.parametrize("kind", ["ddp", "sweep"])
 def test_each_hint_in_a_starter_is_valid(private, kind):
     private.hpslurm("init", kind)

@@ -197,3 +197,12 @@ def test_no_cell_of_the_csv_can_become_a_formula():
     for row in rows[:-2]:
         for piece in re.split(r"[;\t\r\n]", f"{row[2]};{row[3]}"):
             assert not piece.lstrip(' "').startswith(tuple("=+-@")), row
+
+
+def test_a_parameter_is_never_replaced_by_a_default(private):
+    keys = {"command": "a.py", "nodes": 2, "sweep": {"grid": {"n": [1]}}}
+    for kind in ("ml.trn1.32xlarge", "ml.p5.48xlarge"):
+        script = private.hpslurm("render", private.job(instance_type=kind, **keys), "--offline").stdout
+        names = re.findall(r"export (\w+)=", script)
+        job = private.job(command="true", instance_type=kind, sweep={"grid": {name: [1] for name in names}})
+        assert len(private.json("validate", job, "--offline", status=1)) == len(set(names)) > 10

@@ -1,0 +1,17 @@
+"""What submit and validate say without a cluster."""
+
+import pytest
+
+
+def test_validate_offline_needs_no_cluster(private):
+    private.job(command="true", instance_type="ml.g5.xlarge", gpus_per_node=2)
+    finding, _ = private.json("validate", "job.yaml", "--offline", status=1)
+    assert (finding["check"], finding["level"], finding["place"]) == ("gpus_per_node", "error", "job.yaml:4")
+    assert private.hpslurm("validate", private.job(command="true"), "--offline").stdout.startswith("ok: ")
+    assert "No such file" in private.hpslurm("validate", "gone.yaml", status=2).stderr
+    assert not (private.folder / "home").exists()
+
+
+@pytest.mark.parametrize("arguments", [[], ["train.py"], ["a.yaml", "b.yaml"]])
+def test_submit_without_a_job_says_how(private, arguments):
+    assert "a command after --" in private.hpslurm("submit", *arguments, status=2).stderr
