@@ -4,18 +4,18 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo test test-all test-slurm-24.11 lint benchmark setup system-packages ssm-plugin
+.PHONY: demo test test-all test-slurm-24.11 lint benchmark setup bytecode system-packages ssm-plugin
 
 demo: setup  ## Train the example on two nodes of the sandbox
 	$(BIN)/hpslurm submit examples/ddp/train.yaml --cluster sandbox --follow
 
-test: lint ssm-plugin  ## Lint, and run all but the slow tests
-	$(PYTEST) -m 'not slow'
+test: lint bytecode ssm-plugin  ## Lint, and run the unit tests and a few from end to end
+	$(PYTEST) -m quick
 
-test-all: lint ssm-plugin $(VENV)/recipes-installed  ## The same with the slow tests, among them all eight recipes
+test-all: lint bytecode ssm-plugin $(VENV)/recipes-installed  ## Lint, and run all tests, among them all eight recipes
 	$(PYTEST)
 
-test-slurm-24.11: ssm-plugin $(VENV)/recipes-installed  ## All tests on Debian 13's Slurm; needs root
+test-slurm-24.11: bytecode ssm-plugin $(VENV)/recipes-installed  ## All tests on Debian 13's Slurm; needs root
 	@scripts/install-system-packages $(PYTHON) patchelf
 	scripts/with-slurm-24.11 $(VENV)/slurm-24.11 $(PYTEST)
 
@@ -34,6 +34,10 @@ benchmark: ssm-plugin  ## Time the commands, recovery, diagnosis and sweeps
 	$(BIN)/python benchmarks/sweep.py
 
 setup: $(VENV)/installed
+
+# Where PYTHONDONTWRITEBYTECODE is set, each command that a test runs would compile hpslurm again.
+bytecode: setup
+	@$(BIN)/python -m compileall -q hpslurm
 
 ssm-plugin: setup
 	@scripts/install-ssm-plugin $(abspath $(VENV))

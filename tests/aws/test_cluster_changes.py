@@ -11,8 +11,6 @@ from laptop import need_plugin
 from scratch_node import ScratchNode
 from stand_ins.hyperpod import SCRIPTS_FAILED
 
-pytestmark = pytest.mark.slow
-
 
 def update(aws, *options, status=0, **changes):
     return aws.hpslurm("cluster", "update", aws.save(**changes), "--yes", *options, status=status)

@@ -9,8 +9,6 @@ from botocore import xform_name
 
 from hpslurm.aws.checks import RULES
 
-pytestmark = pytest.mark.slow
-
 PLAN = "arn:aws:sagemaker:us-west-2:123456789012:training-plan/big"
 CASES = {}
 

@@ -9,8 +9,6 @@ import pytest
 from lab import BIN, Terminal, wait_for
 from stand_ins.hyperpod import SCRIPTS_FAILED
 
-pytestmark = pytest.mark.slow
-
 MADE = {"fsx_lustre": {"size_gib": 1200}}
 
 

@@ -13,8 +13,6 @@ from sweeping import AWAITS_GO, go, sweep_of
 from hpslurm.agent.storage import copier
 from hpslurm.agent.store import RunDir
 
-pytestmark = pytest.mark.slow
-
 STORAGE = {"sync_to": "s3://results/team a/", "sync_every": "1s"}
 WRITES = 'cd "$HPSLURM_OUTPUT_DIR"; echo model >model; echo step >"$HPSLURM_CHECKPOINT_DIR/1"\n'
 

@@ -6,8 +6,6 @@ import pytest
 from laptop import need_plugin
 from scratch_node import ScratchNode, owner_of_files_made_by
 
-pytestmark = pytest.mark.slow
-
 ADDRESSES = {"head": ["10.1.0.10"], "door": ["10.1.0.11"], "gpu": ["10.1.2.21", "10.1.2.22"], "spare": []}
 DONE = "[hpslurm] all steps are done"
 

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 from lab import NODES, REPOSITORY
 
-pytestmark = pytest.mark.slow
-
 ALL_REDUCE = REPOSITORY / "tests/programs/all_reduce.py"
 
 
+@pytest.mark.quick
 def test_the_example_trains_on_two_nodes_and_its_model_can_be_pulled(lab):
     result = lab.hpslurm("submit", REPOSITORY / "examples/ddp/train.yaml", "--follow")
     assert "2 nodes, 4 processes under torchrun, partition dev, time limit 10 minutes" in result.stdout

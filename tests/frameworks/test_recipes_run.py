@@ -15,8 +15,6 @@ import pytest
 from lab import REPOSITORY, clean_environment, wait_for
 from stand_ins.judge import JudgeServer
 
-pytestmark = pytest.mark.slow
-
 COLOURS = {"one": "red", "two": "green", "three": "blue", "four": "gold"}
 ANSWERS = [{"prompt": f"say {number}", "completion": colour} for number, colour in COLOURS.items()]
 PROMPTS = [{"prompt": f"say {number}", "ground_truth": "good"} for number in COLOURS] * 4

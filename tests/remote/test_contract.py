@@ -11,8 +11,6 @@ import pytest
 from lab import NODES, WAITING_SCRIPT, Lab, Terminal, on_shared_sandbox
 from laptop import Laptop, need_plugin
 
-pytestmark = pytest.mark.slow
-
 AWKWARD = 'it\'s "a" $(touch ran) `b` \\n %h é\n;'
 ECHO_SERVER = """
 import socketserver
@@ -41,6 +39,7 @@ def way(request, tmp_path, plain_home):
         yield lab
 
 
+@pytest.mark.quick
 def test_a_run_from_submit_to_delete(way):
     data = random.Random(1).randbytes(300_000)
     (way.project / AWKWARD.replace("/", "")).write_bytes(data)

@@ -21,6 +21,7 @@ def laptop(tmp_path, plain_home, release):
         yield laptop
 
 
+@pytest.mark.quick
 def test_they_read_the_same_and_a_change_loses_nothing(laptop, release):
     then, now = release.json("printed.json", laptop)["use"], sessions.printed_by(laptop, "use")
     # Whether `local` is listed depends on the machine.
@@ -35,6 +36,7 @@ def test_they_read_the_same_and_a_change_loses_nothing(laptop, release):
     assert list(differences(expected, json.loads(laptop.settings_file().read_text()))) == []
 
 
+@pytest.mark.quick
 def test_the_ssh_cluster_in_use_leads_to_the_stored_runs(laptop, release):
     runs = release.restore_runs(laptop)
     assert laptop.json("status", "succeeded")["run_dir"] == str(runs["succeeded"])

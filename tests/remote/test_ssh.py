@@ -13,8 +13,6 @@ import pytest
 from head_node import HeadNode, make_key
 from lab import BIN, NODES, Terminal, wait_for
 
-pytestmark = pytest.mark.slow
-
 # A ProxyCommand that talks first, as the AWS CLI does, and is then slower than paramiko's patience.
 CHATTY_PROXY = """
 import os, socket, sys, threading, time

@@ -11,8 +11,6 @@ from head_node import make_key
 from lab import BIN, NODES, REPOSITORY, Terminal, wait_for
 from stand_ins.aws_api import CLUSTER_ID, node
 
-pytestmark = pytest.mark.slow
-
 SSH, COMMAND = "AWS-StartSSHSession", "AWS-StartNonInteractiveCommand"
 
 only_openssh = pytest.mark.parametrize("client", ["openssh"])

@@ -9,6 +9,7 @@ import hpslurm
 from hpslurm import Executed, InputError, Job, JobError, LogLine
 
 
+@pytest.mark.quick
 def test_a_run_from_submit_to_delete(api, lab):
     job = Job(script=f'{WAITING_SCRIPT}; echo 1 > "$HPSLURM_OUTPUT_DIR/result"', name="from python", nodes=2)
     assert "#SBATCH --nodes=2\n" in hpslurm.render(job, api)

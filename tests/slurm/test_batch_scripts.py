@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 from lab import NODES, REPOSITORY, STAND_INS, WAITING_SCRIPT
 
 
@@ -48,6 +49,7 @@ def test_from_a_laptop_its_folder_is_shipped_and_its_files_come_back(ssh):
     assert [path.read_text() for path in ssh.project.rglob("copy")] == ["shipped\n"]
 
 
+@pytest.mark.quick
 def test_a_failure_is_diagnosed_and_resumed(lab):
     file = lab.batch_script("[[ $HPSLURM_ATTEMPT == 2 ]] || python3 -c 'import no_such_module'")
     run = lab.json("submit", file, "--wait", status=1)

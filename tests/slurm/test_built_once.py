@@ -15,8 +15,6 @@ from disks import imports, make_image
 from lab import BIN, wait_for
 from stand_ins.cloud import Cloud
 
-pytestmark = pytest.mark.slow
-
 TRAINS = """
 import sys
 import numpy

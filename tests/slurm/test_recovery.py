@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 from lab import NODES, REPOSITORY, wait_for
 
-pytestmark = pytest.mark.slow
-
 SAVE = 'echo "$HPSLURM_ATTEMPT" > "$HPSLURM_CHECKPOINT_DIR/latest"'
 # The first attempt works until it is told to stop, saves and exits 0. The next one finishes.
 SAVES_ONCE = f"""
@@ -48,6 +46,7 @@ def bring_the_limit_near(lab, job_id, seconds):
     lab.slurm("scontrol", "update", f"jobid={job_id}", f"EndTime={soon}")
 
 
+@pytest.mark.quick
 def test_a_killed_process_is_restarted_in_the_same_allocation(lab):
     run = lab.finish(script="((HPSLURM_ATTEMPT > 1)) || { ((NODE_RANK)) || sleep 600; kill -9 $BASHPID; }", nodes=2)
     assert (states(run), len(set(jobs(run)))) == (["failed", "succeeded"], 1)

@@ -38,6 +38,7 @@ def printed(release, lab, command, run):
     return release.json("printed.json", lab)[f"{command} {run.name}"]["json"]
 
 
+@pytest.mark.quick
 def test_the_commands_print_what_the_release_printed(lab, release):
     release.restore_runs(lab)
     stored = release.json("printed.json", lab)
@@ -82,6 +83,7 @@ def test_they_are_pulled_and_deleted(lab, release):
     assert runs_in(lab.root) == {}
 
 
+@pytest.mark.quick
 @each_agent
 def test_a_failed_run_goes_on_from_its_checkpoint(later, release, agent):
     run = release.restore_runs(later)["failed"]
@@ -114,6 +116,7 @@ def test_a_resumed_run_is_followed_to_its_successor(later, release, agent):
     assert agent_that_ran(later) == agent
 
 
+@pytest.mark.quick
 @each_agent
 def test_a_sweeps_failed_trials_are_retried_and_no_others(later, release, agent):
     run = release.restore_runs(later)["sweep"]
@@ -132,6 +135,7 @@ def test_scripts_and_runs_that_never_started_are_resumed_and_new_runs_come_after
     assert later.finish(command="true", after=["succeeded", "script"])["state"] == "succeeded"
 
 
+@pytest.mark.quick
 def test_the_released_agent_heeds_a_cancel(later, release):
     release.restore_runs(later)
     run = later.json("resume", "cancelled")
@@ -184,6 +188,7 @@ def contents_of(run):
     return found
 
 
+@pytest.mark.quick
 def test_today_writes_and_answers_with_every_field_that_the_release_did(later, release):
     answers = sessions.make_runs(later)
     lost = [

@@ -8,6 +8,7 @@ from lab import wait_for
 COUNTS = 'echo x >> "$HPSLURM_CHECKPOINT_DIR/count"; echo beside >> own.txt; wc -l < "$HPSLURM_CHECKPOINT_DIR/count"'
 
 
+@pytest.mark.quick
 def test_a_bug_is_mended_and_the_run_goes_on_from_its_checkpoints(lab):
     lab.write("go.sh", f"{COUNTS}; python3 -c 'import typo'")
     lab.write("gone.txt", "")

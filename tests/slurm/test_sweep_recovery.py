@@ -12,8 +12,6 @@ import pytest
 from lab import NODES, wait_for
 from sweeping import AWAITS_GO, await_starts, counts, go, is_running, parent_of, start_counts, starts, sweep_of
 
-pytestmark = pytest.mark.slow
-
 SAVES_AND_EXITS_ZERO = f"""
     [ ! -e "$HPSLURM_CHECKPOINT_DIR/saved" ] || exit 0
     trap 'touch "$HPSLURM_CHECKPOINT_DIR/saved"; exit 0' TERM

@@ -119,6 +119,7 @@ def test_trials_in_a_container_share_a_node_and_its_gpus(hyperpod):
     assert [hyperpod.log(run, f"--trial={at}", "--rank=0") for at in range(3)] == ["7 0\n", "8 1\n", "9 2\n"]
 
 
+@pytest.mark.quick
 def test_failures_are_retried_grouped_and_run_again_on_request(lab):
     program = """
         echo "attempt $HPSLURM_ATTEMPT"

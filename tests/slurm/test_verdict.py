@@ -30,12 +30,14 @@ def start_saver(lab, **keys):
     return run
 
 
+@pytest.mark.quick
 def test_success(lab):
     run = lab.finish(command="true", nodes=2)
     assert (run["state"], run["exit_code"], run["reason"], run["nodes"]) == ("succeeded", 0, None, NODES[:2])
     assert run["attempts"][0]["state"] == "succeeded"
 
 
+@pytest.mark.quick
 def test_one_failing_node_ends_the_others_and_gives_its_exit_code(lab):
     run = lab.finish(status=1, script="((NODE_RANK == 0)) && sleep 600; exit 7", nodes=2, resume={"max_restarts": 0})
     assert (run["state"], run["exit_code"]) == ("failed", 7)

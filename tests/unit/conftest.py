@@ -8,6 +8,11 @@ DAEMONS = ("munged", "slurmctld", "slurmd")
 RULE = "A test in tests/unit starts no sandbox. Move it to tests/slurm."
 
 
+def pytest_itemcollected(item):
+    """pytest calls this for the tests of this folder only."""
+    item.add_marker(pytest.mark.quick)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def tried_to_start(tmp_path_factory):
     """The file that appears if Slurm's daemons are called. Nor is the developer's own sandbox to be found."""
