@@ -11,8 +11,8 @@ names.json       its commands, options, keys and Python names
 import json
 import os
 import re
-import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -36,7 +36,9 @@ class Release:
     def restore_runs(self, lab):
         """Returns their directories by name."""
         lab.root.mkdir()
-        subprocess.run(["tar", "-xf", self.folder / "agent.tar.xz", "-C", lab.root], check=True)
+        with tarfile.open(self.folder / "agent.tar.xz") as archive:
+            archive.extraction_filter = lambda entry, _: entry  # a claim is a link that leads nowhere
+            archive.extractall(lab.root)
         for name in (path.relative_to(self.folder) for path in self.folder.glob("runs/**/*") if path.is_file()):
             (lab.root / name).write_text(self.text(name, lab))
         lab.write("code/data.txt", "shipped\n")
