@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/shellcheck hpslurm/agent/support/*.sh lifecycle_scripts/*.sh scripts/* .ci/run
+	$(BIN)/shellcheck hpslurm/agent/node/*.sh lifecycle_scripts/*.sh scripts/* .ci/run
 
 benchmark: ssm-plugin  ## Time the commands, recovery, diagnosis and sweeps
 	@scripts/install-system-packages $(PYTHON) parallel strace

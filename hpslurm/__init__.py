@@ -4,12 +4,14 @@ Names are loaded on first use, so that importing hpslurm costs a command nothing
 """
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .agent.errors import HpslurmError, InputError, UnreachableError
+    from .agent.core.errors import HpslurmError, InputError, UnreachableError
     from .aws.failures import ClusterFailedError
     from .client.admin.cluster import ClusterAdmin, list_clusters, quotas
     from .client.cluster import Cluster
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
     from .client.timeline import Report
     from .client.values import Attempt, Cause, Deleted, Diagnosis, Executed, LogLine, Pulled, Status, Trial
     from .client.writing.lint import lint
+    from .render.facts import Node
     from .sandbox.control import Sandbox
-    from .script.facts import Node
     from .spec.findings import Finding, JobError
     from .spec.job import Container, Distribution, Job, Notify, Python, Random, Resume, Storage, Sweep
     from .spec.load import load_job
@@ -75,7 +77,7 @@ __all__ = [
 ]  # fmt: skip
 
 _MODULES = {
-    "agent.errors": ("HpslurmError", "InputError", "UnreachableError"),
+    "agent.core.errors": ("HpslurmError", "InputError", "UnreachableError"),
     "aws.failures": ("ClusterFailedError",),
     "client.admin.cluster": ("ClusterAdmin", "list_clusters", "quotas"),
     "client.writing.lint": ("lint",),
@@ -89,7 +91,7 @@ _MODULES = {
     "client.settings": ("use",),
     "client.values": ("Attempt", "Cause", "Deleted", "Diagnosis", "Executed", "LogLine", "Pulled", "Status", "Trial"),
     "sandbox.control": ("Sandbox",),
-    "script.facts": ("Node",),
+    "render.facts": ("Node",),
     "spec.findings": ("Finding", "JobError"),
     "spec.job": ("Container", "Distribution", "Job", "Notify", "Python", "Random", "Resume", "Storage", "Sweep"),
     "spec.load": ("load_job",),
@@ -102,3 +104,13 @@ def __getattr__(name: str) -> object:
         if name in names:
             return getattr(importlib.import_module(f".{module}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing the subpackages lint and render must not replace the public functions of those names."""
+        if name not in __all__ or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -8,39 +8,40 @@ import select
 import sys
 from collections.abc import Iterator
 
-from . import login, wire
-from .errors import HpslurmError
-from .processes import collect_garbage_rarely
-from .store import Root
-from .wire import Json, Message
+from .core import wire
+from .core.errors import HpslurmError
+from .core.processes import collect_garbage_rarely
+from .core.store import Root
+from .core.wire import Json, Message
+from .head import login
 
 _OF_WEKA = ("tier", "snapshot", "list_snapshots", "restore", "rebuild")
 # Operation -> the module with a function of that name. Only that module is loaded.
 OPERATIONS = {
     operation: module
     for module, operations in {
-        "operations.probe": ("probe",),
-        "operations.submit": ("submit", "settle", "rehearse"),
-        "operations.resume": ("stored_job", "resume"),
-        "operations.status": ("status", "list_runs", "run_ids"),
-        "operations.overview": ("overview",),
-        "operations.watch": ("watch",),
-        "operations.logs": ("read_logs",),
-        "operations.control": ("cancel", "delete"),
-        "operations.execute": ("execute",),
-        "operations.pull": ("list_results", "fetch"),
-        "operations.shells": ("plan_shell",),
-        "operations.tunnel": ("tunnel",),
-        "diagnosis.explain": ("explain",),
-        "storage.sharing": ("check_root",),
-        "storage.check": ("check_storage",),
-        "storage.needs": ("make_ahead",),
-        "storage.prefetch": ("prefetch",),
-        "storage.delivery": ("sync",),
-        "storage.usage": ("old_runs", "clear_cache"),
-        "storage.snapshots": ("weka_file_system", "living_jobs", *_OF_WEKA),
-        "sweep.steering": ("steer",),
-        "sweep.results": ("sweep_results",),
+        "head.probe": ("probe",),
+        "head.submit": ("submit", "settle", "rehearse"),
+        "head.resume": ("stored_job", "resume"),
+        "head.status": ("status", "list_runs", "run_ids"),
+        "head.overview": ("overview",),
+        "head.watch": ("watch",),
+        "head.logs": ("read_logs",),
+        "head.control": ("cancel", "delete"),
+        "head.execute": ("execute",),
+        "head.pull": ("list_results", "fetch"),
+        "head.shells": ("plan_shell",),
+        "head.tunnel": ("tunnel",),
+        "head.explain": ("explain",),
+        "head.storage.sharing": ("check_root",),
+        "head.storage.check": ("check_storage",),
+        "core.storage.needs": ("make_ahead",),
+        "core.storage.prefetch": ("prefetch",),
+        "core.storage.delivery": ("sync",),
+        "head.storage.usage": ("old_runs", "clear_cache"),
+        "head.storage.snapshots": ("weka_file_system", "living_jobs", *_OF_WEKA),
+        "head.sweep_control": ("steer",),
+        "head.sweep_results": ("sweep_results",),
     }.items()
     for operation in operations
 }
@@ -109,27 +110,27 @@ def serve(given: list[str]) -> int:
 
 def main(arguments: list[str]) -> int:
     if arguments[0] == "supervise":
-        from .job.supervisor import supervise
+        from .batch.supervisor import supervise
 
         return supervise(arguments[1:])
     if arguments[0] == "work":
-        from .sweep.keeper import keep
+        from .batch.sweep.keeper import keep
 
         return keep(arguments[1:])
     if arguments[0] == "run-script":
-        from .job.batch_script import run_script
+        from .batch.batch_script import run_script
 
         return run_script(arguments[1])
     if arguments[0] == "build":
-        from .storage.builder import build
+        from .core.storage.builder import build
 
         return build(arguments[1])
     if arguments[0] == "relay":
-        from .relay import serve_port
+        from .node.relay import serve_port
 
         return serve_port(int(arguments[1]))
     if arguments[0] == "become":
-        from .operations.shells import become
+        from .head.shells import become
 
         return become(arguments[1])
     return serve(arguments[1:])

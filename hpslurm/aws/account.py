@@ -11,8 +11,8 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from ..agent.errors import HpslurmError, InputError, UnreachableError
-from ..agent.wire import Json
+from ..agent.core.errors import HpslurmError, InputError, UnreachableError
+from ..agent.core.wire import Json
 
 _THROTTLED = ("ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded")
 _PATIENCE_WITH_THROTTLING_SECONDS = 30  # a whole account may start three SSM sessions a second

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..agent.errors import InputError
-from ..agent.store import FORMAT
-from ..agent.wire import Json
+from ..agent.core.errors import InputError
+from ..agent.core.store import FORMAT
+from ..agent.core.wire import Json
 from ..spec import units, weka
 from ..spec.cluster import ClusterFile, User
 from ..spec.text import read_text, shipped_folder

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from ..agent.errors import HpslurmError
+from ..agent.core.errors import HpslurmError
 from . import cloudwatch
 from .account import AwsError
 from .live import LiveCluster

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..agent.errors import InputError, UnreachableError
+from ..agent.core.errors import InputError, UnreachableError
 from .account import Account
 from .live import LiveCluster
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..agent.wire import Json
+from ..agent.core.wire import Json
 from .account import Account
 
 _INTERFACES = (

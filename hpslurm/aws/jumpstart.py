@@ -3,7 +3,7 @@
 import json
 import re
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from .account import Account
 
 _ARN = re.compile(

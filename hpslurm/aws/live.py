@@ -5,8 +5,8 @@ import json
 import re
 from functools import cached_property
 
-from ..agent.errors import InputError
-from ..agent.wire import Json
+from ..agent.core.errors import InputError
+from ..agent.core.wire import Json
 from . import s3
 from .account import Account, AwsError
 

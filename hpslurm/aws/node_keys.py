@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import NamedTuple
 
-from ..agent.errors import HpslurmError, InputError
+from ..agent.core.errors import HpslurmError, InputError
 from . import ssm
 from .account import Account
 from .head_node import HeadNode

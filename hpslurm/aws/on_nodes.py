@@ -6,9 +6,9 @@ import shlex
 import tarfile
 from typing import NamedTuple
 
-from ..agent import hostlist
-from ..agent.errors import HpslurmError, UnreachableError
-from ..agent.wire import Json
+from ..agent.core import hostlist
+from ..agent.core.errors import HpslurmError, UnreachableError
+from ..agent.core.wire import Json
 from . import bundle, ssm
 from .head_node import HeadNode
 from .live import SETTINGS_FILE, LiveCluster, address_in

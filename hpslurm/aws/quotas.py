@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..agent.errors import HpslurmError
+from ..agent.core.errors import HpslurmError
 from .account import Account
 from .live import LiveCluster
 

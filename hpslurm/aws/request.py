@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..agent.wire import Json
+from ..agent.core.wire import Json
 from ..spec import instances
 from ..spec.cluster import DEEP_HEALTH_CHECKS
 from . import bundle

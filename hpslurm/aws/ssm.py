@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 
-from ..agent.errors import HpslurmError, UnreachableError
+from ..agent.core.errors import HpslurmError, UnreachableError
 from ..transport import ssm_plugin
 from .account import Account, AwsError
 from .head_node import HeadNode

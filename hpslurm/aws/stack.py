@@ -4,8 +4,8 @@ import itertools
 import json
 from functools import cached_property
 
-from ..agent.errors import HpslurmError
-from ..agent.wire import Json
+from ..agent.core.errors import HpslurmError
+from ..agent.core.wire import Json
 from .account import Account, AwsError
 from .waiting import Commentary, Note, looks
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ..agent.errors import InputError
-from ..agent.wire import Json
+from ..agent.core.errors import InputError
+from ..agent.core.wire import Json
 from ..spec.cluster import ClusterFile, User
 from . import bundle
 from .account import Account, AwsError, DeniedError

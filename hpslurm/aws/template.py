@@ -2,7 +2,7 @@
 
 import copy
 
-from ..agent.wire import Json
+from ..agent.core.wire import Json
 from ..spec.cluster import FileSystem
 from ..spec.cluster_file import THROUGHPUTS
 from .iam import job_statements, role_statements

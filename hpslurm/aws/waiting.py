@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from ..agent.errors import UnreachableError
+from ..agent.core.errors import UnreachableError
 from .account import DeniedError
 
 T = TypeVar("T")

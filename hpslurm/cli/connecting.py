@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..agent.errors import HpslurmError, InputError
+from ..agent.core.errors import HpslurmError, InputError
 from . import completion, output
 from .common import AWS_FLAGS, JsonOption, ProfileOption, RegionOption, prompts
 

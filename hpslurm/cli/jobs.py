@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from . import output, report
 from .common import (
     INTERRUPTED,

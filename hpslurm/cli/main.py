@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from ..agent.errors import HpslurmError
-from ..agent.processes import collect_garbage_rarely
+from ..agent.core.errors import HpslurmError
+from ..agent.core.processes import collect_garbage_rarely
 from . import common, completion, output
 
 # Each module's commands. typer reads every command that it is given, so it gets only the module that is needed.

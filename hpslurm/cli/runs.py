@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..agent.errors import HpslurmError, InputError
+from ..agent.core.errors import HpslurmError, InputError
 from . import completion, output, report
 from .common import (
     ClusterOption,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from . import output, report
 from .common import (
     ClusterOption,

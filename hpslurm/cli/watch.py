@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..agent.errors import HpslurmError
+from ..agent.core.errors import HpslurmError
 from . import output, report
 from .common import ClusterOption, JsonOption, RunArgument, open_cluster
 

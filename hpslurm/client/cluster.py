@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, get_args
 
 import msgspec
 
-from ..agent.errors import InputError
-from ..agent.store import Root
-from ..script.facts import Facts, Node
+from ..agent.core.errors import InputError
+from ..agent.core.store import Root
+from ..render.facts import Facts, Node
 from ..transport.base import Prompts
 from . import settings, target
 from .link import Link

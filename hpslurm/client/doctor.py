@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..agent.wire import Json
-from ..script.plan import make_plan
-from ..script.render import node_checks
+from ..agent.core.wire import Json
+from ..render.plan import make_plan
+from ..render.script import node_checks
 from ..spec import units
 from ..spec.findings import Finding
 from ..spec.job import Job, Resume

@@ -7,8 +7,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-from ..agent.errors import HpslurmError, InputError
-from ..agent.relay import Switchboard
+from ..agent.core.errors import HpslurmError, InputError
+from ..agent.node.relay import Switchboard
 from .link import Link, Outbox
 
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..agent import wire
-from ..agent.errors import ERROR_OF_STATUS, InputError, UnreachableError
-from ..agent.wire import Json, Message
-from ..script.facts import Facts
+from ..agent.core import wire
+from ..agent.core.errors import ERROR_OF_STATUS, InputError, UnreachableError
+from ..agent.core.wire import Json, Message
+from ..render.facts import Facts
 from ..transport.base import Channel, ConnectionLostError, NoConnectionError, Prompts, Transport
 from . import bootstrap
 

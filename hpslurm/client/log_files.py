@@ -11,9 +11,9 @@ from typing import IO
 
 import msgspec
 
-from ..agent.diagnosis import verdict
-from ..agent.diagnosis.causes import Known
-from ..agent.errors import InputError
+from ..agent.core.diagnosis import verdict
+from ..agent.core.diagnosis.causes import Known
+from ..agent.core.errors import InputError
 from .values import Diagnosis
 
 _NOT_LOGS = {

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..agent import files
-from ..agent.errors import HpslurmError
-from ..agent.wire import Json
+from ..agent.core import files
+from ..agent.core.errors import HpslurmError
+from ..agent.core.wire import Json
 from .link import Link
 from .values import OnProgress, Pulled
 

@@ -9,8 +9,8 @@ from typing import IO, TYPE_CHECKING, get_args
 
 import msgspec
 
-from ..agent.errors import HpslurmError, InputError
-from ..agent.wire import Json, Message
+from ..agent.core.errors import HpslurmError, InputError
+from ..agent.core.wire import Json, Message
 from .link import Link, relay
 from .values import Deleted, Diagnosis, Executed, LogLine, OnProgress, Pulled, Status, Trial, TrialState, as_list
 

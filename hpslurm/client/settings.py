@@ -10,10 +10,10 @@ from typing import Literal
 
 import msgspec
 
-from ..agent.errors import HpslurmError, InputError
-from ..agent.hyperpod import CLUSTER_NAME
-from ..agent.store import FORMAT, login_name, read_versioned, write_json
-from ..agent.wire import Json
+from ..agent.core.errors import HpslurmError, InputError
+from ..agent.core.hyperpod import CLUSTER_NAME
+from ..agent.core.store import FORMAT, login_name, read_versioned, write_json
+from ..agent.core.wire import Json
 from ..sandbox.home import own_folder
 
 BUILT_IN = ("local", "sandbox")

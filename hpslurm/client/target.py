@@ -5,8 +5,8 @@ import shutil
 import sys
 from typing import NamedTuple
 
-from ..agent import slurm
-from ..agent.errors import InputError, UnreachableError
+from ..agent.core import slurm
+from ..agent.core.errors import InputError, UnreachableError
 from ..sandbox.home import own_folder
 from ..transport.base import Prompts, Transport
 from ..transport.local import LocalTransport

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from ..script.facts import Node
+from ..render.facts import Node
 
 State = Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
 TrialState = Literal["pending", "running", "succeeded", "failed"]

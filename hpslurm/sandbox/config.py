@@ -8,9 +8,9 @@ import socket
 import subprocess
 from pathlib import Path
 
-from ..agent.errors import UnreachableError
-from ..agent.store import login_name
-from ..agent.wire import Json
+from ..agent.core.errors import UnreachableError
+from ..agent.core.store import login_name
+from ..agent.core.wire import Json
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scancel", "scontrol")
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ..agent.errors import HpslurmError, InputError, UnreachableError
-from ..agent.store import FORMAT, read_json, read_versioned, write_json
-from ..agent.wire import Json
+from ..agent.core.errors import HpslurmError, InputError, UnreachableError
+from ..agent.core.store import FORMAT, read_json, read_versioned, write_json
+from ..agent.core.wire import Json
 from .home import own_folder
 
 _DEFAULT_SHAPE: Json = {"nodes": 4, "cpus": 8, "gpus": 0, "instance_type": None, "idle_seconds": 1800, "slurm_conf": []}
@@ -108,7 +108,7 @@ class Sandbox:
             send(victims, signal.SIGKILL)
 
     def restore_node(self, name: str) -> None:
-        from ..agent.slurm import CommandFailedError
+        from ..agent.core.slurm import CommandFailedError
 
         with suppress(CommandFailedError):  # it was not down
             _update_node(self._with_node(name), name, "state=resume")
@@ -209,12 +209,12 @@ def _checked(shape: Json) -> Json:
 
 
 def _update_node(variables: dict[str, str], name: str, *settings: str) -> None:
-    from ..agent import slurm
+    from ..agent.core import slurm
 
     slurm.finish(slurm.start("scontrol", "update", f"nodename={name}", *settings, variables=variables))
 
 
 def _has_jobs(running: Json) -> bool:
-    from ..agent import slurm
+    from ..agent.core import slurm
 
     return bool(slurm.finish(slurm.start("squeue", "--noheader", variables=running["variables"]))[0].strip())

@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..agent import slurm
-from ..agent.errors import HpslurmError
-from ..agent.store import RunDir, write_json, write_text
+from ..agent.core import slurm
+from ..agent.core.errors import HpslurmError
+from ..agent.core.store import RunDir, write_json, write_text
 from . import config, processes
 from .control import Sandbox
 

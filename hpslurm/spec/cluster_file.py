@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..agent.errors import InputError
-from ..agent.hyperpod import CLUSTER_NAME, REGION
+from ..agent.core.errors import InputError
+from ..agent.core.hyperpod import CLUSTER_NAME, REGION
 from . import convert, document, instances, units, weka
 from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User
 from .convert import Converter, fields_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from .convert import key_name
 from .document import NULLS, Node, Pairs
 

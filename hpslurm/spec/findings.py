@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 
 
 class Finding(msgspec.Struct, frozen=True):

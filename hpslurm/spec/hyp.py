@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from ..recipes.parameters import OTHER_NAMES, TECHNIQUES, parameters_of
 from . import document, editing, units
 from .convert import fields_of

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from ..recipes.parameters import OTHER_NAMES
 from . import document, rules
 from .convert import Converter, fields_of, given, key_name

@@ -17,7 +17,7 @@ from .job import Job, Python
 from .requirements import requirements_of
 
 if TYPE_CHECKING:
-    from ..agent.sweep.trials import Trials
+    from ..agent.core.sweep.trials import Trials
 
 Texts = dict[str, str]
 

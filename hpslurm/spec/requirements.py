@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from .text import read_text
 
 CONSTRAINT = "constraint: "  # marks a line that came from a file of constraints

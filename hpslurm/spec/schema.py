@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from msgspec import Struct
 
-from ..agent.wire import Json
+from ..agent.core.wire import Json
 from ..recipes.parameters import OTHER_NAMES, PARAMETERS, TECHNIQUES
 from .convert import choices_in, fields_of
 from .job import Job

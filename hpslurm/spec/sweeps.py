@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..agent.errors import InputError
-from ..agent.sweep.trials import Trials
-from ..agent.wire import Json
+from ..agent.core.errors import InputError
+from ..agent.core.sweep.trials import Trials
+from ..agent.core.wire import Json
 from . import recipes, rules, trial_files, words
 from .findings import BadValueError, Finding, JobError, closest, raise_errors, shown
 from .job import Distribution, Job, Sweep

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 
 LIMIT_BYTES = 1 << 20
 _MARKS = (

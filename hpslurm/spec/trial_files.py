@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 from . import document, words
 from .convert import Converter
 from .findings import BadValueError, raise_errors, shown

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from ..agent import hostlist
+from ..agent.core import hostlist
 from . import options, units, words
 from .findings import BadValueError, Finding, shown
 from .job import BUCKET, Job

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from ..agent.wire import Json
+from ..agent.core.wire import Json
 from . import instances
 from .cluster import ClusterFile, Weka
 from .findings import shown

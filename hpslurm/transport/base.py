@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import IO, NamedTuple, Protocol
 
-from ..agent.errors import UnreachableError
+from ..agent.core.errors import UnreachableError
 
 
 class NoConnectionError(UnreachableError):

@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import NamedTuple
 
-from ..agent.errors import HpslurmError, InputError, UnreachableError
+from ..agent.core.errors import HpslurmError, InputError, UnreachableError
 from .base import NoConnectionError
 
 AGENT_CACHE = "~/.cache/hpslurm/agents"

@@ -13,7 +13,7 @@ import threading
 from functools import cached_property
 from pathlib import Path
 
-from ..agent.errors import HpslurmError
+from ..agent.core.errors import HpslurmError
 from . import ssh_config
 from .base import ConnectionLostError, Prompts
 from .host import AGENT_CACHE, CONNECT_SECONDS, PROXY_SAYS, Host

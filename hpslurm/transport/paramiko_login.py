@@ -10,7 +10,7 @@ import paramiko
 import paramiko.agent
 from cryptography.exceptions import UnsupportedAlgorithm
 
-from ..agent.errors import UnreachableError
+from ..agent.core.errors import UnreachableError
 from . import known_hosts
 from .base import Prompts
 from .host import Host

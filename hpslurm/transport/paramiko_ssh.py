@@ -12,7 +12,7 @@ import time
 
 import paramiko
 
-from ..agent.errors import HpslurmError, InputError
+from ..agent.core.errors import HpslurmError, InputError
 from . import ssh_config, terminal
 from .base import ConnectionLostError, Ending, Prompts
 from .host import AGENT_CACHE, CONNECT_SECONDS, Host

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import IO
 
-from ..agent.processes import shell_status
+from ..agent.core.processes import shell_status
 from .base import KEPT_COMPLAINT_BYTES, Ending
 
 

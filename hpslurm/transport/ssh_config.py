@@ -10,7 +10,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from ..agent.errors import InputError
+from ..agent.core.errors import InputError
 
 Settings = dict[str, list[str]]  # by lower-case name, as 'ssh -G' prints them
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..agent.errors import UnreachableError
-from ..agent.wire import Json
+from ..agent.core.errors import UnreachableError
+from ..agent.core.wire import Json
 
 _RESPONSE_VARIABLE = "AWS_SSM_START_SESSION_RESPONSE"
 # An editor that starts ssh often has a bare PATH.

@@ -10,8 +10,8 @@ from lab import STAND_INS, WAITING_SCRIPT, wait_for
 from stand_ins.cloud import REGION, Cloud
 from sweeping import AWAITS_GO, go, sweep_of
 
-from hpslurm.agent.storage import copier
-from hpslurm.agent.store import RunDir
+from hpslurm.agent.core.storage import copier
+from hpslurm.agent.core.store import RunDir
 
 STORAGE = {"sync_to": "s3://results/team a/", "sync_every": "1s"}
 WRITES = 'cd "$HPSLURM_OUTPUT_DIR"; echo model >model; echo step >"$HPSLURM_CHECKPOINT_DIR/1"\n'

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpslurm.agent.storage import mounts
+from hpslurm.agent.core.storage import mounts
 from hpslurm.transport import known_hosts
 
 

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from hpslurm import diagnose
-from hpslurm.agent.diagnosis import scan
-from hpslurm.agent.diagnosis.signatures import SIGNATURES
+from hpslurm.agent.core.diagnosis import scan
+from hpslurm.agent.core.diagnosis.signatures import SIGNATURES
 
 TRAINING = "".join(f"step {step} loss {1 / step:.3f}\n" for step in range(1, 9))
 HARMLESS = """\

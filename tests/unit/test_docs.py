@@ -10,7 +10,7 @@ from lab import REPOSITORY
 from hpslurm import load_job, render
 from hpslurm.aws.checks import RULES
 from hpslurm.cli.main import MODULES, make_app
-from hpslurm.script import lint
+from hpslurm.lint import rules as lint
 from hpslurm.spec import cluster
 from hpslurm.spec.cluster_file import load_cluster
 from hpslurm.spec.convert import fields_of

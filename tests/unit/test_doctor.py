@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpslurm.agent.support.pairs import pairs_of
+from hpslurm.agent.node.pairs import pairs_of
 from hpslurm.client.doctor import of_pairs
 
 

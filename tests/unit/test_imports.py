@@ -6,7 +6,7 @@ from importlib.util import resolve_name
 
 from lab import REPOSITORY
 
-LAYERS = ["cli", "client", "aws", "sandbox", "script", "transport", "spec", "agent", "recipes", "training"]
+LAYERS = ["cli", "client", "aws", "sandbox", "lint", "render", "transport", "spec", "agent", "recipes", "training"]
 
 
 def imports():

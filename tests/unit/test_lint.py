@@ -4,7 +4,7 @@ import pytest
 from lab import REPOSITORY
 
 from hpslurm import Job, lint, render
-from hpslurm.script.lint import RULES, lint_text
+from hpslurm.lint.rules import RULES, lint_text
 
 TUTORIAL = REPOSITORY / "tests/programs/tutorial.sbatch"
 HEAD = "#!/bin/bash\n#SBATCH --nodes=2 --exclusive\n#SBATCH --open-mode=append\n"

@@ -3,8 +3,8 @@
 import pytest
 
 from hpslurm import Job, JobError, Node
-from hpslurm.script.facts import Facts, Partition
-from hpslurm.script.plan import make_plan
+from hpslurm.render.facts import Facts, Partition
+from hpslurm.render.plan import make_plan
 
 
 def group(prefix, count, instance_type, partitions, **more):

@@ -3,7 +3,7 @@
 import pytest
 
 from hpslurm import HpslurmError
-from hpslurm.agent.files import Destination
+from hpslurm.agent.core.files import Destination
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "link/x"])

@@ -7,9 +7,9 @@ import pytest
 from lab import BIN, REPOSITORY
 
 from hpslurm import Container, Job, JobError, render, validate
-from hpslurm.script.facts import Facts
-from hpslurm.script.plan import make_plan
-from hpslurm.script.render import render_script
+from hpslurm.render.facts import Facts
+from hpslurm.render.plan import make_plan
+from hpslurm.render.script import render_script
 from hpslurm.spec import instances
 
 GOLDEN = REPOSITORY / "tests/golden"

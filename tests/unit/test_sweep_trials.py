@@ -12,8 +12,8 @@ import pytest
 
 from hpslurm import JobError, Trial, load_job, render, validate
 from hpslurm.client.sweep_table import write_csv
-from hpslurm.script.facts import Facts, Node, Partition
-from hpslurm.script.plan import make_plan
+from hpslurm.render.facts import Facts, Node, Partition
+from hpslurm.render.plan import make_plan
 from hpslurm.spec.sweeps import trials_of
 
 ROWS = [{"lr": "1e-4", "opt": "adam w"}, {"lr": "0.10", "opt": "sgd"}]

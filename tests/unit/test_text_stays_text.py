@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from hpslurm.script.quoting import shell_word
+from hpslurm.render.quoting import shell_word
 from hpslurm.spec import words
 from hpslurm.spec.findings import BadValueError
 

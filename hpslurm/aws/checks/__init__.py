@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from ...agent.errors import InputError
+from ...agent.core.errors import InputError
 from ...spec.findings import Finding, closest
 from ..account import AwsError
 from ..survey import MissingError, Survey

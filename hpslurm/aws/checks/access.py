@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from .. import iam
 from ..survey import MissingError, Survey
 from .rule import Problems, rule

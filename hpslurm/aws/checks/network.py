@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from ...spec import instances
 from ..survey import MissingError, Survey
 from .capacity import added_interfaces

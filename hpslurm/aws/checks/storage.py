@@ -2,7 +2,7 @@
 
 import ipaddress
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from ...spec import weka
 from .. import bundle
 from ..survey import MissingError, Survey

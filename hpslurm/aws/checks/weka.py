@@ -1,6 +1,6 @@
 """Rules on WEKA's backends, which are the user's own and must be running."""
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from ...spec.weka import is_address
 from ..survey import Survey
 from .rule import Problems, rule

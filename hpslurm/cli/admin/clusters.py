@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...agent.errors import HpslurmError, InputError
+from ...agent.core.errors import HpslurmError, InputError
 from .. import output
 from ..common import AWS_FLAGS, INTERRUPTED, ClusterOption, JsonOption, YesOption
 from . import nodes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from .. import output
 from ..common import AWS_FLAGS, confirm
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ...agent.errors import InputError
+from ...agent.core.errors import InputError
 from .. import output, report
 from ..common import ClusterOption, JsonOption, YesOption
 from .common import ClusterArgument, ForceOption, open_admin

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from ...agent.errors import InputError
-from ...agent.hyperpod import CLUSTER_NAME
+from ...agent.core.errors import InputError
+from ...agent.core.hyperpod import CLUSTER_NAME
 from ...aws import checks, request
 from ...aws.account import Account, AwsError
 from ...aws.live import all_clusters

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from ...agent.errors import HpslurmError
-from ...agent.wire import Json
+from ...agent.core.errors import HpslurmError
+from ...agent.core.wire import Json
 from ...aws import request, s3, template
 from ...aws.account import AwsError
 from ...aws.live import LiveCluster

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ...agent.errors import HpslurmError, InputError
+from ...agent.core.errors import HpslurmError, InputError
 from ...aws import cloudwatch, s3, template
 from ...aws.account import AwsError, DeniedError
 from ...aws.live import LiveCluster, all_clusters

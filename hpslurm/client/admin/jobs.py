@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ...agent.errors import HpslurmError
-from ...agent.wire import Json
+from ...agent.core.errors import HpslurmError
+from ...agent.core.wire import Json
 from ...aws import on_nodes
 from ...aws.live import LiveCluster
 from ...spec.units import counted

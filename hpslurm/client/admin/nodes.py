@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from ...agent import hostlist
-from ...agent.errors import HpslurmError, InputError
-from ...agent.wire import Json
+from ...agent.core import hostlist
+from ...agent.core.errors import HpslurmError, InputError
+from ...agent.core.wire import Json
 from ...aws import cloudwatch, on_nodes
 from ...aws.live import LiveCluster
 from ...spec.units import counted

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ...agent.errors import InputError
+from ...agent.core.errors import InputError
 from ...aws.checks.capacity import instances_wanted
 from ...aws.checks.definition import nearest_type
 from ...aws.live import all_clusters

@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from ...agent.errors import HpslurmError
-from ...agent.wire import Json
+from ...agent.core.errors import HpslurmError
+from ...agent.core.wire import Json
 from ...aws import on_nodes
 from ...aws.head_node import HeadNode
 from ...aws.live import LiveCluster

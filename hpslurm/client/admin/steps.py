@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...agent.errors import HpslurmError, InputError, UnreachableError
-from ...agent.wire import Json
+from ...agent.core.errors import HpslurmError, InputError, UnreachableError
+from ...agent.core.wire import Json
 from ...aws import checks, failures, template
 from ...aws.account import Account, AwsError, DeniedError
 from ...aws.live import LiveCluster

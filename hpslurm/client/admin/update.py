@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...agent.errors import HpslurmError
-from ...agent.wire import Json
+from ...agent.core.errors import HpslurmError
+from ...agent.core.wire import Json
 from ...aws import bundle, failures, request, s3
 from ...aws.live import LiveCluster
 from ...aws.survey import Survey

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...agent.errors import InputError
-from ...agent.store import FORMAT
-from ...agent.wire import Json
+from ...agent.core.errors import InputError
+from ...agent.core.store import FORMAT
+from ...agent.core.wire import Json
 from ...aws import bundle, on_nodes, request, s3
 from ...aws.live import SETTINGS_FILE, LiveCluster
 from ...spec.cluster import FIRST_UID, LAST_UID, User

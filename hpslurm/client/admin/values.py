@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from ...aws.live import LiveCluster
 from ...spec.findings import Finding
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...agent.errors import HpslurmError, InputError
-from ...script.facts import Facts
-from ...script.plan import make_plan
-from ...script.slurm_options import look_at_root
+from ...agent.core.errors import HpslurmError, InputError
+from ...render.facts import Facts
+from ...render.plan import make_plan
+from ...render.slurm_options import look_at_root
 from ...spec.findings import Finding, JobError
 from ...spec.job import Job
 from ...transport.base import Prompts

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...agent.errors import HpslurmError, InputError
-from ...agent.store import write_text
+from ...agent.core.errors import HpslurmError, InputError
+from ...agent.core.store import write_text
 from ...aws import head_node, node_keys, ssm
 from ...aws.account import Account, DeniedError
 from ...aws.head_node import HeadNode

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ...agent.errors import InputError
+from ...agent.core.errors import InputError
 from ...sandbox.home import own_folder
 from ...transport.base import Prompts, Transport
 from ...transport.host import Host

@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from ...agent.errors import InputError
-from ...agent.store import write_text
+from ...agent.core.errors import InputError
+from ...agent.core.store import write_text
 from ...sandbox.home import own_folder
 from ...transport import ssh_config
 from ...transport.ssh_config import as_path_option

@@ -8,7 +8,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ...agent.errors import InputError
+from ...agent.core.errors import InputError
 from ...spec.ssh_keys import public_key
 from ...transport.ssh_config import DEFAULT_KEYS
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...agent.errors import InputError
-from ...script.facts import Node
+from ...agent.core.errors import InputError
+from ...render.facts import Node
 from ...spec.findings import Finding
 from ...spec.units import counted, first_few
 from .values import NodeStorage, StorageReport

@@ -1,6 +1,6 @@
 """Delete what is old, so that the file system does not fill."""
 
-from ...agent.errors import InputError
+from ...agent.core.errors import InputError
 from ...spec import units
 from ..link import Link
 from ..run import Run

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from ...agent.errors import HpslurmError, InputError
-from ...agent.storage.weka import LOGIN
-from ...agent.wire import Json
+from ...agent.core.errors import HpslurmError, InputError
+from ...agent.core.storage.weka import LOGIN
+from ...agent.core.wire import Json
 from ...spec import units
 from ...spec.findings import BadValueError, Finding
 from ...spec.job import BUCKET

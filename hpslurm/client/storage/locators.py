@@ -4,9 +4,9 @@ import hashlib
 import re
 from pathlib import Path
 
-from ...agent.errors import InputError
-from ...agent.store import FORMAT, names_in, read_versioned, write_json
-from ...agent.wire import Json
+from ...agent.core.errors import InputError
+from ...agent.core.store import FORMAT, names_in, read_versioned, write_json
+from ...agent.core.wire import Json
 from ...sandbox.home import own_folder
 
 

@@ -5,15 +5,15 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ...agent.errors import HpslurmError, InputError
-from ...agent.wire import Json
-from ...script import batch_script
-from ...script.batch_script import BatchScript
-from ...script.facts import Facts
-from ...script.failure_handling import FailureHandling
-from ...script.lint import lint_text
-from ...script.placement import inventory
-from ...script.render import check_root
+from ...agent.core.errors import HpslurmError, InputError
+from ...agent.core.wire import Json
+from ...lint.failure_handling import FailureHandling
+from ...lint.rules import lint_text
+from ...render import batch_script
+from ...render.batch_script import BatchScript
+from ...render.facts import Facts
+from ...render.placement import inventory
+from ...render.script import check_root
 from ...spec.findings import Finding
 from ...spec.job import Job
 from ...spec.load import FilePath, as_values

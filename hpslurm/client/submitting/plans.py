@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from ...agent.wire import Json
-from ...script.facts import Facts
-from ...script.plan import Plan, make_plan
-from ...script.render import render_script
-from ...script.slurm_options import salloc_options
+from ...agent.core.wire import Json
+from ...render.facts import Facts
+from ...render.plan import Plan, make_plan
+from ...render.script import render_script
+from ...render.slurm_options import salloc_options
 from ...spec import slips, words
 from ...spec.findings import Finding, JobError, raise_errors
 from ...spec.job import Job, slug
@@ -22,7 +22,7 @@ from .refusals import findings_in
 from .snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from ...agent.sweep.trials import Trials
+    from ...agent.core.sweep.trials import Trials
     from ..cluster import Cluster
 
 JobLike = Job | FilePath

@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from ...recipes import records
 from ...recipes.parameters import FIXED_BY_A_CHECKPOINT, FROM_EARLIER_RUN, MODEL_FILES, RecipeError, batch_layout
-from ...script.plan import Plan
+from ...render.plan import Plan
 from ...spec import recipes
 from ...spec.findings import Finding
 from ...spec.job import Job
 from .snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from ...agent.sweep.trials import Trials
+    from ...agent.core.sweep.trials import Trials
 
 _DATA = ("data", "validation_data")
 # These decide what a record must have, and how many there must be.

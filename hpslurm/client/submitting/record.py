@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...agent.wire import Json
-from ...script.needs import needs_of
-from ...script.plan import Plan
+from ...agent.core.wire import Json
+from ...render.needs import needs_of
+from ...render.plan import Plan
 from ...spec import units
 from .snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from ...agent.sweep.trials import Trials
+    from ...agent.core.sweep.trials import Trials
 
 
 def _recipe_record(plan: Plan, trials: "Trials | None") -> Json:

@@ -2,10 +2,10 @@
 
 import re
 
-from ...agent.errors import HpslurmError
-from ...agent.wire import Json
-from ...script.placement import inventory
-from ...script.plan import Plan
+from ...agent.core.errors import HpslurmError
+from ...agent.core.wire import Json
+from ...render.placement import inventory
+from ...render.plan import Plan
 from ...spec.findings import Finding, JobError
 
 _REFUSAL_FIXES = (

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ...agent.wire import Json
-from ...script.plan import make_plan
-from ...script.render import render_script
+from ...agent.core.wire import Json
+from ...render.plan import make_plan
+from ...render.script import render_script
 from ...spec import slips
 from ...spec.findings import Finding, raise_errors
 from ...spec.job import Job

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...agent import files
-from ...agent.errors import HpslurmError
-from ...agent.wire import Json
+from ...agent.core import files
+from ...agent.core.errors import HpslurmError
+from ...agent.core.wire import Json
 from ...spec.findings import JobError
 from ...spec.job import Job
 from ...spec.text import read_text

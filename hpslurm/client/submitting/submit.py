@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from ...agent.wire import Json
-from ...script.facts import Facts
-from ...script.plan import Plan
-from ...script.slurm_options import look_at_root
+from ...agent.core.wire import Json
+from ...render.facts import Facts
+from ...render.plan import Plan
+from ...render.slurm_options import look_at_root
 from ...spec.findings import Finding, JobError, raise_errors
 from ...spec.job import Job
 from ...spec.load import as_values

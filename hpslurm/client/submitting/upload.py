@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...agent import files
-from ...agent.errors import HpslurmError, UnreachableError
-from ...agent.wire import Json
+from ...agent.core import files
+from ...agent.core.errors import HpslurmError, UnreachableError
+from ...agent.core.wire import Json
 from ...transport.base import ConnectionLostError
 from ..link import Link, Outbox, relay
 from ..values import OnProgress

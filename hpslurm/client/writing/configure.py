@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...agent.errors import InputError
+from ...agent.core.errors import InputError
 from ...recipes.parameters import OTHER_NAMES, PARAMETERS
 from ...spec import document, editing
 from ...spec.convert import key_name

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ...agent.errors import InputError
-from ...script.lint import lint_text
+from ...agent.core.errors import InputError
+from ...lint.rules import lint_text
 from ...spec.findings import Finding
 from ...spec.load import FilePath
 from ...spec.text import read_text

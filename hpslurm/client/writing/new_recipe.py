@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...agent.errors import HpslurmError, InputError
+from ...agent.core.errors import HpslurmError, InputError
 from ...recipes.parameters import TECHNIQUES, parameters_of
 from ...spec import instances
 from ...spec.editing import as_yaml

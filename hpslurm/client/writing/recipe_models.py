@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-from ...agent.wire import Json
+from ...agent.core.wire import Json
 from ...spec.instances import InstanceType
 
 GIB = 1 << 30

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from ...agent.errors import InputError
-from ...agent.files import back_up
-from ...script.render import DEFAULT_TEMPLATE
+from ...agent.core.errors import InputError
+from ...agent.core.files import back_up
+from ...render.script import DEFAULT_TEMPLATE
 from ...spec import schema
 from ...spec.convert import fields_of
 from ...spec.job import Job

@@ -1,0 +1,1 @@
+"""The workers of a sweep, which claim trials and run them."""

@@ -1,0 +1,54 @@
+"""The batch script's process in a sweep. It starts the worker, and another if that one dies."""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+
+from ...core.errors import HpslurmError
+from ...core.processes import signal_marked
+from ...core.store import RunDir
+from ...core.sweep.causes import MOST_LOSSES
+from ...core.sweep.folder import SweepDir
+from ...core.sweep.journal import Journal, WorkerName
+from ..own_job import OwnJob
+from .worker import FROM_KEEPER, Worker
+
+_MOST_WORKERS = 2 * MOST_LOSSES  # so that a trial which kills its worker is given up first
+_HAS_LEFT = 0
+# Where Slurm signals only this process, the worker must hear of it.
+_RELAYED = {signal.SIGTERM: FROM_KEEPER, signal.SIGUSR1: signal.SIGUSR1}
+
+
+def _work(sweep: SweepDir, name: str, command: list[str]) -> int:
+    try:
+        worker = Worker(sweep, name, command)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        return 1 if worker.work() == "signal" else _HAS_LEFT
+    except (HpslurmError, OSError) as error:
+        print(f"[hpslurm] the worker failed: {error}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    return 1
+
+
+def keep(command: list[str]) -> int:
+    """Exits 0 whatever became of the trials: the journals have that."""
+    sweep = SweepDir(RunDir.of_this_job())
+    job = OwnJob(None)
+    awaited = {signal.SIGCHLD, *_RELAYED}
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*awaited, FROM_KEEPER})
+    for _ in range(_MOST_WORKERS):
+        name = str(WorkerName(job.own_id, job.requeues, os.urandom(3).hex()))
+        if not (worker := os.fork()):
+            os._exit(_work(sweep, name, command))
+        while not (ended := os.waitpid(worker, os.WNOHANG))[0]:
+            if relayed := _RELAYED.get(signal.Signals(signal.sigwait(awaited))):
+                os.kill(worker, relayed)
+        signal_marked(f"HPSLURM_WORKER={name}", signal.SIGKILL)
+        if ended[1] == _HAS_LEFT:
+            return 0
+        with contextlib.suppress(OSError):
+            Journal(sweep, name).close("died")  # which frees its trials
+    return 1

@@ -1,0 +1,116 @@
+"""Start a trial's process, with its parameters, its folders and its share of the node."""
+
+import errno
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from functools import cached_property
+from pathlib import Path
+
+from ...core import hostlist, slurm
+from ...core.sweep.folder import BEFORE, SweepDir
+
+Variables = dict[str, str]
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+def _spawn(program: str, words: list[str], environment: Variables, output: int) -> int:
+    to_output = [(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)]
+    return os.posix_spawn(
+        program, words, environment, file_actions=to_output, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+    )
+
+
+class _Shortcut:
+    """The program's words and environment as the script leaves them, with gaps for what differs between trials.
+
+    So a venv is activated once for all trials, and no trial costs a shell or a look at the script.
+    """
+
+    def __init__(self, command: list[str], base: Variables, names: list[str]) -> None:
+        """Raises ValueError if the script fails. Each trial then runs it, and has the reason in its log."""
+        gap = os.urandom(8).hex()
+        gaps = {name: f"{gap}{name}{gap}" for name in names}
+        result = subprocess.run(command, env=base | gaps | {"HPSLURM_STAGE": "plan"}, capture_output=True)
+        _, count, *rest, _ = os.fsdecode(result.stdout).split("\0")
+        self._words = [word.split(gap) for word in rest[: int(count)]]
+        self._fixed = dict(entry.split("=", 1) for entry in rest[int(count) :])
+        self._varying = {name: text.split(gap) for name, text in self._fixed.items() if gap in text}
+        self._fixed["HPSLURM_STAGE"] = "trial"
+        self._programs: dict[tuple[str, str], str | None] = {}
+        os.chdir(self._fixed["PWD"])
+
+    def start(self, own: Variables, output: int) -> int:
+        def filled(parts: list[str]) -> str:
+            return "".join([own[part] if at % 2 else part for at, part in enumerate(parts)])
+
+        words = [filled(parts) if len(parts) > 1 else parts[0] for parts in self._words]
+        environment = self._fixed | {name: filled(parts) for name, parts in self._varying.items()}
+        if (sought := (words[0], environment.get("PATH", ""))) not in self._programs:
+            self._programs[sought] = shutil.which(sought[0], path=sought[1])
+        if not (program := self._programs[sought]):
+            raise FileNotFoundError(errno.ENOENT, words[0])
+        return _spawn(program, words, environment, output)
+
+
+class Starter:
+    def __init__(self, sweep: SweepDir, command: list[str], folder: Path) -> None:
+        """`folder` is the worker's own."""
+        self._sweep, self._command, self._folder = sweep, command, folder
+        self.uses_srun: bool = sweep.settings["start"] == "srun"
+        self.hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
+        self._addresses = list(slurm.node_addresses(self.hosts).values())
+        self._base = dict(os.environ) | {
+            "HPSLURM_WORKER": folder.name,
+            "HPSLURM_HOSTS": ",".join(self.hosts),
+            "HPSLURM_ADDRESSES": " ".join(self._addresses),
+            "MASTER_ADDR": self._addresses[0],
+        }
+        self._slots: dict[int, Variables] = {}
+        self._next_port = int(os.environ["SLURM_JOB_ID"]) * 257
+        self._shortcut: _Shortcut | None = None
+        self._may_take_shortcut = sweep.settings["start"] == "direct"
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        """Slurm names the job's GPUs where it tracks them. Else the worker has the whole node."""
+        named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if self._sweep.settings["uses_gres"] else []
+        count = self._sweep.settings["slots"] * self._sweep.settings["gpus"]
+        return named if len(named) >= count else [str(number) for number in range(count)]
+
+    def _free_port(self) -> int:
+        while True:
+            self._next_port += 1
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port := 20000 + self._next_port % 9000)):
+                    return port
+
+    def slot(self, number: int) -> Variables:
+        if number not in self._slots:
+            (folder := self._folder / f"slot-{number}").mkdir()
+            count = self._sweep.settings["gpus"]
+            self._slots[number] = {
+                "HPSLURM_STEPS": str(folder),
+                "HPSLURM_STOP_FILE": str(folder / "stop"),
+                "HPSLURM_GPUS": ",".join(self._gpus[number * count : (number + 1) * count]),
+                "MASTER_PORT": str(self._free_port()),
+            }
+        return self._slots[number]
+
+    def start(self, trial: int, own: Variables, output: int) -> tuple[int, bool]:
+        """The process, and whether the script runs in it."""
+        if self._may_take_shortcut and trial != BEFORE:
+            try:
+                self._shortcut = self._shortcut or _Shortcut(self._command, self._base, list(own))
+            except (ValueError, KeyError, OSError):
+                self._may_take_shortcut = False
+            else:
+                try:
+                    return self._shortcut.start(own, output), False
+                except OSError:
+                    pass  # bash knows what to do with a file that has no #! line, and has words for a missing one
+        stage = {"HPSLURM_STAGE": "before" if trial == BEFORE else "trial"}
+        program = shutil.which(self._command[0]) or self._command[0]
+        return _spawn(program, self._command, self._base | own | stage, output), True

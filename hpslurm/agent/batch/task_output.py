@@ -1,0 +1,100 @@
+"""What the tasks write: lines for the log, and messages to the supervisor.
+
+Tasks speak through their standard output, which works from inside any container. A message is a line with this
+supervisor's random tag; step.sh and rank.py write them.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from ..core.srun_output import OneTask, Unlabeller, as_last_drawn
+from .exits import Exit, Exits, Task
+
+AnyAttempt = TypeVar("AnyAttempt", bound=Exits)
+
+# Slurm writes these into a task's own output.
+_FROM_SLURM = re.compile(rb"slurmstepd\S*: |(\[\S+\] )?error: \*\*\* STEP ")
+
+
+class TaskOutput(Generic[AnyAttempt]):
+    """Of one srun. HyperPod may run its step again, and `on_rerun` then gives the next attempt."""
+
+    def __init__(
+        self,
+        attempt: AnyAttempt,
+        on_rerun: Callable[[], AnyAttempt],
+        hide_secrets: Callable[[bytes], bytes],
+        tag: str | None = None,
+        is_labelled: bool = True,
+    ) -> None:
+        """Without srun's labels, all is from one task."""
+        self.attempt = attempt
+        self.tag = tag or os.urandom(6).hex()
+        self._marker = b"\x1e" + self.tag.encode() + b" "
+        self._on_rerun, self._hide_secrets = on_rerun, hide_secrets
+        self._launcher = attempt.run.record["launcher"]
+        self._tasks_are_ranks = self._launcher in ("srun", "none")
+        self._unlabeller = Unlabeller() if is_labelled else OneTask()
+        self._lines: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> None:
+        for task, line in self._unlabeller.feed(chunk):
+            self._on_line(task, line)
+        self._flush()
+
+    def _on_line(self, task: int | None, line: bytes) -> None:
+        text, marker, message = line.partition(self._marker)
+        if text or not marker:
+            self._log(task, task if self._tasks_are_ranks else None, text)
+        if not marker:
+            return
+        kind, _, rest = message.partition(b" ")
+        try:
+            if kind == b"line":
+                rank, _, text = rest.partition(b" ")
+                self._log(task, int(rank), text)
+            elif kind == b"stopping":
+                self.attempt.said_it_stops = True
+            else:
+                self._flush()
+                self._on_message(kind.decode(), *rest.decode().split(" "))
+        except (TypeError, ValueError, KeyError):  # another process wrote into the middle of it
+            self._log(task, None, message)
+
+    def _on_message(self, kind: str, task_number: str, *details: str) -> None:
+        number = int(task_number)
+        if kind == "join":
+            step, count, node, port = details
+            if self.attempt.step not in (None, step):
+                self.attempt = self._on_rerun()
+            self.attempt.admit(step, number, int(count), Task(node, port))
+            return
+        node, exits = self.attempt.tasks[number].node, self.attempt.task_exits
+        if kind == "rank":
+            rank, code, signalled = map(int, details)
+            self.attempt.rank_exits[rank] = Exit(f"rank {rank}", node, code, bool(signalled), rank)
+            return
+        code, signalled = map(int, details)
+        if kind == "task" and self._tasks_are_ranks:
+            exits[number] = Exit(f"rank {number}", node, code, bool(signalled), number)
+        elif kind == "task":
+            exits[number] = Exit(self._launcher, node, code, bool(signalled))
+        elif number not in exits:  # the node's script left before the program
+            exits[number] = Exit(kind, node, code or 1, bool(signalled), left_early=not code)
+
+    def _log(self, task: int | None, rank: int | None, text: bytes) -> None:
+        if task is None or _FROM_SLURM.match(text):
+            source = "slurm"
+        elif known := self.attempt.tasks.get(task):
+            source = known.node if rank is None else f"{known.node} rank {rank}"
+            if rank is not None:
+                self.attempt.on_output()
+        else:
+            source = f"task-{task}"
+        self._lines.append(b"[%s] %s\n" % (source.encode(), as_last_drawn(self._hide_secrets(text))))
+
+    def _flush(self) -> None:
+        self.attempt.write(b"".join(self._lines))
+        self._lines.clear()

@@ -1,0 +1,40 @@
+"""Progress is a change in the checkpoint directory."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+
+from .store import RunDir, as_text
+from .wire import Json
+
+_MOST_FILES = 20_000  # Lustre takes about a millisecond for each
+_UNFINISHED = (".tmp", ".draft", ".part", ".partial", ".lock")
+
+
+def is_unfinished(name: str) -> bool:
+    return name.startswith((".", "tmp-")) or name.endswith(_UNFINISHED)
+
+
+def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """The last names first, as checkpoints are numbered. A save that never ends is no progress."""
+    with contextlib.suppress(OSError):
+        for entry in sorted(os.scandir(folder), key=lambda entry: (len(entry.name), entry.name), reverse=True):
+            if not is_unfinished(entry.name):
+                with contextlib.suppress(OSError):
+                    if entry.is_dir(follow_symlinks=False):
+                        yield from _files(entry.path)
+                    else:
+                        yield entry.path, entry.stat(follow_symlinks=False)
+
+
+def look(run: RunDir) -> Json:
+    return look_in(run.checkpoint_dir)
+
+
+def look_in(folder: str) -> Json:
+    """A number that changes with the files, and when the newest was written."""
+    found = [(path, info.st_size, info.st_mtime_ns) for path, info in islice(_files(folder), _MOST_FILES)]
+    newest = max((written for *_, written in found), default=None)
+    return {"mark": zlib.crc32(ascii(found).encode()), "saved_at": newest and as_text(newest / 1e9)}

@@ -1,0 +1,226 @@
+"""What a job's `storage` asks for beside the training and after it: copies in S3, and a snapshot.
+
+No failure here reaches the training. It is recorded, and `outcome` keeps the run from passing for done.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ...head.lookup import Candidates
+from ...main import Request
+from ..errors import HpslurmError, InputError
+from ..history import History, Queue, describe, has_done_its_work
+from ..store import RunDir, names_in, write_json
+from ..sweep.folder import SweepDir
+from ..wire import Json
+from . import outcome, weka
+from .copier import Copier, StalledError, Version, versions
+from .mounts import WEKA, mount_of
+
+Places = dict[str, str]  # a prefix in S3, and the folder or file that goes there
+
+_PAUSES_BETWEEN_LAST_TRIES = (1, 4)  # short, as the nodes are held meanwhile
+_LONGEST_PAUSE_SECONDS = 900
+
+
+def places_of_trials(sweep: SweepDir, trials: Iterable[int]) -> Places:
+    return {
+        f"trial-{trial}/{name}": folder(trial)
+        for trial in trials
+        if trial >= 0
+        for name, folder in (("outputs", sweep.output_dir), ("checkpoints", sweep.checkpoint_dir))
+    }
+
+
+def _all_places(run: RunDir) -> Places:
+    own = {"outputs": str(run.outputs), "checkpoints": run.checkpoint_dir}
+    if run.is_sweep:  # beside the trials' folders lies what `before` wrote
+        sweep = SweepDir(run)
+        beside = {
+            f"{key}/{name}": f"{folder}/{name}"
+            for key, folder in own.items()
+            for name in names_in(Path(folder))
+            if not name.isdecimal()
+        }
+        own = beside | places_of_trials(sweep, range(sweep.total))
+    return own | {"job.json": str(run.job_file)}
+
+
+def weka_file_systems(record: Json, root: Path) -> list[str]:
+    mounts = map(mount_of, filter(None, (root, record["checkpoint_dir"])))
+    return sorted({weka.name_of(each) for each in mounts if each.kind == WEKA})
+
+
+class Delivery:
+    def __init__(self, run: RunDir, say: Callable[[str], None]) -> None:
+        self._run, self._say, self._settings = run, say, run.record["storage"]
+        self.should_stop: Callable[[], bool] = lambda: False
+        self._copier = (
+            Copier(run, lambda: self._is_abandoned or self.should_stop()) if self._settings.get("sync_to") else None
+        )
+        self._watched: Places = {}
+        self._closed: set[str] = set()
+        self._links: set[str] = set()
+        self._is_abandoned = False
+        self._over = threading.Event()
+        self._thread: threading.Thread | None = None
+        run.delivery.mkdir(exist_ok=True)
+
+    def watch(self, places: Places, is_closed: bool = False) -> None:
+        """Copy these from now on. Closed ones will not change again, and are dropped once they have arrived."""
+        if not self._copier:
+            return
+        self._watched |= places
+        (self._closed.update if is_closed else self._closed.difference_update)(places)
+        if not self._thread:
+            self._over.clear()
+            self._thread = threading.Thread(target=self._keep_copying, args=(self._copier,), daemon=True)
+            self._thread.start()
+
+    def watch_run(self) -> None:
+        self.watch(_all_places(self._run))
+
+    def _keep_copying(self, copier: Copier) -> None:
+        trouble = outcome.trouble_file(self._run, int(os.environ["SLURM_JOB_ID"]))
+        # The job's own file goes at once, so that a lack of rights shows now and not after hours.
+        seen = set(first := list(versions("job.json", str(self._run.job_file), True)))
+        pause, problem = 0.0, None
+        while not self._over.wait(pause):
+            earlier = problem
+            try:
+                if not pause:
+                    copier.recall()
+                self._copy_settled(copier, seen, first)
+                pause, problem = self._settings["sync_every"], None
+            except Exception as error:  # whatever it is, the training matters more
+                pause = max(min(2 * pause, _LONGEST_PAUSE_SECONDS), self._settings["sync_every"])
+                problem = str(error)
+            with contextlib.suppress(OSError):
+                if problem and not self._over.is_set():
+                    write_json(trouble, {"problem": problem})
+                else:
+                    trouble.unlink(missing_ok=True)
+            if bool(problem) != bool(earlier) and not self._over.is_set():
+                self._say(
+                    f"warning: a copy to S3 failed, and is tried again: {problem}"
+                    if problem
+                    else "copying to S3 works again"
+                )
+
+    def _copy_settled(self, copier: Copier, seen: set[Version], first: list[Version]) -> None:
+        """Those that are as they were at the last look, which `seen` holds."""
+        waiting = list(filter(copier.lacks, first))
+        for key, path in list(self._watched.items()):
+            is_closed = key in self._closed
+            own = list(filter(copier.lacks, versions(key, path, with_drafts=is_closed)))
+            if is_closed and not own:
+                self._watched.pop(key, None)
+            waiting += own
+        settled = [each for each in dict.fromkeys(waiting) if each in seen]
+        seen.clear()
+        seen.update(waiting)
+        copier.send(settled)
+
+    def stop_watching(self, at_once: bool = False) -> None:
+        self._is_abandoned = at_once
+        self._over.set()
+        if self._thread:
+            self._thread.join()
+        self._thread, self._is_abandoned = None, False
+
+    def _copy_all(self, places: Places) -> str | None:
+        """The problem, if one is left."""
+        self.stop_watching()
+        if not (copier := self._copier):
+            return None
+        problem = "its files are still changing"
+        for pause in (0, *_PAUSES_BETWEEN_LAST_TRIES):
+            time.sleep(pause)
+            try:
+                copier.recall()
+                wanted = [
+                    each
+                    for key, path in places.items()
+                    for each in versions(key, path, True, self._links)
+                    if copier.lacks(each)
+                ]
+                if wanted and not pause:
+                    size = sum(each.size for each in wanted) / 2**30
+                    self._say(
+                        f"copying the last {len(wanted):,} files, {size:.2f} GiB, to {outcome.destination(self._run)}"
+                    )
+                copier.send(wanted)
+                if not any(map(copier.lacks, wanted)):
+                    return None
+            except StalledError as error:
+                return str(error)
+            except (HpslurmError, OSError) as error:
+                problem = str(error)
+            if self.should_stop():
+                break
+        return problem
+
+    def flush(self) -> bool:
+        """Copy a worker's own trials, and say whether it had any. What fails is left to `finish`."""
+        self.stop_watching()
+        places, self._watched = self._watched, {}
+        if places:
+            self._copy_all(places)
+        return bool(places)
+
+    def finish(self, mark: int, has_succeeded: bool) -> list[str]:
+        """`mark` is the run's last attempt, or the sweep's round. Returns what went wrong."""
+        run, problems, snapshots = self._run, [], []
+        self.stop_watching()
+        if self._settings.get("snapshot") and has_succeeded:
+            name = f"{run.id[:-19][:8]}-{run.id[-18:]}-{mark}".lstrip("-.")[-weka.LONGEST_NAME :]
+            try:
+                if not (filesystems := weka_file_systems(run.record, run.path)):
+                    raise HpslurmError("its files are not on WEKA")
+                snapshots = [(weka.find(each, name) or weka.take(each, name))["name"] for each in filesystems]
+                self._say(f"{', '.join(filesystems)} has the snapshot {name}")
+            except HpslurmError as error:
+                problems.append(f"no snapshot was taken ({str(error).rstrip('.')})")
+        if problem := self._copier and self._copy_all(_all_places(run)):
+            problems.append(f"not all files are in S3 ({problem})")
+        elif self._copier:
+            self._say(f"all files are in {outcome.destination(run)}")
+            copied = tuple(f"{os.path.realpath(each)}/" for each in (run.outputs, run.checkpoint_dir))
+            for link in sorted(each for each in self._links if not f"{os.path.realpath(each)}/".startswith(copied))[:5]:
+                self._say(f"warning: {link} is a link to a folder elsewhere, which is not copied")
+        for each in problems:
+            self._say(f"warning: {each}")
+        ending = {
+            "problems": problems,
+            "snapshot": next(iter(snapshots), None),
+            "is_copied": bool(self._copier and not problem),
+        }
+        if not (problems and self.should_stop()):  # else a requeued job may yet finish it
+            write_json(outcome.ending_file(run, mark), ending)
+        return problems
+
+
+def sync(request: Request, run: str, secrets: Json) -> Json:
+    """Do on the head node what a run's job could not."""
+    candidates = Candidates(request)
+    found = candidates.exactly(run, prefer_alive=False)
+    history = History(found, candidates.queue)
+    if not found.delivers:
+        raise InputError(f"Run {found.id} has neither storage.sync_to nor storage.snapshot.")
+    if history.live_jobs or found.is_deleted:
+        raise HpslurmError(
+            f"Run {found.id} " + ("was deleted." if found.is_deleted else "is alive, and copies its own files.")
+        )
+    folder = found.record["checkpoint_dir"]
+    if folder and found.record["storage"].get("sync_to") and not os.path.isdir(folder):
+        raise HpslurmError(f"{found.id}: its checkpoint_dir {folder} is not on the head node. Mount or copy it there.")
+    os.environ.update(secrets)
+    delivery = Delivery(found, lambda text: request.send({"note": text}))
+    delivery.should_stop = lambda: bool(request.pause(0))
+    if problems := delivery.finish(outcome.mark_of(history), has_done_its_work(describe(found, candidates.queue))):
+        raise HpslurmError(f"{found.id}: {'; '.join(problems)}.")
+    return describe(found, Queue.load())

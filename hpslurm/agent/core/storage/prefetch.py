@@ -1,0 +1,67 @@
+"""Bring files back from S3 to the disks of WEKA or of FSx for Lustre, before a job has to wait for each."""
+
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+from ...main import Request
+from ..errors import HpslurmError, InputError
+from ..wire import Json
+from . import weka
+from .mounts import LUSTRE, WEKA, mount_of
+
+_BATCH, _AT_ONCE = 256, 16
+
+
+def _files(path: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise HpslurmError(f"{error.filename}: {error.strerror}")
+
+    if os.path.isfile(path):
+        yield path
+        return
+    for parent, _, names in os.walk(path, onerror=refuse):
+        yield from filter(os.path.isfile, (os.path.join(parent, name) for name in names))
+
+
+def _from_weka(batch: list[str]) -> None:
+    weka.call("fs", "tier", "fetch", "--non-existing", "warn", *batch)
+
+
+def _from_lustre(batch: list[str]) -> None:
+    """The command only queues the files, and may need root. Reading a byte waits for a file, and restores it too."""
+    subprocess.run(["lfs", "hsm_restore", *batch], stdin=subprocess.DEVNULL, capture_output=True)
+    for path in batch:
+        with open(path, "rb", buffering=0) as file:
+            file.read(1)
+
+
+def fetch(paths: list[str], say: Callable[[str], None]) -> list[Json]:
+    results: list[Json] = []
+    for path in map(os.path.realpath, paths):
+        kind, count, size = mount_of(path).kind, 0, 0
+        if way := {WEKA: _from_weka, LUSTRE: _from_lustre}.get(kind):
+            names = _files(path)
+            with ThreadPoolExecutor(_AT_ONCE) as pool:
+                while part := list(islice(names, _BATCH * _AT_ONCE)):
+                    list(pool.map(way, (part[at : at + _BATCH] for at in range(0, len(part), _BATCH))))
+                    count, size = count + len(part), size + sum(map(os.path.getsize, part))
+                    if len(part) == _BATCH * _AT_ONCE:
+                        say(f"{count:,} files of {path} so far")
+        results.append({"path": path, "file_system": kind, "is_tiered": bool(way), "files": count, "bytes": size})
+    for each in results:
+        done = f"{each['files']:,} files, {each['bytes'] / 2**30:.2f} GiB, are fetched"
+        say(f"{each['path']}: " + (done if each["is_tiered"] else f"{each['file_system']} has nothing to fetch"))
+    return results
+
+
+def prefetch(request: Request, paths: list[str], secrets: Json) -> list[Json]:
+    os.environ.update(secrets)
+    paths = [os.path.expanduser(path) for path in paths]
+    for path in paths:
+        if not Path(path).is_absolute() or not os.path.exists(path):
+            raise InputError(f"{path} is not on the cluster. Give the whole path of a file or a folder there.")
+    return fetch(paths, lambda text: request.send({"note": text}))

@@ -1,0 +1,233 @@
+"""Every path of a run, and the rules for writing there.
+
+Storage may be Lustre, WEKA or NFS. So each file has one writer and is renamed into place or only
+appended to; nothing relies on locks, or on two nodes' clocks agreeing.
+"""
+
+import json
+import os
+import pwd
+import re
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from .errors import HpslurmError
+from .wire import Json
+
+FORMAT = 1
+INSTALLATION = Path(__file__).parents[2]  # on the cluster: this version's folder, which Python can run
+RUN_ID = re.compile(r".+-\d{6}-\d{6}-[0-9a-f]{4}")
+
+
+def now() -> str:
+    return as_text(time.time())
+
+
+def as_text(moment: float) -> str:
+    seconds, fraction = divmod(moment, 1)
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{int(fraction * 1e6):06d}Z"
+
+
+def login_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return os.environ.get("USER", str(os.getuid()))
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+    draft.rename(path)
+
+
+def write_json(path: Path, value: Json) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def read_json(path: Path) -> Json:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise HpslurmError(f"{path} is damaged ({error}). Restore it, or remove its folder.") from None
+    if not isinstance(value, dict):
+        raise HpslurmError(f"{path} is damaged (not a JSON object). Restore it, or remove its folder.")
+    return value
+
+
+def read_versioned(path: Path) -> Json:
+    value = read_json(path)
+    if value.get("format") != FORMAT:
+        raise HpslurmError(
+            f"{path} has format {value.get('format')}, but this hpslurm reads format {FORMAT}. Upgrade hpslurm."
+        )
+    return value
+
+
+def names_in(folder: Path) -> list[str]:
+    """The entries of a folder that may not exist yet, without drafts."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def whole_lines(path: Path, offset: int) -> Iterator[bytes]:
+    """In blocks, from `offset` on. A line that is still being written is left for the next time."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            while block := file.read(1 << 20):
+                if not block.endswith(b"\n"):
+                    block += file.readline()
+                if whole := block[: block.rfind(b"\n") + 1]:
+                    yield whole
+                if len(whole) < len(block):
+                    return
+    except FileNotFoundError:
+        return
+
+
+class _Entry:
+    """A named path inside a folder, built only when it is used: `list` makes thousands of folders."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, folder: "AttemptDir | RunDir", owner: type) -> Path:
+        return folder.path / self.name
+
+
+class AttemptDir:
+    """One start of the program on a set of nodes. Its supervisor writes the record and the log."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    record_file = _Entry("attempt.json")
+    log = _Entry("log")
+    stop_file = _Entry("stop")
+    heartbeat = _Entry("heartbeat")  # hpslurm.training touches these two
+    stopped_early = _Entry("stopped-early")
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+
+    record_file = _Entry("run.json")
+    job_file = _Entry("job.json")
+    script = _Entry("job.sbatch")
+    batch_log = _Entry("slurm.log")
+    code = _Entry("code")
+    shipped_list = _Entry("shipped.json")
+    outputs = _Entry("outputs")
+    checkpoints = _Entry("checkpoints")
+    support = _Entry("support")
+    steps = _Entry("steps")
+    pinned = _Entry("pinned")
+    delivery = _Entry("delivery")
+    earlier = _Entry("earlier")
+    attempts_folder = _Entry("attempts")
+    events_folder = _Entry("events")
+
+    @classmethod
+    def of_this_job(cls) -> "RunDir":
+        return cls(Path(os.environ["HPSLURM_RUN_DIR"]))
+
+    @property
+    def checkpoint_dir(self) -> str:
+        """The job's fixed place, else the run's own."""
+        return str(self.record["checkpoint_dir"] or self.checkpoints)
+
+    @property
+    def workdir(self) -> str:
+        return str(self.record["workdir"] or self.code)
+
+    @property
+    def token(self) -> str:
+        """The comment by which Slurm's queue shows this run's jobs, whoever called sbatch."""
+        return f"hpslurm:{self.id}"
+
+    @property
+    def is_deleted(self) -> bool:
+        """Only its checkpoints and records are left."""
+        return (self.events_folder / "deleted-0.json").exists()
+
+    def is_cancelled(self, job_id: int) -> bool:
+        return f"cancelled-{job_id}.json" in names_in(self.events_folder)  # a listing makes NFS look again
+
+    @cached_property
+    def record(self) -> Json:
+        return read_versioned(self.record_file)
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.record.get("sweep"))
+
+    @property
+    def delivers(self) -> bool:
+        """Whether it owes a copy in S3 or a snapshot."""
+        return any(self.record.get("storage", {}).get(key) for key in ("sync_to", "snapshot"))
+
+    def attempt(self, number: int) -> AttemptDir:
+        return AttemptDir(self.attempts_folder / str(number))
+
+    def attempts(self) -> list[AttemptDir]:
+        numbers = sorted(int(name) for name in names_in(self.attempts_folder) if name.isdecimal())
+        return [self.attempt(number) for number in numbers]
+
+    def attempt_records(self) -> list[Json]:
+        return [read_json(attempt.record_file) for attempt in self.attempts()]
+
+    def add_event(self, kind: str, job_id: int | None, **details: object) -> None:
+        """One file for each kind and job, since appends from two machines can be lost."""
+        event = {"kind": kind, "job_id": job_id, "time": now(), **details}
+        write_json(self.events_folder / f"{kind}-{job_id or 0}.json", event)
+
+    def events(self) -> list[Json]:
+        names = sorted(name for name in names_in(self.events_folder) if name.endswith(".json"))
+        return [read_json(self.events_folder / name) for name in names]
+
+
+class Root:
+    """Where one Linux user's runs live."""
+
+    def __init__(self, path: str | None) -> None:
+        if path is None:
+            shared = (Path(mount, login_name()) for mount in ("/fsx", "/mnt/weka"))
+            path = str(next((each for each in shared if os.access(each, os.W_OK)), Path.home()) / "hpslurm")
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.runs = self.path / "runs"
+        self.agents = self.path / "agents"
+        self.uploads = self.path / "uploads"
+        self.cache = self.path / "cache"
+
+    def create(self) -> None:
+        try:
+            for folder in (self.runs, self.agents, self.uploads, self.cache):
+                if not folder.is_dir():
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    # A root inside a project must not be shipped with the project's code.
+                    write_text(folder / ".gitignore", "*\n")
+        except OSError as error:
+            raise HpslurmError(
+                f"Runs cannot be kept in {self.path}: {error.strerror}. "
+                "Set HPSLURM_ROOT to a folder of yours on shared storage."
+            ) from None
+
+    def run(self, run_id: str) -> RunDir:
+        return RunDir(self.runs / run_id)
+
+    def run_ids(self) -> list[str]:
+        """Newest first, to the second. An id ends in its time and four digits."""
+        return sorted(
+            filter(RUN_ID.fullmatch, names_in(self.runs)), key=lambda name: (name[-18:-5], name), reverse=True
+        )

@@ -1,0 +1,130 @@
+"""Read a run's logs where they lie. Each line starts with `[NODE rank N] `, `[NODE] `, `[slurm] ` or `[hpslurm] `."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import InputError
+from ..core.history import History
+from ..core.store import RunDir, whole_lines
+from ..core.wire import Json
+from ..main import Request
+from .lookup import Candidates
+
+_BLOCK_BYTES = 1 << 16
+BATCH_LOG = 0  # stands for slurm.log, which is all there is when a job fails before its first attempt
+
+
+class LogReader:
+    """Sends the lines that pass a filter, each once. `offsets` says how far it has come in each attempt's log.
+
+    The client gets them too, and hands them back to go on after a dropped connection.
+    """
+
+    def __init__(
+        self,
+        run: RunDir,
+        attempt: int | None,
+        after: int,
+        rank: int | None,
+        node: str | None,
+        tail: int | None,
+        offsets: dict[str, int],
+    ) -> None:
+        self.run = run
+        self.attempt, self._after = attempt, after
+        self.offsets = {int(number): offset for number, offset in offsets.items()}
+        self._filter = None
+        self._check(rank, node)
+        if rank is not None or node is not None:
+            name = re.escape(node) if node else r"[^ \]\n]+"
+            suffix = r"(?: rank \d+)?" if rank is None else f" rank {rank}"
+            self._filter = re.compile(rf"^\[{name}{suffix}\] .*\n".encode(), re.MULTILINE)
+        if tail is not None:
+            self._skip_to_last(tail)
+
+    def _check(self, rank: int | None, node: str | None) -> None:
+        ranks = self.run.record["ranks"]
+        if rank is not None and not 0 <= rank < ranks:
+            raise InputError(f"Run {self.run.id} has no rank {rank}. Its ranks are 0 to {ranks - 1}.")
+        self._check_place(node)
+
+    def _check_place(self, node: str | None) -> None:
+        attempts = self.run.attempt_records()
+        if self.attempt is not None and self.attempt not in [attempt["number"] for attempt in attempts]:
+            raise InputError(f"Run {self.run.id} has no attempt {self.attempt}. It has made {len(attempts)}.")
+        names = sorted({each["name"] for attempt in attempts for each in attempt["nodes"]})
+        if node is not None and names and node not in names:
+            raise InputError(f"Run {self.run.id} did not run on {node}. Its nodes are {', '.join(names)}.")
+
+    def _files(self, final: bool) -> list[tuple[int, Path]]:
+        logs = [
+            (each.number, each.log)
+            for each in self.run.attempts()[self._after :]
+            if self.attempt in (None, each.number)
+        ]
+        return logs or ([(BATCH_LOG, self.run.batch_log)] if final else [])
+
+    def _attempt_of(self, number: int) -> int:
+        return number
+
+    def _matching(self, lines: bytes) -> bytes:
+        return b"".join(self._filter.findall(lines)) if self._filter else lines
+
+    def _skip_to_last(self, count: int) -> None:
+        """Read backwards, so that the end of a 2 GB log costs no more than the end of a small one."""
+        for number, path in reversed(self._files(final=True)):
+            for end, line in _lines_backwards(path):
+                self.offsets[number] = end
+                if count == 0:
+                    break
+                if self._matching(line):
+                    count -= 1
+            else:
+                self.offsets[number] = 0
+
+    def is_complete(self, history: History) -> bool:
+        """Whether no more lines will come, although the run goes on."""
+        return False
+
+    def send_new(self, request: Request, final: bool) -> bool:
+        sent = False
+        for number, path in self._files(final):
+            for lines in whole_lines(path, self.offsets.get(number, 0)):
+                self.offsets[number] = self.offsets.get(number, 0) + len(lines)
+                if wanted := self._matching(lines):
+                    request.send({"attempt": self._attempt_of(number), "offsets": self.offsets}, wanted)
+                sent = True
+        return sent
+
+
+def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each whole line with the offset of its end, the last first."""
+    try:
+        with path.open("rb") as file:
+            start, rest = file.seek(0, 2), b""
+            while start:
+                size = min(start, _BLOCK_BYTES)
+                start -= size
+                file.seek(start)
+                block = file.read(size) + rest
+                end = block.rfind(b"\n") + 1
+                while end and ((begin := block.rfind(b"\n", 0, end - 1) + 1) or not start):
+                    yield start + end, block[begin:end]
+                    end = begin
+                rest = block[:end]
+    except FileNotFoundError:
+        return
+
+
+def reader_for(run: RunDir, trial: int | None = None, **selection: Any) -> LogReader:
+    if trial is None and not run.is_sweep:
+        return LogReader(run, **selection)
+    from .sweep_logs import TrialLogs, WorkerLogs
+
+    return WorkerLogs(run, **selection) if trial is None else TrialLogs(run, trial, **selection)
+
+
+def read_logs(request: Request, run: str | None, logs: Json) -> None:
+    reader_for(Candidates(request).for_reading(run), **logs).send_new(request, final=True)

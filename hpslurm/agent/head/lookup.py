@@ -1,0 +1,81 @@
+"""From what the user typed (a run id, a prefix, a job name, a Slurm job id or nothing) to a run."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import groupby
+
+from ..core.errors import HpslurmError, InputError
+from ..core.history import History, Queue
+from ..core.store import RUN_ID, RunDir
+from ..main import Request
+
+
+def _field(run: RunDir, name: str) -> str:
+    """Empty for a run that cannot be read, which must not hide the others."""
+    try:
+        return str(run.record[name])
+    except (OSError, HpslurmError):
+        return ""
+
+
+class Candidates:
+    def __init__(self, request: Request) -> None:
+        self.root = request.root
+        self.user = request.user
+
+    @cached_property
+    def queue(self) -> Queue:
+        return Queue.load()
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        return self.root.run_ids()
+
+    def newest_first(self) -> Iterator[RunDir]:
+        """The id holds the second of submission, so records are read only to break ties."""
+        for _, ids in groupby(self._ids, key=lambda run_id: run_id[-18:-5]):
+            runs = [self.root.run(run_id) for run_id in ids]
+            yield from (sorted(runs, key=lambda run: _field(run, "submitted_at"), reverse=True) if runs[1:] else runs)
+
+    def for_reading(self, text: str | None) -> RunDir:
+        """Where several runs fit a name, the caller's own newest is taken."""
+        if text is None:
+            runs: Iterable[RunDir] = self.newest_first()
+        else:
+            runs = self._named(text)
+        others = []
+        for run in runs:
+            if _field(run, "submitted_by") == self.user and not run.is_deleted:
+                return run
+            others.append(run)
+        if text is None:
+            hint = "Name a run from 'hpslurm list'." if others else "Start one with 'hpslurm submit'."
+            raise InputError(f"{self.user} has no runs in {self.root.path}. {hint}")
+        return others[0] if others else self._only(text, self._by_prefix(text))
+
+    def exactly(self, text: str, prefer_alive: bool) -> RunDir:
+        """For commands that destroy: never a guess between runs."""
+        runs = list(self._named(text)) or self._by_prefix(text)
+        alive = [run for run in runs if prefer_alive and runs[1:] and History(run, self.queue).live_jobs]
+        return self._only(text, alive or [run for run in runs if not run.is_deleted] or runs)
+
+    def _named(self, text: str) -> Iterator[RunDir]:
+        if RUN_ID.fullmatch(text) and "/" not in text and self.root.run(text).path.is_dir():
+            yield self.root.run(text)
+            return
+        for run in self.newest_first():
+            name = _field(run, "name")
+            if name and (name == text or (text.isdecimal() and int(text) in History(run, self.queue).job_ids)):
+                yield run
+
+    def _by_prefix(self, text: str) -> list[RunDir]:
+        return [self.root.run(run_id) for run_id in self._ids if text and run_id.startswith(text)]
+
+    def _only(self, text: str, runs: list[RunDir]) -> RunDir:
+        if not runs:
+            raise InputError(f"No run in {self.root.path} matches {text!r}. See 'hpslurm list'.")
+        if len(runs) > 1:
+            shown = "".join(f"\n  {run.id}  by {_field(run, 'submitted_by')}" for run in runs[:8])
+            more = f"\n  and {len(runs) - 8} more" if len(runs) > 8 else ""
+            raise InputError(f"{text!r} matches {len(runs)} runs. Give the id of one:{shown}{more}")
+        return runs[0]

@@ -1,0 +1,47 @@
+"""What a run directory holds besides the user's code: its folders, support files, agent, venv and image."""
+
+import os
+import shutil
+from pathlib import Path
+
+from ..core.store import INSTALLATION, Root, RunDir
+from ..core.wire import Json
+
+_BYTECODE = shutil.ignore_patterns("__pycache__")
+
+
+def lay_out(run: RunDir, root: Root, record: Json) -> None:
+    folders = (run.code, run.outputs, run.checkpoints, run.support, run.steps, run.attempts_folder, run.events_folder)
+    for folder in folders:
+        folder.mkdir()
+    # Copies, because a container sees the run directory and nothing else of ours.
+    for name in ("step.sh", "rank.py", "checks.sh", "pairs.py"):
+        shutil.copyfile(INSTALLATION / "hpslurm_agent/node" / name, run.support / name)
+    # With no __init__.py, so that an installed hpslurm wins over it.
+    (run.support / "python/hpslurm").mkdir(parents=True)
+    shutil.copyfile(INSTALLATION / "training.py", run.support / "python/hpslurm/training.py")
+    if record.get("recipe"):
+        shutil.copytree(INSTALLATION / "hpslurm_recipes", run.support / "python/hpslurm_recipes", ignore=_BYTECODE)
+    (run.support / "agent").symlink_to(os.path.relpath(share_agent(root), run.support))
+
+
+def share_agent(root: Root) -> Path:
+    """Put this version of the agent where the compute nodes see it. A run keeps its version for life."""
+    shared = root.agents / INSTALLATION.name
+    if not shared.is_dir():
+        draft = shared.with_name(f".{shared.name}.{os.urandom(4).hex()}")
+        shutil.copytree(INSTALLATION, draft, ignore=_BYTECODE)
+        try:
+            draft.rename(shared)
+        except OSError:
+            shutil.rmtree(draft)
+            if not shared.is_dir():  # else another submit was quicker
+                raise
+    return shared
+
+
+def pin_needs(run: RunDir, root: Root, record: Json) -> None:
+    if record.get("needs"):
+        from ..core.storage.needs import pin_what_is_made
+
+        pin_what_is_made(run, root, record["needs"])

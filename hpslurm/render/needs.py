@@ -1,0 +1,72 @@
+"""A job's venv and image, as the agent is asked to make them, and where the script finds them."""
+
+import hashlib
+import json
+import re
+
+from ..agent.core.wire import Json
+from ..spec import words
+from ..spec.requirements import CONSTRAINT
+from .plan import Plan
+
+_FOR_THE_INSTALLER = re.compile(r"(PIP|UV)_\w+")
+
+
+def _with_pin(need: Json, *, fresh: bool = False) -> Json:
+    mark = hashlib.sha256(json.dumps(need, sort_keys=True).encode()).hexdigest()[:8]
+    return need | {"pin": f"{need['kind']}-{mark}", "fresh": fresh}
+
+
+def _for_the_installer(env: dict[str, str]) -> dict[str, str]:
+    """As texts for string.Template, so that the builder fills in a secret and nothing stores it."""
+    known: dict[str, str] = {}
+    for name, text in env.items():
+        known[name] = "".join(
+            part.replace("$", "$$") if isinstance(part, str) else known.get(part.name, f"${{{part.name}}}")
+            for part in words.parse(text)
+        )
+    return {name: text for name, text in known.items() if _FOR_THE_INSTALLER.fullmatch(name)}
+
+
+def venv(plan: Plan) -> Json | None:
+    python = plan.job.python
+    if not python or not python.requirements:
+        return None
+    return _with_pin(
+        {
+            "kind": "venv",
+            "what": "the Python environment",
+            "lines": [line for line in python.requirements if not line.startswith(CONSTRAINT)],
+            "constraints": [
+                line.removeprefix(CONSTRAINT) for line in python.requirements if line.startswith(CONSTRAINT)
+            ],
+            "interpreter": plan.path(python.interpreter) if python.interpreter else plan.facts.python,
+            "variables": _for_the_installer(plan.job.env),
+        }
+    )
+
+
+def image(plan: Plan) -> Json | None:
+    """None too for a file that is on the cluster already."""
+    if not (container := plan.job.container):
+        return None
+    name = plan.path(container.image).strip()
+    if name.startswith(("/", "./")) or name.endswith((".sqsh", ".squashfs")):
+        return None
+    need = {"kind": "image", "what": f"the image {name}", "image": _enroot_name(name)}
+    return _with_pin(need, fresh=container.pull == "always")
+
+
+def needs_of(plan: Plan) -> list[Json]:
+    return list(filter(None, (venv(plan), image(plan))))
+
+
+def _enroot_name(name: str) -> str:
+    """Enroot wants REGISTRY#repo:tag, and would look for REGISTRY/repo:tag on Docker Hub."""
+    if name.startswith(("dockerd://", "podman://")):
+        return name
+    name = re.sub(r"^(docker://)?((index\.)?docker\.io[/#])?", "", name)
+    name = re.sub(r"(:[\w.-]+)?@sha256:", ":sha256:", name)  # older releases take a digest only as a tag
+    registry, slash, rest = name.partition("/")
+    is_registry = slash and "#" not in name and re.search(r"\w[.:]\w|^localhost$", registry)
+    return f"docker://{registry}#{rest}" if is_registry else f"docker://{name}"

@@ -1,0 +1,128 @@
+"""Fill the sbatch template. A pure function of the plan and the run's id."""
+
+import contextlib
+import re
+import traceback
+from pathlib import Path
+
+import jinja2
+
+from .. import __version__
+from ..agent.core.errors import InputError
+from ..spec import words
+from ..spec.findings import Finding, JobError
+from ..spec.job import NODE_VARIABLES, RANK_LAUNCHERS
+from ..spec.text import read_text, shipped_folder
+from ..spec.words import Variable, Word
+from . import environment, launchers, needs, quoting, slurm_options
+from .plan import Plan
+
+DEFAULT_TEMPLATE = "job.sbatch.j2"
+# Slurm drops backslashes from a log's path, a directive is one line, and torchrun rewrites the others.
+_UNUSABLE_IN_ROOT = re.compile(r"[\x00-\x1f\x7f\\]|\$\$|\$\{?local_rank")
+
+
+def check_root(root: str) -> None:
+    if odd := _UNUSABLE_IN_ROOT.search(root):
+        raise InputError(f"Runs cannot be kept in {root!r}: Slurm or torchrun would misread {odd[0]!r}. "
+                         "Set HPSLURM_ROOT to another folder.")  # fmt: skip
+
+
+def _default_template(jinja: jinja2.Environment) -> jinja2.Template:
+    """Compiling it takes a tenth of a submit, so Jinja keeps the result in a private temporary folder if it can."""
+    with contextlib.suppress(Exception):  # a full disk, a folder that is not safe, a damaged file
+        kept = jinja2.FileSystemBytecodeCache(pattern=f"hpslurm-{__version__}-{jinja2.__version__}-%s")
+        return jinja.overlay(bytecode_cache=kept).get_template(DEFAULT_TEMPLATE)
+    return jinja.get_template(DEFAULT_TEMPLATE)
+
+
+def render_script(plan: Plan, run_id: str) -> str:
+    check_root(plan.facts.root)
+    jinja = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(shipped_folder("sbatch_templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        # Bash's ${#array[@]} would open one of Jinja's usual comments.
+        comment_start_string="{##",
+        comment_end_string="##}",
+    )
+    jinja.filters["quote"] = quoting.quote
+    values = _values(plan, run_id)
+    if not plan.job.template:
+        return _default_template(jinja).render(values)
+    source = read_text(Path(plan.job.template))
+    try:
+        return jinja.from_string(source).render(values)
+    except Exception as error:  # a template can raise anything
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
+        line = getattr(error, "lineno", None) or (frames[-1].lineno if frames else 1)
+        problem = f"the template cannot be filled: {error}."
+        fix = "See docs/job-file.md for the values that a template is given."
+        raise JobError([Finding("template", "error", problem, fix, f"{plan.job.template}:{line}")]) from None
+
+
+def _values(plan: Plan, run_id: str) -> dict[str, object]:
+    job = plan.job
+    run_dir = f"{plan.facts.root}/runs/{run_id}"
+    workdir = plan.path(job.workdir) if job.workdir else f"{run_dir}/code"
+    texts = {"before": job.before, "setup": job.setup, "script": job.script}
+    arguments = [*words.command_words(job.command or []), *words.command_words(job.launcher_prefix)]
+    arguments += words.option_words(job.launcher_args)
+    return {
+        "job": job,
+        "plan": plan,
+        "run_dir": run_dir,
+        "directives": slurm_options.directives(plan, run_dir, run_id),
+        "srun": quoting.wrapped(slurm_options.srun_lines(plan, run_dir, workdir), "    "),
+        "sweep": plan.workers and plan.workers.settings,
+        "checks": node_checks(plan),
+        "defaults": environment.defaults(plan),
+        "caches": environment.cache_lines(plan),
+        "mounted_caches": list(environment.shared_caches(plan).values()) if job.container else [],
+        "venv": needs.venv(plan),
+        "exports": _exports(job.env),
+        "required": _to_be_checked(arguments, set(job.env)),
+        "command": quoting.wrapped(launchers.command_lines(plan), "    "),
+        "bash": {key: text and quoting.here_document(text, f"END_OF_{key.upper()}") for key, text in texts.items()},
+    }
+
+
+def node_checks(plan: Plan) -> list[str]:
+    """What checks.sh should find on a node."""
+    instance = plan.instance
+    program = words.command_words(plan.job.command or [])
+    is_python = program and words.runs_python(program)
+    values = {
+        "gpus": plan.gpus,
+        "neuron_cores": plan.neuron_cores,
+        "efa": instance.efa_devices if instance else 0,
+        "python": "torch" if plan.launcher in RANK_LAUNCHERS else "any" if is_python else "none",
+    }
+    return [f"{name}={value}" for name, value in values.items()]
+
+
+def _to_be_checked(given: list[Word], exported: set[str]) -> list[str]:
+    return [name for name in words.variables(*given) if name not in exported and name not in NODE_VARIABLES]
+
+
+def _exports(env: dict[str, str]) -> list[str]:
+    lines: list[str] = []
+    exported: set[str] = set()
+    for name, text in env.items():
+        word, before, after = _without_itself(name, words.parse(text))
+        if required := _to_be_checked([word], exported):
+            lines.append(f"require_variables {' '.join(required)}")
+        lines.append(f"export {name}={before}{quoting.shell_word(word)}{after}")
+        exported.add(name)
+    return lines
+
+
+def _without_itself(name: str, word: Word) -> tuple[Word, str, str]:
+    """`/x:$PATH` extends a list that may be unset. Then the colon goes too, as it would add the current folder."""
+    if len(word) > 1 and word[-1] == Variable(name) and isinstance(word[-2], str) and word[-2].endswith(":"):
+        return (*word[:-2], word[-2][:-1]), "", f"${{{name}:+:${name}}}"
+    if len(word) > 1 and word[0] == Variable(name) and isinstance(word[1], str) and word[1].startswith(":"):
+        return (word[1][1:], *word[2:]), f"${{{name}:+${name}:}}", ""
+    return word, "", ""
