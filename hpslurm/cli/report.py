@@ -1,6 +1,9 @@
 """How a run is shown, at one moment and while it is waited for."""
 
+import atexit
+import math
 import sys
+import time
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, NoReturn, TextIO
@@ -8,15 +11,17 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 import typer
 
 from . import output
-from .sweep_bar import SweepBar
 
 if TYPE_CHECKING:
+    import rich.progress
+
     from ..client.run import Run
     from ..client.values import Attempt, Cause, LogLine, Status, SweepStatus
     from ..spec.findings import Finding
 
 _LINES_SHOWN_ON_FAILURE = 15
 _KINDS_OF_FAILURE_SHOWN = 5
+_SECONDS_BETWEEN_LINES = 30
 
 
 def span(start: datetime | None, end: datetime | None = None) -> str | None:
@@ -141,13 +146,43 @@ def findings(found: "list[Finding]", as_json: bool) -> None:
         raise typer.Exit(1)
 
 
+class _SweepBar:
+    """A sweep's progress while it is waited for: a bar at a terminal, and a line now and then elsewhere."""
+
+    def __init__(self) -> None:
+        self._bar: rich.progress.Progress | None = None
+        self._said = -math.inf
+
+    def show(self, done: int, total: int, words: str) -> None:
+        if not sys.stderr.isatty():
+            if done and time.monotonic() - self._said > _SECONDS_BETWEEN_LINES:
+                self._said = time.monotonic()
+                output.note(words)
+            return
+        if not self._bar:
+            from rich import console, progress
+
+            columns = progress.BarColumn(20), progress.TaskProgressColumn(), "{task.description}"
+            screen = console.Console(stderr=True)
+            self._bar = progress.Progress(*columns, console=screen, transient=True, redirect_stdout=sys.stdout.isatty())
+            self._bar.add_task("", total=total)
+            self._bar.start()
+            atexit.register(self.close)  # it has hidden the cursor
+        self._bar.update(self._bar.task_ids[0], completed=done, description=words, refresh=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
 class Progress:
     """Says why a run waits, when it starts, and what befalls it, each once."""
 
     def __init__(self) -> None:
         self._state: tuple[str, str] | None = None
         self._said: set[str] | None = None
-        self._bar = SweepBar()
+        self._bar = _SweepBar()
 
     def __call__(self, status: "Status") -> None:
         if (sweep := status.sweep) and status.is_alive:

@@ -9,7 +9,7 @@ from ..agent.core import slurm
 from ..agent.core.errors import InputError, UnreachableError
 from ..sandbox.home import own_folder
 from ..transport.base import Prompts, Transport
-from ..transport.local import LocalTransport
+from ..transport.process import LocalTransport
 from . import settings
 
 

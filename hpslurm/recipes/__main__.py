@@ -4,13 +4,9 @@ import importlib
 import os
 import sys
 
-from .parameters import RecipeError, options_of
+from .parameters import EVALUATION, GRPO, SUPERVISED, RecipeError, options_of
 
-_PROGRAMS = {
-    **dict.fromkeys(("sft", "cpt", "dpo"), "supervised"),
-    **dict.fromkeys(("rlvr", "rlaif"), "grpo"),
-    **{name: name for name in ("ppo", "deterministic", "llmaj")},
-}
+_PROGRAMS = {"supervised": SUPERVISED, "grpo": GRPO, "ppo": ("ppo",), "evaluation": EVALUATION}
 _QUIET = (
     "HF_HUB_DISABLE_TELEMETRY",
     "HF_HUB_DISABLE_PROGRESS_BARS",
@@ -26,8 +22,11 @@ def main(technique: str, *arguments: str) -> int:
         options = options_of(technique, dict(each.removeprefix("--").split("=", 1) for each in arguments))
         from . import ranks
 
+        program = next(name for name, techniques in _PROGRAMS.items() if technique in techniques)
         with ranks.joined():
-            importlib.import_module(f".{_PROGRAMS[technique]}", __package__).run(options)
+            importlib.import_module(".benchmarks" if vars(options).get("task") else f".{program}", __package__).run(
+                options
+            )
     except RecipeError as error:
         print(f"hpslurm recipe error: {error}", file=sys.stderr)
         return 2

@@ -17,7 +17,7 @@ from trl.trainer import grpo_trainer
 
 from hpslurm import training
 
-from . import models, prompts, ranks, tuning
+from . import models, ranks, tuning
 from .judges import Judge
 from .parameters import RecipeError
 from .records import Record
@@ -84,7 +84,7 @@ def run(options: SimpleNamespace) -> None:
     set_seed(options.seed)
     folder = models.folder_of(options.model)
     tokenizer = models.tokenizer_of(folder)
-    records = prompts.short_enough(options, tokenizer)
+    records = tuning.prompts(options, tokenizer)
     if options.technique == "rlaif":
         score: Reward = _Judged(options)
     else:

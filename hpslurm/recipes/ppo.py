@@ -12,7 +12,7 @@ from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
 from hpslurm import training
 
-from . import models, prompts, ranks, tuning
+from . import models, ranks, tuning
 from .parameters import RecipeError
 from .records import Record
 
@@ -102,7 +102,7 @@ def run(options: SimpleNamespace) -> None:
         raise RecipeError(
             "reward_model has another tokenizer than model, and would read other words. Use one of its family."
         )
-    records = prompts.short_enough(options, tokenizer)
+    records = tuning.prompts(options, tokenizer)
     _pad_apart(tokenizer, records)
     steps = options.max_steps or math.ceil(options.max_epochs * (len(records) // options.global_batch_size))
     shared = tuning.arguments(options) | {"gradient_checkpointing": False, "fp16": False}

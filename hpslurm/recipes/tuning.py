@@ -19,6 +19,7 @@ from hpslurm import training
 
 from . import models, ranks
 from .parameters import COMPLETE, FIXED_BY_A_CHECKPOINT, FROM_EARLIER_RUN, RecipeError, batch_layout
+from .records import Record, records_in
 
 _FEW_UPDATES = 10
 _METRICS = {
@@ -61,6 +62,18 @@ def arguments(options: SimpleNamespace) -> dict[str, Any]:
         if is_sharded
         else {}
     )
+
+
+def prompts(options: SimpleNamespace, tokenizer: Any) -> list[Record]:
+    """What reinforcement learning draws from. A long one is left out, as cut short it would ask something else."""
+    records = [
+        each | {"tokens": models.tokens_of(tokenizer, each["prompt"])} for each in records_in(options.data, options)
+    ]
+    kept = [each for each in records if len(each["tokens"]) <= options.max_prompt_length]
+    ranks.say(f"{len(kept):,} prompts; {len(records) - len(kept):,} are left out as longer than max_prompt_length")
+    if len(kept) < options.global_batch_size:
+        raise RecipeError(f"only {len(kept):,} prompts are left, too few for an update. Raise max_prompt_length.")
+    return kept
 
 
 def adapters(options: SimpleNamespace) -> Any:

@@ -4,6 +4,8 @@ import re
 
 from ..spec.words import Variable, Word
 
+Lines = list[list[str]]  # of one command, in words that are ready for bash
+
 _SAFE = re.compile(r"[\w@%+=:,./^-]+", re.ASCII)
 _SAFE_IN_DOUBLE_QUOTES = re.compile(r"[\w@%+=:,./^ -]*", re.ASCII)
 
@@ -50,6 +52,6 @@ def here_document(text: str, label: str) -> str:
     return f"source /dev/fd/3 3<<'{label}'\n{text}\n{label}"
 
 
-def wrapped(lines: list[list[str]], indent: str) -> str:
+def wrapped(lines: Lines, indent: str) -> str:
     """A long command, with a line for each group of words."""
     return f" \\\n{indent}".join(" ".join(line) for line in lines if line)

@@ -9,17 +9,20 @@ import jinja2
 
 from .. import __version__
 from ..agent.core.errors import InputError
-from ..spec import words
+from ..spec import options, words
 from ..spec.findings import Finding, JobError
 from ..spec.job import NODE_VARIABLES, RANK_LAUNCHERS
 from ..spec.text import read_text, shipped_folder
 from ..spec.words import Variable, Word
-from . import environment, launchers, needs, quoting, slurm_options
+from . import environment, needs, quoting, slurm_options
 from .plan import Plan
+from .quoting import Lines, shell_word
 
 DEFAULT_TEMPLATE = "job.sbatch.j2"
 # Slurm drops backslashes from a log's path, a directive is one line, and torchrun rewrites the others.
 _UNUSABLE_IN_ROOT = re.compile(r"[\x00-\x1f\x7f\\]|\$\$|\$\{?local_rank")
+_RENDEZVOUS_SECONDS = 900  # one node's 'setup' may take far longer than another's
+_ACCELERATE_MODES = {"--multi-gpu", "--use-fsdp", "--use-deepspeed", "--use-megatron-lm", "--config-file", "--cpu"}
 
 
 def check_root(root: str) -> None:
@@ -84,7 +87,7 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
         "venv": needs.venv(plan),
         "exports": _exports(job.env),
         "required": _to_be_checked(arguments, set(job.env)),
-        "command": quoting.wrapped(launchers.command_lines(plan), "    "),
+        "command": quoting.wrapped(_command_lines(plan), "    "),
         "bash": {key: text and quoting.here_document(text, f"END_OF_{key.upper()}") for key, text in texts.items()},
     }
 
@@ -114,7 +117,7 @@ def _exports(env: dict[str, str]) -> list[str]:
         word, before, after = _without_itself(name, words.parse(text))
         if required := _to_be_checked([word], exported):
             lines.append(f"require_variables {' '.join(required)}")
-        lines.append(f"export {name}={before}{quoting.shell_word(word)}{after}")
+        lines.append(f"export {name}={before}{shell_word(word)}{after}")
         exported.add(name)
     return lines
 
@@ -126,3 +129,50 @@ def _without_itself(name: str, word: Word) -> tuple[Word, str, str]:
     if len(word) > 1 and word[0] == Variable(name) and isinstance(word[1], str) and word[1].startswith(":"):
         return (word[1][1:], *word[2:]), f"${{{name}:+${name}:}}", ""
     return word, "", ""
+
+
+def _quoted(command: list[Word]) -> list[str]:
+    return [shell_word(word) for word in command]
+
+
+def _torchrun(plan: Plan, program: list[Word], extra: list[Word]) -> Lines:
+    names_interpreter = words.is_python(program[0]) and words.literal(program[0]) not in ("python", "python3")
+    torchrun = [shell_word(program[0]), "-m", "torch.distributed.run"] if names_interpreter else ["torchrun"]
+    # is_host is given because c10d's own guess compares host names, and can leave no node as the host.
+    settings = f"is_host=$((NODE_RANK == 0)),read_timeout={_RENDEZVOUS_SECONDS},join_timeout={_RENDEZVOUS_SECONDS}"
+    return [
+        [*torchrun, '--nnodes="$NNODES"', '--nproc-per-node="$PROCESSES_PER_NODE"', "--max-restarts=0"],
+        ["--rdzv-backend=c10d", '--rdzv-endpoint="$MASTER_ADDR:$MASTER_PORT"', '--local-addr="$NODE_ADDR"'],
+        ['--rdzv-id="$SLURM_JOB_ID-$HPSLURM_ATTEMPT"'],
+        [f'--rdzv-conf="{settings}"'],
+        _quoted(extra),
+    ]
+
+
+def _accelerate(plan: Plan, extra: list[Word]) -> Lines:
+    given = {options.name_of(word) for word in extra}
+    # Despite its name, --multi_gpu is accelerate's only way to start several processes on CPUs too.
+    mode = ["--multi_gpu"] if plan.ranks > 1 and not given & _ACCELERATE_MODES else []
+    if given & {"--use-deepspeed", "--config-file"}:
+        mode += ["--deepspeed_multinode_launcher=standard"]  # its default logs in to the nodes with pdsh
+    return [
+        ["accelerate", "launch", '--num_machines="$NNODES"', '--num_processes="$WORLD_SIZE"', *mode],
+        ['--machine_rank="$NODE_RANK"', '--main_process_ip="$MASTER_ADDR"', '--main_process_port="$MASTER_PORT"'],
+        _quoted(extra),
+    ]
+
+
+def _command_lines(plan: Plan) -> Lines:
+    """The command that each task runs, under its launcher."""
+    job = plan.job
+    if job.script:
+        return [["launch", "job_script"]]
+    program = words.command_words(job.command or [])
+    prefix = _quoted(words.command_words(job.launcher_prefix))
+    if plan.launcher in ("srun", "none"):
+        interpreter = ["python3"] if words.literal(program[0]).lower().endswith(".py") else []
+        return [["launch", *prefix, *interpreter, *_quoted(program)]]
+    extra = words.option_words(job.launcher_args)
+    first, *rest = _torchrun(plan, program, extra) if plan.launcher == "torchrun" else _accelerate(plan, extra)
+    start = [["launch_ranks", *prefix], first] if prefix else [["launch_ranks", *first]]
+    return [*start, *rest, ["--", *_quoted(program)]]

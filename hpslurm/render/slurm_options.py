@@ -6,9 +6,8 @@ from ..spec import options, units, words
 from ..spec.findings import JobError
 from ..spec.job import slug
 from . import environment, needs
-from .launchers import Lines
 from .plan import Plan
-from .quoting import directive_word, quote, shell_word
+from .quoting import Lines, directive_word, quote, shell_word
 
 _ONE_SWITCH = {"preferred": "1@5", "required": "1@365-00:00:00"}  # switches@longest wait
 

@@ -4,16 +4,24 @@ import atexit
 import contextlib
 import io
 import logging
+import os
 import re
 import shlex
+import shutil
+import signal
 import socket
+import sys
+import termios
 import threading
 import time
+import tty
+from collections.abc import Callable, Iterator
+from typing import IO
 
 import paramiko
 
 from ..agent.core.errors import HpslurmError, InputError
-from . import ssh_config, terminal
+from . import ssh_config
 from .base import ConnectionLostError, Ending, Prompts
 from .host import AGENT_CACHE, CONNECT_SECONDS, Host
 from .paramiko_line import Line
@@ -82,7 +90,7 @@ class ParamikoTransport:
         return ParamikoChannel(self._session(command, has_terminal=False))
 
     def attach(self, command: list[str], has_terminal: bool) -> int:
-        return terminal.attach(self._session(command, has_terminal), has_terminal)
+        return _attach(self._session(command, has_terminal), has_terminal)
 
     def close(self) -> None:
         self._hang_up()
@@ -102,7 +110,7 @@ class ParamikoTransport:
         try:
             session = self._open(connection)
             if has_terminal:
-                terminal.request(session)
+                session.get_pty(os.environ.get("TERM", "xterm"), *shutil.get_terminal_size())
             session.exec_command(shlex.join(command))
         except _FAILURES as error:
             raise ConnectionLostError(f"The connection to {self._host.name} was lost: {error}") from None
@@ -176,3 +184,46 @@ def _keep_alive(connection: paramiko.Transport, interval: float) -> None:
         while connection.is_active():
             connection.join(interval)
             connection.global_request("keepalive@openssh.com")
+
+
+def _attach(session: paramiko.Channel, has_terminal: bool) -> int:
+    """Join this process's standard streams to a session, as ssh does for a login."""
+    errors = threading.Thread(target=_show, args=(session.recv_stderr, sys.stderr.buffer), daemon=True)
+    with contextlib.closing(session), _raw(session) if has_terminal else contextlib.nullcontext():
+        threading.Thread(target=_type, args=(session,), daemon=True).start()
+        errors.start()
+        _show(session.recv, sys.stdout.buffer)
+        errors.join()
+        status = session.recv_exit_status()
+    if status < 0:
+        raise ConnectionLostError("The connection was lost, or the shell was killed.")
+    return status
+
+
+@contextlib.contextmanager
+def _raw(session: paramiko.Channel) -> Iterator[None]:
+    def resize() -> None:
+        session.resize_pty(*os.get_terminal_size(0))
+
+    modes = termios.tcgetattr(0)
+    # In a thread, as the signal may come while this one holds the session's lock.
+    handler = signal.signal(signal.SIGWINCH, lambda *_: threading.Thread(target=resize, daemon=True).start())
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, modes)
+        signal.signal(signal.SIGWINCH, handler)
+
+
+def _show(receive: Callable[[int], bytes], stream: IO[bytes]) -> None:
+    while chunk := receive(1 << 16):
+        stream.write(chunk)
+        stream.flush()
+
+
+def _type(session: paramiko.Channel) -> None:
+    with contextlib.suppress(OSError, EOFError):
+        while chunk := os.read(0, 1 << 16):
+            session.sendall(chunk)
+        session.shutdown_write()

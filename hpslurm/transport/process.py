@@ -1,10 +1,12 @@
-"""A channel that is a process on this machine: the agent itself, or ssh."""
+"""Commands that are processes on this machine: the agent itself, where this is the head node, or ssh."""
 
 import contextlib
 import os
 import subprocess
+import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO
 
 from ..agent.core.processes import shell_status
@@ -78,3 +80,21 @@ def call(command: list[str], environment: dict[str, str] | None = None) -> int:
     while True:
         with contextlib.suppress(KeyboardInterrupt):
             return shell_status(process.wait())
+
+
+class LocalTransport:
+    is_remote = False
+    python = sys.executable
+
+    def __init__(self, cache: Path, variables: Callable[[], dict[str, str]] = dict) -> None:
+        self.cache = str(cache)
+        self._variables = variables
+
+    def start(self, command: list[str]) -> ProcessChannel:
+        return ProcessChannel(command, os.environ | self._variables())
+
+    def attach(self, command: list[str], has_terminal: bool) -> int:
+        return call(command, os.environ | self._variables())
+
+    def close(self) -> None:
+        pass

@@ -1,14 +1,35 @@
-"""A model as the judge of answers. A verdict that cannot be read is counted, and never scored."""
+"""deterministic and llmaj: score a model's answers against references, or have another model judge them."""
 
 import statistics
 from collections import Counter
 from types import SimpleNamespace
 from typing import Any
 
-from . import sharding
+from . import ranks, sharding, verifiers
 from .judges import Judge
 from .parameters import RecipeError
 from .records import Record
+
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+
+
+def _deterministic(options: SimpleNamespace) -> None:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    records = sharding.answered(options)
+    # Its own tokenizer drops all but the Latin letters.
+    rouge, own = RougeScorer(_ROUGES, tokenizer=SimpleNamespace(tokenize=verifiers.words)), []
+    for record in records[ranks.RANK :: ranks.WORLD_SIZE]:
+        answer, truth = verifiers.final_answer(record["answer"], options.answer_pattern), record["reference"]
+        scores = {"exact_match": verifiers.exact(answer, truth), "f1": verifiers.f1(answer, truth)}
+        own.append(scores | {name: float(each.fmeasure) for name, each in rouge.score(truth, answer).items()})
+    parts = ranks.gather(own)
+    examples = [
+        sharding.as_example(record) | parts[at % ranks.WORLD_SIZE][at // ranks.WORLD_SIZE]
+        for at, record in enumerate(records)
+    ]
+    names = ("exact_match", "f1", *_ROUGES)
+    sharding.report(examples, {name: statistics.fmean(each[name] for each in examples) for name in names})
 
 
 def _judging(options: SimpleNamespace) -> sharding.Work:
@@ -34,7 +55,8 @@ def _of_scores(results: list[Record]) -> dict[str, Any]:
     return means | {"judged": judged, "unreadable": len(results) * len(scores) - judged}
 
 
-def run(options: SimpleNamespace) -> None:
+def _llmaj(options: SimpleNamespace) -> None:
+    """A verdict that cannot be read is counted, and never scored."""
     records = sharding.answered(options)
     how = {name: value for name, value in vars(options).items() if name not in ("micro_batch_size", "judge_url")}
     judge = sharding.mark_of_model(options.judge_model_id) if options.judge == "local" else None
@@ -45,3 +67,10 @@ def run(options: SimpleNamespace) -> None:
     sharding.report(examples, metrics)
     if not metrics["judged"]:
         raise RecipeError("no verdict could be read; see examples.jsonl. Try another judge, or raise judge_max_tokens.")
+
+
+def run(options: SimpleNamespace) -> None:
+    if options.technique == "llmaj":
+        _llmaj(options)
+    else:
+        _deterministic(options)
