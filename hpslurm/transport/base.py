@@ -22,14 +22,6 @@ class Prompts(NamedTuple):
     secret: Callable[[str], str] | None = None
 
 
-class Ending(NamedTuple):
-    status: int | None  # None if the command was cut off or killed
-    complaints: str  # the end of its standard error
-
-
-KEPT_COMPLAINT_BYTES = 1 << 16
-
-
 class Channel(Protocol):
     """A running command. One thread may write while another reads."""
 
@@ -39,8 +31,8 @@ class Channel(Protocol):
     def write(self, data: bytes) -> None:
         """Raises OSError once the command no longer listens."""
 
-    def ending(self) -> Ending:
-        """Wait for a command whose output has ended."""
+    def ending(self) -> tuple[int | None, str]:
+        """Wait for it to end. Returns its status, or None if it was cut off, and the end of its standard error."""
 
     def close(self) -> None:
         """Let go of the command."""

@@ -20,6 +20,11 @@ class Host(NamedTuple):
     reconnect: str  # the command that sets this cluster up again
     is_hyperpod: bool = False
 
+    def log_label(self, command: list[str]) -> str:
+        """A command for the debug log. Only its plain words are shown, as the others hold code and requests."""
+        words = [word for word in command[1:] if re.fullmatch(r"[a-z]{1,20}", word)]
+        return " ".join(["ssh", self.name, command[0], "...", *words])
+
     def changed_key(self, known_as: str, file: str) -> UnreachableError:
         forget = f"ssh-keygen -R {shlex.quote(known_as)} -f {shlex.quote(file)}"
         remedy = (
@@ -52,5 +57,5 @@ class Host(NamedTuple):
         lines = [line.strip() for line in cause.splitlines() if line.strip() and "UNKNOWN port" not in line]
         lines = [re.sub(r"(TokenValue\W+)[\w+/=.-]+", r"\1***", line) for line in lines[-5:]]  # from the AWS CLI
         remedy = "Is sshd running on the node?" if self.is_hyperpod else "Check its name and port, and your VPN."
-        said_so = "\n  ".join(lines) or "the connection was closed"
-        return NoConnectionError(f"{self.name} cannot be reached through SSH. {remedy}\n  {said_so}")
+        details = "\n  ".join(lines) or "the connection was closed"
+        return NoConnectionError(f"{self.name} cannot be reached through SSH. {remedy}\n  {details}")

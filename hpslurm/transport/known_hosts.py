@@ -44,4 +44,4 @@ def append_line(file: Path, line: str) -> None:
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     is_unfinished = file.is_file() and file.read_bytes()[-1:] not in (b"", b"\n")
     with file.open("a") as opened:
-        opened.write("\n" * is_unfinished + line + "\n")
+        opened.write(f"\n{line}\n" if is_unfinished else f"{line}\n")

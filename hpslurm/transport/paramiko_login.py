@@ -1,6 +1,7 @@
 """Check the host's key and prove the user's, as OpenSSH would."""
 
 import contextlib
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -10,13 +11,17 @@ import paramiko
 import paramiko.agent
 from cryptography.exceptions import UnsupportedAlgorithm
 
+from ..agent.core.debug import timed
 from ..agent.core.errors import UnreachableError
 from . import known_hosts
 from .base import Prompts
 from .host import Host
 from .ssh_config import Settings, expand, first, paths_in
 
+logger = logging.getLogger(__name__)
+
 _TRIES = 3
+_UNUSABLE_KEY = (OSError, ValueError, UnsupportedAlgorithm, paramiko.SSHException, paramiko.pkey.UnknownKeyType)
 
 
 class Login:
@@ -73,6 +78,7 @@ class Login:
                 with contextlib.suppress(paramiko.AuthenticationException):
                     further = connection.auth_publickey(self._user, key)
                     break
+                logger.debug("%s refused the key %s", self._name, key.fingerprint)
         if ask := self._prompts.secret:
             for _ in range(_TRIES):
                 with contextlib.suppress(paramiko.AuthenticationException):
@@ -92,9 +98,7 @@ class Login:
         public = {file: _public_text(file) for file in files}
         held = {key.get_base64(): key for key in agent.get_keys()}
         named = [text for text in held if any(text in each for each in public.values())]
-        others = (
-            [] if first(self._settings, "identitiesonly") == "yes" else [text for text in held if text not in named]
-        )
+        offers_all = first(self._settings, "identitiesonly") != "yes"
         yield from (held[text] for text in named)
         locked = []
         for file in files:
@@ -103,9 +107,9 @@ class Login:
                     yield paramiko.PKey.from_path(file)
                 except (TypeError, paramiko.PasswordRequiredException):
                     locked.append(file)
-                except (OSError, ValueError, UnsupportedAlgorithm, paramiko.SSHException, paramiko.pkey.UnknownKeyType):
-                    continue
-        yield from (held[text] for text in others)
+                except _UNUSABLE_KEY as error:
+                    logger.debug("The key %s is passed over: %s", file, type(error).__name__)
+        yield from (key for text, key in held.items() if offers_all and text not in named)
         for file in locked:
             yield from self._unlocked(file)
 
@@ -131,7 +135,7 @@ class _Agent(paramiko.agent.AgentSSH):
         super().__init__()
         self._socket = socket.socket(socket.AF_UNIX)
         path = os.environ.get(place.removeprefix("$"), "") if place[:1] in "S$" else os.path.expanduser(place)
-        with contextlib.suppress(OSError, paramiko.SSHException):
+        with contextlib.suppress(OSError, paramiko.SSHException), timed(logger, f"ssh-agent at {path!r}"):
             self._socket.connect(path)
             self._connect(self._socket)  # type: ignore[attr-defined]
 

@@ -20,18 +20,20 @@ from typing import IO
 
 import paramiko
 
+from ..agent.core.debug import timed
 from ..agent.core.errors import HpslurmError, InputError
 from . import ssh_config
-from .base import ConnectionLostError, Ending, Prompts
+from .base import ConnectionLostError, Prompts
 from .host import AGENT_CACHE, CONNECT_SECONDS, Host
-from .paramiko_line import Line
 from .paramiko_login import Login
-from .process import Drain
+from .paramiko_socket import Socket
+from .process import StreamTail
 from .ssh_config import first
 
 _MOST_JUMPS = 8
 _FAILURES = (OSError, EOFError, paramiko.SSHException)
 
+logger = logging.getLogger(__name__)
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else its threads print tracebacks
 
 
@@ -51,12 +53,12 @@ class _Reader(io.RawIOBase):
 
 
 class ParamikoChannel:
-    def __init__(self, session: paramiko.Channel) -> None:
-        self._session = session
+    def __init__(self, session: paramiko.Channel, timer: contextlib.ExitStack) -> None:
+        self._session, self._timer = session, timer
         self.stdout = io.BufferedReader(_Reader(session), 1 << 16)
-        self._complaints = Drain(self._read_complaints)
+        self._stderr = StreamTail(self._read_stderr)
 
-    def _read_complaints(self) -> bytes:
+    def _read_stderr(self) -> bytes:
         with contextlib.suppress(*_FAILURES):
             return self._session.recv_stderr(1 << 16)
         return b""
@@ -67,12 +69,12 @@ class ParamikoChannel:
         except _FAILURES:
             raise BrokenPipeError from None
 
-    def ending(self) -> Ending:
+    def ending(self) -> tuple[int | None, str]:
         status = self._session.recv_exit_status()
-        return Ending(None if status < 0 else status, self._complaints.text())
+        return None if status < 0 else status, self._stderr.text()
 
     def close(self) -> None:
-        with contextlib.suppress(*_FAILURES):
+        with self._timer, contextlib.suppress(*_FAILURES):
             self._session.close()
 
 
@@ -83,30 +85,34 @@ class ParamikoTransport:
     def __init__(self, host: Host, prompts: Prompts) -> None:
         self.python = host.python
         self._host, self._prompts = host, prompts
-        self._opened: list[tuple[Line, paramiko.Transport | None]] = []  # the jump hosts, then the head node
+        self._opened: list[tuple[Socket, paramiko.Transport | None]] = []  # the jump hosts, then the head node
         self._lock = threading.Lock()
 
     def start(self, command: list[str]) -> ParamikoChannel:
-        return ParamikoChannel(self._session(command, has_terminal=False))
+        connection = self._connection()
+        with contextlib.ExitStack() as timer:
+            timer.enter_context(timed(logger, self._host.log_label(command)))
+            return ParamikoChannel(self._session(connection, command, has_terminal=False), timer.pop_all())
 
     def attach(self, command: list[str], has_terminal: bool) -> int:
-        return _attach(self._session(command, has_terminal), has_terminal)
+        connection = self._connection()
+        with timed(logger, self._host.log_label(command)):
+            return _attach(self._session(connection, command, has_terminal), has_terminal)
 
     def close(self) -> None:
-        self._hang_up()
+        self._disconnect()
 
-    def _hang_up(self) -> str:
+    def _disconnect(self) -> str:
         atexit.unregister(self.close)
-        complaints = ""
+        stderr = ""
         while self._opened:
-            line, connection = self._opened.pop()
+            sock, connection = self._opened.pop()
             if connection:
                 connection.close()
-            complaints += line.finish()
-        return complaints
+            stderr += sock.finish()
+        return stderr
 
-    def _session(self, command: list[str], has_terminal: bool) -> paramiko.Channel:
-        connection = self._connection()
+    def _session(self, connection: paramiko.Transport, command: list[str], has_terminal: bool) -> paramiko.Channel:
         try:
             session = self._open(connection)
             if has_terminal:
@@ -125,23 +131,23 @@ class ParamikoTransport:
                     return connection.open_session(window_size=8 << 20, timeout=CONNECT_SECONDS)
             except paramiko.ChannelException:
                 if time.monotonic() > deadline:
-                    raise HpslurmError(
-                        f"{self._host.name} allows no further session (MaxSessions). End some."
-                    ) from None
+                    problem = f"{self._host.name} allows no further session (MaxSessions). End some."
+                    raise HpslurmError(problem) from None
                 time.sleep(0.1)
 
     def _connection(self) -> paramiko.Transport:
         with self._lock:
             if self._opened and (connection := self._opened[-1][1]) and connection.is_active():
                 return connection
-            self._hang_up()
+            self._disconnect()
             atexit.register(self.close)
             try:
-                return self._reach(self._host.name, self._host.options, jumps=0)
+                with timed(logger, f"ssh {self._host.name}: connect with paramiko"):
+                    return self._reach(self._host.name, self._host.options, jumps=0)
             except _FAILURES as error:
-                raise self._host.unreachable(self._hang_up() or str(error)) from None
+                raise self._host.unreachable(self._disconnect() or str(error)) from None
             except BaseException:
-                self._hang_up()
+                self._disconnect()
                 raise
 
     def _reach(self, name: str, options: dict[str, str], jumps: int) -> paramiko.Transport:
@@ -149,21 +155,21 @@ class ParamikoTransport:
         address = first(settings, "hostname"), int(first(settings, "port"))
         seconds = float(first(settings, "connecttimeout", "0")) or CONNECT_SECONDS
         if command := first(settings, "proxycommand"):
-            line = Line.through(ssh_config.expand(command, name, settings))
+            sock = Socket.through(ssh_config.expand(command, name, settings))
         elif hosts := first(settings, "proxyjump"):
             jump_host = self._jump_host(ssh_config.expand(hosts, name, settings), jumps)
-            line = Line(jump_host.open_channel("direct-tcpip", address, ("127.0.0.1", 0), timeout=seconds))
+            sock = Socket(jump_host.open_channel("direct-tcpip", address, ("127.0.0.1", 0), timeout=seconds))
         else:
             direct = socket.create_connection(address, seconds)
             direct.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            line = Line(direct)
-        self._opened.append((line, None))
-        line.await_banner(seconds)
-        connection = paramiko.Transport(line)  # type: ignore[arg-type]
-        self._opened[-1] = line, connection
+            sock = Socket(direct)
+        self._opened.append((sock, None))
+        sock.await_banner(seconds)
+        connection = paramiko.Transport(sock)  # type: ignore[arg-type]
+        self._opened[-1] = sock, connection
         Login(name, settings, self._host, self._prompts).perform(connection, seconds)
         interval = int(first(settings, "serveraliveinterval", "0")) or 10
-        line.longest_silence = interval * (1 + int(first(settings, "serveralivecountmax", "3")))
+        sock.idle_timeout = interval * (1 + int(first(settings, "serveralivecountmax", "3")))
         threading.Thread(target=_keep_alive, args=(connection, interval), daemon=True).start()
         return connection
 
@@ -179,7 +185,7 @@ class ParamikoTransport:
 
 
 def _keep_alive(connection: paramiko.Transport, interval: float) -> None:
-    """paramiko's own asks for no answer, so a dead line would look like a quiet job."""
+    """paramiko's own asks for no answer, so a dead connection would look like a quiet job."""
     with contextlib.suppress(*_FAILURES):
         while connection.is_active():
             connection.join(interval)
@@ -188,11 +194,11 @@ def _keep_alive(connection: paramiko.Transport, interval: float) -> None:
 
 def _attach(session: paramiko.Channel, has_terminal: bool) -> int:
     """Join this process's standard streams to a session, as ssh does for a login."""
-    errors = threading.Thread(target=_show, args=(session.recv_stderr, sys.stderr.buffer), daemon=True)
+    errors = threading.Thread(target=_copy_output, args=(session.recv_stderr, sys.stderr.buffer), daemon=True)
     with contextlib.closing(session), _raw(session) if has_terminal else contextlib.nullcontext():
-        threading.Thread(target=_type, args=(session,), daemon=True).start()
+        threading.Thread(target=_send_stdin, args=(session,), daemon=True).start()
         errors.start()
-        _show(session.recv, sys.stdout.buffer)
+        _copy_output(session.recv, sys.stdout.buffer)
         errors.join()
         status = session.recv_exit_status()
     if status < 0:
@@ -216,13 +222,13 @@ def _raw(session: paramiko.Channel) -> Iterator[None]:
         signal.signal(signal.SIGWINCH, handler)
 
 
-def _show(receive: Callable[[int], bytes], stream: IO[bytes]) -> None:
+def _copy_output(receive: Callable[[int], bytes], stream: IO[bytes]) -> None:
     while chunk := receive(1 << 16):
         stream.write(chunk)
         stream.flush()
 
 
-def _type(session: paramiko.Channel) -> None:
+def _send_stdin(session: paramiko.Channel) -> None:
     with contextlib.suppress(OSError, EOFError):
         while chunk := os.read(0, 1 << 16):
             session.sendall(chunk)

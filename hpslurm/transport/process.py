@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import IO
 
 from ..agent.core.processes import shell_status
-from .base import KEPT_COMPLAINT_BYTES, Ending
+
+_KEPT_BYTES = 1 << 16
 
 
-class Drain:
+class StreamTail:
     """Reads a stream to its end and keeps the last of it. A full pipe would stop the writer."""
 
     def __init__(self, read: Callable[[], bytes]) -> None:
@@ -22,7 +23,7 @@ class Drain:
         self._thread.start()
 
     @classmethod
-    def of_pipe(cls, pipe: IO[bytes] | None) -> "Drain":
+    def of_pipe(cls, pipe: IO[bytes] | None) -> "StreamTail":
         assert pipe
 
         def read() -> bytes:
@@ -34,7 +35,7 @@ class Drain:
 
     def _drain(self, read: Callable[[], bytes]) -> None:
         while chunk := read():
-            self._kept = (self._kept + chunk)[-KEPT_COMPLAINT_BYTES:]
+            self._kept = (self._kept + chunk)[-_KEPT_BYTES:]
 
     def text(self) -> str:
         self._thread.join(2)  # the writer's children may keep the stream open
@@ -42,7 +43,7 @@ class Drain:
 
 
 class ProcessChannel:
-    def __init__(self, command: list[str], environment: dict[str, str] | None = None, is_ssh: bool = False) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str] | None = None) -> None:
         pipe = subprocess.PIPE
         # In a session of its own, so that Ctrl-C cannot stop it between sbatch and the record of it.
         self._process = subprocess.Popen(
@@ -50,8 +51,7 @@ class ProcessChannel:
         )
         assert self._process.stdin and self._process.stdout
         self._stdin, self.stdout = self._process.stdin, self._process.stdout
-        self._complaints = Drain.of_pipe(self._process.stderr)
-        self._is_ssh = is_ssh
+        self._stderr = StreamTail.of_pipe(self._process.stderr)
 
     def write(self, data: bytes) -> None:
         try:
@@ -60,14 +60,11 @@ class ProcessChannel:
         except ValueError:
             raise BrokenPipeError from None
 
-    def ending(self) -> Ending:
+    def ending(self) -> tuple[int | None, str]:
         status = self._process.wait()
-        was_cut_off = status < 0 or (self._is_ssh and status == 255)
-        return Ending(None if was_cut_off else status, self._complaints.text())
+        return None if status < 0 else status, self._stderr.text()
 
     def close(self) -> None:
-        if self._is_ssh:
-            self._process.kill()  # else it would wait for the far end, which may be gone
         for stream in (self.stdout, self._stdin):
             with contextlib.suppress(OSError):
                 stream.close()
@@ -87,8 +84,7 @@ class LocalTransport:
     python = sys.executable
 
     def __init__(self, cache: Path, variables: Callable[[], dict[str, str]] = dict) -> None:
-        self.cache = str(cache)
-        self._variables = variables
+        self.cache, self._variables = str(cache), variables
 
     def start(self, command: list[str]) -> ProcessChannel:
         return ProcessChannel(command, os.environ | self._variables())

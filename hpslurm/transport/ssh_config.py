@@ -2,6 +2,7 @@
 
 import getpass
 import glob
+import logging
 import os
 import pwd
 import re
@@ -10,7 +11,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from ..agent.core.debug import timed
 from ..agent.core.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Settings = dict[str, list[str]]  # by lower-case name, as 'ssh -G' prints them
 
@@ -40,7 +44,8 @@ def look_up(host: str, options: dict[str, str]) -> Settings:
     if not shutil.which("ssh"):
         return _read(host, options)
     command = [*ssh_command(options), "-G", "--", host]
-    answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    with timed(logger, f"ssh -G {host}"):
+        answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if answer.returncode:
         raise InputError(f"ssh cannot read its configuration for {host}. Correct it:\n{answer.stderr.strip()}")
     settings: Settings = {}
@@ -94,9 +99,8 @@ def _with_includes(path: Path, depth: int, but: Path | None = None) -> str:
     if depth > _DEEPEST_INCLUDE:
         raise ValueError(f"{path} includes itself")
     lines, section = [], "Host *"
-    for line in (
-        path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() and path != but else ()
-    ):
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() and path != but else ""
+    for line in text.splitlines():
         keyword, *rest = re.split(r"\s*=\s*|\s+", line.strip(), maxsplit=1)
         if keyword.lower() == "include":
             for pattern in shlex.split("".join(rest)):

@@ -3,28 +3,31 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import re
 import shutil
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ..agent.core.debug import timed
 from ..agent.core.errors import UnreachableError
-from ..agent.core.wire import Json
+
+logger = logging.getLogger(__name__)
 
 _RESPONSE_VARIABLE = "AWS_SSM_START_SESSION_RESPONSE"
 # An editor that starts ssh often has a bare PATH.
 _USUAL_PLACES = "/usr/local/bin:/opt/homebrew/bin:/usr/local/sessionmanagerplugin/bin"
-_OWN_WORDS = re.compile(r"(Starting|Exiting) session with [Ss]essionId.*")
-_PATIENCE_SECONDS = 45
+_PLUGIN_NOTICES = re.compile(r"(Starting|Exiting) session with [Ss]essionId.*")
+_TIMEOUT_SECONDS = 45
 
 
 class Session(NamedTuple):
-    request: Json
-    response: Json
+    request: Mapping[str, object]  # of StartSession
+    response: Mapping[str, str]
     region: str
     profile: str
     endpoint: str
@@ -68,18 +71,19 @@ def _running(plugin: str, session: Session, stdin: int) -> Iterator[subprocess.P
 
 
 @contextlib.contextmanager
-def _in_good_time(process: subprocess.Popen[bytes]) -> Iterator[None]:
+def _killed_at_timeout(process: subprocess.Popen[bytes], session: Session, awaited: str) -> Iterator[None]:
     """The plugin tries for ever where the gateway is blocked."""
-    timer = threading.Timer(_PATIENCE_SECONDS, process.kill)
+    timer = threading.Timer(_TIMEOUT_SECONDS, process.kill)
     timer.start()
     try:
-        yield
+        with timed(logger, f"session-manager-plugin to {session.request['Target']}, until {awaited}"):
+            yield
     finally:
         timer.cancel()
 
 
 def _failure(what: str, output: bytes, session: Session) -> UnreachableError:
-    text = _OWN_WORDS.sub("", output.decode(errors="replace").replace(session.response["TokenValue"], "***"))
+    text = _PLUGIN_NOTICES.sub("", output.decode(errors="replace").replace(session.response["TokenValue"], "***"))
     said = " ".join(text.split())[-400:] or "nothing"
     return UnreachableError(
         f"The SSM session to {session.request['Target']} ended before {what}. The plugin said: {said}\n"
@@ -92,7 +96,7 @@ def carry_ssh(plugin: str, session: Session) -> None:
     with _running(plugin, session, stdin=0) as process:
         assert isinstance(process.stdout, io.BufferedReader)
         before, chunk = b"", b""
-        with _in_good_time(process):
+        with _killed_at_timeout(process, session, "sshd answers"):
             while not chunk.startswith(b"SSH-"):
                 before += chunk
                 if not (chunk := process.stdout.readline()):
@@ -105,7 +109,7 @@ def carry_ssh(plugin: str, session: Session) -> None:
 def collect(plugin: str, session: Session, end_marker: str) -> list[str]:
     """The lines of a command, up to its last. The plugin exits 0 whatever happened, so only that line proves an end."""
     # It gives up as soon as its input ends, so it gets a pipe that stays open.
-    with _running(plugin, session, stdin=subprocess.PIPE) as process, _in_good_time(process):
+    with _running(plugin, session, subprocess.PIPE) as process, _killed_at_timeout(process, session, "a command ends"):
         assert process.stdout
         lines: list[bytes] = []
         for line in process.stdout:

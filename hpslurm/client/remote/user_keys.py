@@ -1,5 +1,6 @@
 """The user's SSH keys on this machine."""
 
+import logging
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from ...agent.core.errors import InputError
 from ...spec.ssh_keys import public_key
 from ...transport.ssh_config import DEFAULT_KEYS
+
+logger = logging.getLogger(__name__)
 
 OWN_KEY = "~/.ssh/hpslurm_ed25519"  # under a name of its own, so that ssh offers it to no other host
 
@@ -54,8 +57,8 @@ def usual() -> list[Key]:
     for path in (Path(name).expanduser() for name in (*DEFAULT_KEYS, OWN_KEY)):
         try:
             found += [read(path)] if path.is_file() else []
-        except InputError:
-            continue
+        except InputError as error:
+            logger.debug("The key %s is passed over: %s", path, error)
     return found
 
 

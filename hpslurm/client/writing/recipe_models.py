@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import logging
 import os
 import re
 import urllib.request
@@ -11,6 +12,8 @@ from typing import NamedTuple
 
 from ...agent.core.wire import Json
 from ...spec.instances import InstanceType
+
+logger = logging.getLogger(__name__)
 
 GIB = 1 << 30
 _GPU_GIB = {
@@ -34,7 +37,7 @@ class Model(NamedTuple):
 
 def _config(name: str) -> Json:
     """Empty where it cannot be had."""
-    with contextlib.suppress(OSError, ValueError, TypeError, http.client.HTTPException):
+    try:
         if (file := Path(name, "config.json").expanduser()).exists():
             return dict(json.loads(file.read_bytes()))
         if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) and os.environ.get("HF_HUB_OFFLINE", "0") == "0":
@@ -44,6 +47,9 @@ def _config(name: str) -> Json:
                 request.add_unredirected_header("Authorization", f"Bearer {token}")
             with urllib.request.urlopen(request, timeout=8) as answer:
                 return dict(json.loads(answer.read(1 << 20)))
+    except (OSError, ValueError, TypeError, http.client.HTTPException) as error:
+        # The text of a ValueError may hold the header with the token.
+        logger.debug("No config.json of %s: %s", name, error if isinstance(error, OSError) else type(error).__name__)
     return {}
 
 
