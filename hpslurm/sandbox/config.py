@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..agent.core.errors import UnreachableError
 from ..agent.core.store import login_name
-from ..agent.core.wire import Json
+from .control import Shape, node_names
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scancel", "scontrol")
 
@@ -47,11 +47,6 @@ def loopback() -> tuple[str, dict[str, str]]:
     )
 
 
-def node_names(count: int) -> list[str]:
-    """Loopback addresses, since programs such as torchrun expect a node's name to resolve."""
-    return [f"127.0.0.{11 + index}" for index in range(count)]
-
-
 def free_ports(address: str, count: int) -> list[int]:
     """From below both the ports of jobs and those that Linux hands out, so that no client can take them."""
     ports: list[int] = []
@@ -66,7 +61,7 @@ def free_ports(address: str, count: int) -> list[int]:
     return ports
 
 
-def write_configuration(folder: Path, shape: Json, address: str, ports: list[int], slurmd: str, first_job: int) -> None:
+def write_configuration(folder: Path, shape: Shape, address: str, ports: list[int], slurmd: str, next_id: int) -> None:
     for name in ("state", "spool", "gpus"):
         (folder / name).mkdir()
     (folder / "munge.key").write_bytes(os.urandom(128))
@@ -79,9 +74,8 @@ def write_configuration(folder: Path, shape: Json, address: str, ports: list[int
     # No cgroups are used, but slurmd looks for them unless told otherwise, in words that changed in 24.05.
     environment = os.environ | {"SLURM_CONF": os.devnull}
     version = re.search(r"\d+", subprocess.run([slurmd, "-V"], capture_output=True, text=True, env=environment).stdout)
-    (folder / "cgroup.conf").write_text(
-        f"CgroupPlugin={'disabled' if version and int(version[0]) >= 24 else 'cgroup/v1'}\n"
-    )
+    plugin = "disabled" if version and int(version[0]) >= 24 else "cgroup/v1"
+    (folder / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n")
 
     settings = {
         "ClusterName": "sandbox",
@@ -110,7 +104,7 @@ def write_configuration(folder: Path, shape: Json, address: str, ports: list[int
         "ReturnToService": 1,
         "GresTypes": "gpu",
         "KillWait": 10,
-        "FirstJobId": first_job,
+        "FirstJobId": next_id,
     }
     replaced = {line.partition("=")[0].strip().lower() for line in shape["slurm_conf"]}
     lines = [f"{key}={value}" for key, value in settings.items() if key.lower() not in replaced]

@@ -1,5 +1,6 @@
 """Start, ask about and stop the sandbox."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -7,19 +8,31 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypedDict, cast
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from ..agent.core.errors import HpslurmError, InputError, UnreachableError
 from ..agent.core.store import FORMAT, read_json, read_versioned, write_json
-from ..agent.core.wire import Json
 from .home import own_folder
 
-_DEFAULT_SHAPE: Json = {"nodes": 4, "cpus": 8, "gpus": 0, "instance_type": None, "idle_seconds": 1800, "slurm_conf": []}
+_FAILED_BY = "hpslurm sandbox fail-node"
 _LIMITS = {"nodes": (1, 32), "cpus": (1, 256), "gpus": (0, 16), "idle_seconds": (1, 10**7)}
+
+
+class Shape(TypedDict):
+    nodes: int
+    cpus: int
+    gpus: int
+    instance_type: str | None
+    idle_seconds: int
+    slurm_conf: list[str]
+
+
+_DEFAULT_SHAPE = Shape(nodes=4, cpus=8, gpus=0, instance_type=None, idle_seconds=1800, slurm_conf=[])
 
 
 class SandboxStatus(Struct):
@@ -43,16 +56,16 @@ class Sandbox:
         self.running_file = self.folder / "running.json"
         self.used_file = self.folder / "last-used"
         self.next_job_file = self.folder / "next-job"
-        self.keeper_lock = self.folder / "keeper.lock"
+        self.manager_lock = self.folder / "keeper.lock"  # a sandbox of an earlier release may still hold this file
 
-    def shape(self) -> Json:
+    def shape(self) -> Shape:
         saved = read_versioned(self.shape_file) if self.shape_file.exists() else {}
-        return {key: saved.get(key, default) for key, default in _DEFAULT_SHAPE.items()}
+        return cast(Shape, {key: saved.get(key, default) for key, default in _DEFAULT_SHAPE.items()})
 
     def status(self) -> SandboxStatus:
-        running = self._running()
-        shape: Json = self.shape() | {"slurm_conf": running["variables"]["SLURM_CONF"] if running else None}
-        return SandboxStatus(running=bool(running), root=str(self.folder), logs=str(self.logs), **shape)
+        variables = self._variables_if_up()
+        own = {"running": bool(variables), "root": str(self.folder), "logs": str(self.logs)}
+        return convert({**self.shape(), **own, "slurm_conf": variables.get("SLURM_CONF")}, SandboxStatus)
 
     def up(
         self,
@@ -67,14 +80,13 @@ class Sandbox:
         """Start it. What is given is remembered; the rest stays as it was."""
         given = {"nodes": nodes, "cpus": cpus, "gpus": gpus, "instance_type": instance_type}
         changes = given | {"idle_seconds": idle_seconds, "slurm_conf": slurm_conf and list(slurm_conf)}
-        with self._turn():
+        with self._lock():
             before = self.shape()
-            shape = _checked(before | {key: value for key, value in changes.items() if value is not None})
+            shape = _checked(before, {key: value for key, value in changes.items() if value is not None})
             if shape != before:
-                if (running := self._running()) and _has_jobs(running):
-                    raise HpslurmError(
-                        "The sandbox has jobs, so its shape cannot change. Run 'hpslurm sandbox down' first."
-                    )
+                if (variables := self._variables_if_up()) and _slurm(variables, "squeue", "--noheader").strip():
+                    fix = "Run 'hpslurm sandbox down' first."
+                    raise HpslurmError(f"The sandbox has jobs, so its shape cannot change. {fix}")
                 self._stop()
                 write_json(self.shape_file, {"format": FORMAT, **shape})
             try:
@@ -86,54 +98,49 @@ class Sandbox:
 
     def variables(self) -> dict[str, str]:
         """The environment that points Slurm's commands at the sandbox, which is started if need be."""
-        with self._turn():
-            return dict(self._ensure_started()["variables"])
+        with self._lock():
+            return self._ensure_started()
 
     def down(self) -> None:
         """Cancel its jobs and end its processes. Its runs are kept."""
         if self.folder.is_dir():
-            with self._turn():
+            with self._lock():
                 self._stop()
 
     def fail_node(self, name: str) -> None:
         """As if it had lost power: its processes die with no time to save, and Slurm requeues their jobs."""
-        from .processes import on_node, send
-
         variables = self._with_node(name)
-        victims = on_node(variables["SLURM_CONF"], name)
-        send(victims, signal.SIGSTOP)  # so that none acts on Slurm's SIGTERM, and Slurm sees no job end by itself
+        victims = list(_processes_of_jobs(variables["SLURM_CONF"], name))
+        # Stopped, they cannot act on Slurm's SIGTERM, and Slurm sees no job end by itself.
+        send_signal(victims, signal.SIGSTOP)
         try:
-            _update_node(variables, name, "state=down", "reason=hpslurm sandbox fail-node")
+            _slurm(variables, "scontrol", "update", f"nodename={name}", "state=down", f"reason={_FAILED_BY}")
         finally:
-            send(victims, signal.SIGKILL)
+            send_signal(victims, signal.SIGKILL)
 
     def restore_node(self, name: str) -> None:
         from ..agent.core.slurm import CommandFailedError
 
         with suppress(CommandFailedError):  # it was not down
-            _update_node(self._with_node(name), name, "state=resume")
+            _slurm(self._with_node(name), "scontrol", "update", f"nodename={name}", "state=resume")
 
     def _with_node(self, name: str) -> dict[str, str]:
-        from .config import node_names
-
         if name not in (names := node_names(self.shape()["nodes"])):
             raise InputError(f"The sandbox has no node {name!r}. Its nodes are {', '.join(names)}.")
         return self.variables()
 
     def retire_if_unused(self, seconds: float) -> bool:
-        """For the keeper. Once this says yes, a command that comes along starts a new sandbox."""
-        with suppress(BlockingIOError), self._turn(wait=False):
+        """For the manager. Once this says yes, a command that comes along starts a new sandbox."""
+        with suppress(BlockingIOError), self._lock(wait=False):
             if time.time() - self.used_file.stat().st_mtime > seconds:
                 self.running_file.unlink()
                 return True
         return False
 
     @contextmanager
-    def _turn(self, wait: bool = True) -> Iterator[None]:
+    def _lock(self, wait: bool = True) -> Iterator[None]:
         if sys.platform != "linux":
             raise UnreachableError("The sandbox needs Linux. Use a Linux container or virtual machine, or a cluster.")
-        import fcntl
-
         if not self.logs.is_dir():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.logs.mkdir(exist_ok=True)
@@ -142,12 +149,10 @@ class Sandbox:
             fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             yield
 
-    def _keeper_lives(self) -> bool:
-        """The keeper holds its lock until it ends, however it ends. A process id could have been reused."""
+    def _manager_is_alive(self) -> bool:
+        """The manager holds its lock until it ends, however it ends. A process id could have been reused."""
         try:
-            with self.keeper_lock.open() as lock:
-                import fcntl
-
+            with self.manager_lock.open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
@@ -155,20 +160,21 @@ class Sandbox:
             pass
         return False
 
-    def _running(self) -> Json | None:
+    def _variables_if_up(self) -> dict[str, str]:
+        """Empty while the sandbox is down."""
         with suppress(FileNotFoundError):
             running = read_json(self.running_file)
-            if running["ready"] and self._keeper_lives():
-                return running
-        return None
+            if running["ready"] and self._manager_is_alive():
+                return dict(running["variables"])
+        return {}
 
-    def _ensure_started(self) -> Json:
+    def _ensure_started(self) -> dict[str, str]:
         self.used_file.touch()
-        if running := self._running():
-            return running
+        if variables := self._variables_if_up():
+            return variables
         self._stop()
         starter = subprocess.run(
-            [sys.executable, "-m", f"{__package__}.keeper", str(self.home)],
+            [sys.executable, "-m", f"{__package__}.manager", str(self.home)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -176,45 +182,72 @@ class Sandbox:
             start_new_session=True,
         )
         self.used_file.touch()
-        if running := self._running():
-            return running
+        if variables := self._variables_if_up():
+            return variables
         raise UnreachableError(starter.stdout.decode(errors="replace").strip() or "The sandbox did not start.")
 
     def _stop(self) -> None:
         told = None
-        while self._keeper_lives():
+        while self._manager_is_alive():
             with suppress(FileNotFoundError, ProcessLookupError):
                 if told is None:
                     os.kill(told := read_json(self.running_file)["pid"], signal.SIGTERM)
             time.sleep(0.02)
-        if self.running_file.exists():  # the keeper was killed, and could not tidy up
-            from .processes import end_leftovers
-
+        if self.running_file.exists():  # the manager was killed, and could not tidy up
             folder = Path(read_json(self.running_file)["folder"])
-            end_leftovers(folder)
+            _end_leftovers(folder)
             shutil.rmtree(folder, ignore_errors=True)
             self.running_file.unlink()
 
 
-def _checked(shape: Json) -> Json:
+def node_names(count: int) -> list[str]:
+    """Loopback addresses, since programs such as torchrun expect a node's name to resolve."""
+    return [f"127.0.0.{11 + index}" for index in range(count)]
+
+
+def _checked(before: Shape, changes: Mapping[str, object]) -> Shape:
+    shape = cast(Shape, {**before, **changes})
     for key, (least, most) in _LIMITS.items():
-        if not least <= shape[key] <= most:
-            raise InputError(f"The sandbox cannot have {key} {shape[key]}. Use {least} to {most}.")
+        if not least <= (number := cast(int, shape.get(key))) <= most:
+            raise InputError(f"The sandbox cannot have {key} {number}. Use {least} to {most}.")
     if shape["instance_type"] and not re.fullmatch(r"[\w.-]+", shape["instance_type"]):
         raise InputError(f"{shape['instance_type']!r} is not an instance type. Write one such as ml.p5.48xlarge.")
-    return shape | {
-        "instance_type": shape["instance_type"] or None,
-        "slurm_conf": list(filter(None, shape["slurm_conf"])),
-    }
+    lines = list(filter(None, shape["slurm_conf"]))
+    return {**shape, "instance_type": shape["instance_type"] or None, "slurm_conf": lines}
 
 
-def _update_node(variables: dict[str, str], name: str, *settings: str) -> None:
-    from ..agent.core import slurm
+def _slurm(variables: dict[str, str], *command: str) -> str:
+    from ..agent.core import slurm  # here, as a command that finds the sandbox up does not need it
 
-    slurm.finish(slurm.start("scontrol", "update", f"nodename={name}", *settings, variables=variables))
+    return slurm.finish(slurm.start(*command, variables=variables))[0]
 
 
-def _has_jobs(running: Json) -> bool:
-    from ..agent.core import slurm
+def read_proc(name: str) -> Iterator[tuple[int, bytes]]:
+    """Each process's id, with its file of that name in /proc."""
+    for entry in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):
+            yield int(entry), Path("/proc", entry, name).read_bytes()
 
-    return bool(slurm.finish(slurm.start("squeue", "--noheader", variables=running["variables"]))[0].strip())
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
+def _processes_of_jobs(slurm_conf: str, node: str | None = None) -> Iterator[int]:
+    """Those of that Slurm and of no other, on one node or on all."""
+    for pid, text in read_proc("environ"):
+        variables = dict(os.fsdecode(each).partition("=")[::2] for each in text.split(b"\0"))
+        own_node = variables.get("SLURMD_NODENAME")
+        if variables.get("SLURM_CONF") == slurm_conf and own_node and node in (None, own_node):
+            yield pid
+
+
+def _end_leftovers(folder: Path) -> None:
+    """After the manager was killed, end its Slurm's jobs, and the step daemons, which work in its folder."""
+    send_signal(_processes_of_jobs(f"{folder}/slurm.conf"), signal.SIGKILL)
+    for pid, name in read_proc("comm"):
+        with suppress(OSError):
+            if name == b"slurmstepd\n" and Path(os.readlink(f"/proc/{pid}/cwd")).is_relative_to(folder):
+                send_signal([pid], signal.SIGKILL)

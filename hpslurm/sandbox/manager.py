@@ -1,6 +1,7 @@
 """The process that owns a sandbox's daemons: it starts them, and stops them when told to or when long idle."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import re
@@ -17,13 +18,14 @@ from pathlib import Path
 from ..agent.core import slurm
 from ..agent.core.errors import HpslurmError
 from ..agent.core.store import RunDir, write_json, write_text
-from . import config, processes
-from .control import Sandbox
+from . import config
+from .control import Sandbox, node_names, read_proc, send_signal
 
 _START_SECONDS = 60
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-class Keeper:
+class Manager:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self.shape = sandbox.shape()
@@ -48,7 +50,7 @@ class Keeper:
         self._await((self.folder / "munge.socket").exists)
         self._spawn("slurmctld", programs["slurmctld"], "-D", "-c")
         self._await(lambda: _listens(address, ports[0]))
-        names = config.node_names(self.shape["nodes"])
+        names = node_names(self.shape["nodes"])
         for name in names:
             self._spawn(f"slurmd-{name}", programs["slurmd"], "-D", "-N", name)
         self._await(lambda: set(names) <= _registered_nodes())
@@ -69,7 +71,7 @@ class Keeper:
                 stderr=log,
                 cwd=self.folder,
                 env=slurm.environment(),
-                preexec_fn=processes.die_with_parent,
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
 
     def _await(self, condition: Callable[[], bool]) -> None:
@@ -82,24 +84,24 @@ class Keeper:
                 raise HpslurmError(f"{log.stem} did not start. The end of {log}:\n{ending}")
             time.sleep(0.02)
 
-    def stay(self) -> None:
+    def wait_until_idle(self) -> None:
         """Until nobody has used the sandbox and no job has lived in it for `idle_seconds`."""
-        patience = self.shape["idle_seconds"]
+        idle_seconds = self.shape["idle_seconds"]
         while self.daemons["slurmctld"].poll() is None and self.sandbox.running_file.exists():
-            time.sleep(min(5, patience / 4))
+            time.sleep(min(5, idle_seconds / 4))
             with contextlib.suppress(ChildProcessError):
                 while orphan := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     if orphan.si_pid == self.daemons["slurmctld"].pid:
                         return
                     os.waitpid(orphan.si_pid, 0)
             with contextlib.suppress(HpslurmError, OSError):
-                if self._note_jobs():
+                if self._check_jobs():
                     self.sandbox.used_file.touch()
-                elif self.sandbox.retire_if_unused(patience):
+                elif self.sandbox.retire_if_unused(idle_seconds):
                     return
 
-    def _note_jobs(self) -> bool:
-        """Whether any job is alive."""
+    def _check_jobs(self) -> bool:
+        """Store the next job id, and return whether any job is alive."""
         jobs = slurm.queue()
         if jobs and (next_job := max(job.own_id for job in jobs) + 1) > self._first_job():
             write_text(self.sandbox.next_job_file, str(next_job))
@@ -109,23 +111,37 @@ class Keeper:
         """Jobs are cancelled first, so that they can save and their runs read `cancelled`."""
         slurm.TIMEOUT_SECONDS = 5
         with contextlib.suppress(HpslurmError, OSError):
-            if self.is_up and self._note_jobs():
-                _note_cancels()
+            if self.is_up and self._check_jobs():
+                _record_cancels()
                 slurm.ask("scancel", f"--user={os.getuid()}")
                 deadline = time.monotonic() + 15
-                while self._note_jobs() and time.monotonic() < deadline:
+                while self._check_jobs() and time.monotonic() < deadline:
                     time.sleep(0.1)
-        processes.end_descendants()
+        _end_descendants()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.sandbox.running_file.unlink(missing_ok=True)
 
 
-def _note_cancels() -> None:
+def _record_cancels() -> None:
     """A job that never started leaves no record, and this Slurm will not be there to ask."""
     for job in slurm.queue():
         if job.state in slurm.WAITING_STATES and job.comment == (run := RunDir(Path(job.folder))).token:
             with contextlib.suppress(OSError):
                 run.add_event("cancelled", job.job_id, by="hpslurm sandbox down")
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _end_descendants() -> None:
+    """Each round's orphans are the next round's children."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for pid, stat in read_proc("stat"):
+                if int(stat.rpartition(b")")[2].split()[1]) == os.getpid():
+                    send_signal([pid], signal.SIGKILL)
+            os.wait()
 
 
 def _listens(address: str, port: int) -> bool:
@@ -138,7 +154,7 @@ def _registered_nodes() -> set[str]:
     return {node["NodeName"] for node in nodes if node.get("State", "UNKNOWN").startswith("IDLE")}
 
 
-def _leave(*_: object) -> None:
+def _exit_on_sigterm(*_: object) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     raise SystemExit
 
@@ -148,21 +164,22 @@ def main(home: str) -> None:
     if os.fork():  # so that the caller, which may live long, is left with no child to reap
         return
     sandbox = Sandbox(home)
-    fcntl.flock(os.open(sandbox.keeper_lock, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
-    processes.adopt_orphans()
-    signal.signal(signal.SIGTERM, _leave)
-    keeper = Keeper(sandbox)
+    fcntl.flock(os.open(sandbox.manager_lock, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
+    # slurmstepd leaves its parent and jobs leave theirs. This makes them children of this process instead.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    signal.signal(signal.SIGTERM, _exit_on_sigterm)
+    manager = Manager(sandbox)
     try:
-        keeper.start()
+        manager.start()
         log = os.open(sandbox.logs / "keeper.log", os.O_CREAT | os.O_WRONLY | os.O_TRUNC)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        keeper.stay()
+        manager.wait_until_idle()
     except HpslurmError as error:
         print(error)
     finally:
         signal.signal(signal.SIGTERM, lambda *_: None)
-        keeper.stop()
+        manager.stop()
 
 
 if __name__ == "__main__":
