@@ -116,7 +116,8 @@ def use(
     except InputError:
         current = None
     saved = settings.saved_clusters()
-    names = dict.fromkeys([*saved, *["local"] * target.has_local_slurm(), "sandbox", *filter(None, [current])])
+    local = ["local"] if target.has_local_slurm() else []
+    names = dict.fromkeys([*saved, *local, "sandbox", *filter(None, [current])])
     rows = [
         {"name": each, "current": each == current}
         | {key: getattr(saved.get(each), key, None) for key in ("address", "region", "profile", "root")}
@@ -125,7 +126,7 @@ def use(
     if as_json:
         output.as_json(rows)
     else:
-        cells = (("*" * bool(row["current"]), row["name"], row["address"], row["region"], row["root"]) for row in rows)
+        cells = (("*" if row["current"] else "", *map(row.get, ("name", "address", "region", "root"))) for row in rows)
         output.table(("", "NAME", "ADDRESS", "REGION", "ROOT"), cells)
 
 

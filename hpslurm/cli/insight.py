@@ -102,7 +102,8 @@ def _bar(found: "Report", number: int) -> str:
         start, at = at, at + span.seconds / found.wall_seconds * _BAR_WIDTH
         if span.attempt == number:
             first = min(round(start), _BAR_WIDTH - 1)
-            for cell in range(first, min(_BAR_WIDTH, max(round(at), first + (cells[first] == " ")))):
+            shortest = 1 if cells[first] == " " else 0
+            for cell in range(first, min(_BAR_WIDTH, max(round(at), first + shortest))):
                 cells[cell] = _SIGNS[span.kind]
     return "".join(cells)
 
@@ -127,5 +128,5 @@ def doctor(
     """
     from ..spec.load import load_job
 
-    job = load_job(file, [*["command=true"] * (file is None), *(settings or ())])
+    job = load_job(file, ["command=true", *(settings or ())] if file is None else settings or ())
     report.findings(open_cluster(cluster).doctor(job, nodes=nodes, on_change=report.Progress()), as_json)

@@ -111,8 +111,8 @@ def _sweep_fields(sweep: "SweepStatus") -> list[tuple[str, object]]:
 
 def _failure_fields(sweep: "SweepStatus", run: str) -> Iterable[tuple[str, object]]:
     for each in sweep.failures[:_KINDS_OF_FAILURE_SHOWN]:
-        numbers = ", ".join(map(str, each.trials[:5])) + ", ..." * (each.count > 5)
-        yield f"{each.count:,} failed", f"{each.cause.summary} (trial{'s' * (each.count > 1)} {numbers})"
+        numbers = ", ".join(map(str, each.trials[:5])) + (", ..." if each.count > 5 else "")
+        yield f"{each.count:,} failed", f"{each.cause.summary} ({'trials' if each.count > 1 else 'trial'} {numbers})"
         yield "", each.cause.evidence or None
         yield "", each.cause.fix
     if others := sweep.failed - sum(each.count for each in sweep.failures[:_KINDS_OF_FAILURE_SHOWN]):
@@ -120,18 +120,19 @@ def _failure_fields(sweep: "SweepStatus", run: str) -> Iterable[tuple[str, objec
 
 
 def cause_fields(cause: "Cause") -> list[tuple[str, object]]:
-    where = [f"rank {cause.rank}"] * (cause.rank is not None) + [f"node {cause.node}"] * bool(cause.node)
+    places = {"rank": cause.rank, "node": cause.node or None}
+    where = ", ".join(f"{kind} {name}" for kind, name in places.items() if name is not None)
     repeats = f" ({cause.repeats} times)" if cause.repeats > 1 else ""
     evidence = cause.evidence + repeats if cause.evidence else None
-    return [("cause", cause.summary), ("where", ", ".join(where) or None), ("evidence", evidence), ("fix", cause.fix)]
+    return [("cause", cause.summary), ("where", where or None), ("evidence", evidence), ("fix", cause.fix)]
 
 
 def _explanation(status: "Status") -> list[tuple[str, object]]:
     if status.sweep:
-        way = "sweep retry" if status.sweep.failed else "resume" if status.sweep.pending else None
-        advice = f"hpslurm {way} {status.run}" if way and not status.is_alive else None
-        advice = advice and advice + "; after an edit, add --update-code" * bool(status.sweep.failed)
-        return [*_failure_fields(status.sweep, status.run), ("to go on", advice)]
+        advice = f"hpslurm resume {status.run}" if status.sweep.pending else None
+        if status.sweep.failed:
+            advice = f"hpslurm sweep retry {status.run}; after an edit, add --update-code"
+        return [*_failure_fields(status.sweep, status.run), ("to go on", None if status.is_alive else advice)]
     return [*(cause_fields(status.cause) if status.cause else ()), ("gave up", status.decision)]
 
 

@@ -37,7 +37,7 @@ def _note(run: "Status") -> str:
     if not (sweep := run.sweep):
         return next(iter(run.warnings), None) or run.reason or ""
     cells = _BAR_CELLS * (sweep.succeeded + sweep.failed) // sweep.total
-    failed = f", {sweep.failed:,} failed" * bool(sweep.failed)
+    failed = f", {sweep.failed:,} failed" if sweep.failed else ""
     return f"[{'#' * cells:{_BAR_CELLS}}] {sweep.succeeded:,}/{sweep.total:,}{failed}"
 
 
@@ -61,7 +61,7 @@ def _plot(curve: "Curve", width: int) -> list[str]:
         ]
     low, high = min(columns), max(columns)
     levels = [round((each - low) / (high - low) * (3 * _PLOT_ROWS - 1)) if high > low else 1 for each in columns]
-    labels = {_PLOT_ROWS - 1: f"{high:.3g}" * (high > low), 0: f"{low:.3g}"}
+    labels = {_PLOT_ROWS - 1: f"{high:.3g}" if high > low else "", 0: f"{low:.3g}"}
     rows = [
         f"{labels.get(row, ''):>9} |" + "".join(".-'"[level % 3] if level // 3 == row else " " for level in levels)
         for row in reversed(range(_PLOT_ROWS))
@@ -91,7 +91,7 @@ def _screen(view: "Overview", width: int, height: int) -> list[str]:
     runs = output.table_lines(("RUN", "STATE", "TIME", ""), rows) if view.runs else ["No runs."]
     room = max(6, height - len(nodes) - len(plot) - 3)
     queue = _fitted(queue, max(room // 2, room - len(runs)))
-    return [*nodes, "", *queue, "", *_fitted(runs, room - len(queue)), *[""] * bool(plot), *plot]
+    return [*nodes, "", *queue, "", *_fitted(runs, room - len(queue)), *(["", *plot] if plot else [])]
 
 
 @app.command()

@@ -232,21 +232,20 @@ def recipes(
     from ..client.writing.new_recipe import checked_technique
     from ..recipes.parameters import TECHNIQUES, parameters_of
 
-    names = [checked_technique(technique)] if technique else list(TECHNIQUES)
-    listed = {
-        name: [
+    def listed(name: str) -> list[dict[str, str | None]]:
+        return [
             {"name": each.name, "default": each.default_for(name), "allowed": each.allowed, "help": each.help}
             for each in parameters_of(name).values()
         ]
-        for name in names
-    }
+
+    names = [checked_technique(technique)] if technique else list(TECHNIQUES)
     if as_json:
-        output.as_json([{"technique": name, "summary": TECHNIQUES[name], "parameters": listed[name]} for name in names])
+        output.as_json([{"technique": name, "summary": TECHNIQUES[name], "parameters": listed(name)} for name in names])
     elif technique:
         print(f"{TECHNIQUES[names[0]]}.\n")
-        for each in listed[names[0]]:
-            print(*filter(None, (each["name"], each["default"])), sep=": ")
-            output.paragraph(f"{each['help']}." + f" It is {each['allowed']}." * (each["allowed"] != "text"), "    ")
+        for each in parameters_of(names[0]).values():
+            print(*filter(None, (each.name, each.default_for(names[0]))), sep=": ")
+            output.paragraph(f"{each.help}." if each.is_free_text else f"{each.help}. It is {each.allowed}.", "    ")
     else:
         output.table(("TECHNIQUE", "IS"), TECHNIQUES.items())
         output.note("'hpslurm recipes TECHNIQUE' lists its parameters, and 'hpslurm init recipe' writes a job.")

@@ -44,7 +44,7 @@ def _as_plain_bytes(file: io.BufferedReader, stack: contextlib.ExitStack, path: 
         raise InputError(f"{path} is {_NOT_LOGS[start]}. Give the log as text, or gzipped.")
     is_wide, is_packed = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), start[:2] == b"\x1f\x8b"
     if file.seekable() and not is_wide and not is_packed:
-        file.seek(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
+        file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
         return file
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
     if is_wide:

@@ -57,10 +57,12 @@ def _commands(script: BatchScript) -> Iterator[Command]:
         parts = [each.strip() for each in _OPERATOR.split(line)]
         for part, operator in zip(parts[::2], [*parts[1::2], ";"], strict=True):
             text = _OPENERS.sub("", part, count=1)
-            loops += bool(re.match(r"(for|while|until)\b", text))
+            if re.match(r"(for|while|until)\b", text):
+                loops += 1
             if part:
                 yield Command(statement.line, part.removesuffix(text), text, operator, loops, function)
-            loops = max(0, loops - bool(re.match(r"done\b", text)))
+            if loops and re.match(r"done\b", text):
+                loops -= 1
 
 
 class FailureHandling:

@@ -1,5 +1,6 @@
 """Find a model, load it, and have it answer."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import HfApi, snapshot_download
-from huggingface_hub import errors as hub_errors
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from . import ranks
@@ -27,17 +28,13 @@ def _of_earlier_run() -> str:
 
 
 def _download(name: str) -> str:
+    ignored = _NEVER_NEEDED
+    with contextlib.suppress(Exception):  # whatever keeps the hub away, the cache may have the model
+        if any(each.endswith(".safetensors") for each in HfApi().list_repo_files(name)):
+            ignored = [*ignored, "*.bin"]
     try:
-        try:
-            has_safe_weights = any(each.endswith(".safetensors") for each in HfApi().list_repo_files(name))
-        except Exception:  # whatever keeps the hub away, the cache may have the model
-            has_safe_weights = False
-        return str(snapshot_download(name, ignore_patterns=_NEVER_NEEDED + ["*.bin"] * has_safe_weights))
-    except (
-        hub_errors.RepositoryNotFoundError,
-        hub_errors.HFValidationError,
-        hub_errors.LocalEntryNotFoundError,
-    ) as error:
+        return str(snapshot_download(name, ignore_patterns=ignored))
+    except (RepositoryNotFoundError, HFValidationError, LocalEntryNotFoundError) as error:
         raise RecipeError(
             f"{name} is no folder, and the hub does not give it ({type(error).__name__}). "
             "Check the name; for a gated model, add 'secrets: [HF_TOKEN]'."

@@ -62,6 +62,10 @@ class Parameter(NamedTuple):
         return self.default.get(technique, self.default.get("")) if isinstance(self.default, dict) else self.default
 
     @property
+    def is_free_text(self) -> bool:
+        return self.kind is str and not self.choices
+
+    @property
     def allowed(self) -> str:
         if self.limits:
             return f"{'a whole' if self.kind is int else 'a'} number from {self.limits[0]:g} to {self.limits[1]:,.15g}"
@@ -209,10 +213,8 @@ def batch_layout(options: SimpleNamespace, processes: int) -> tuple[int, int]:
     if options.global_batch_size * answers % processes:
         unit = processes // math.gcd(processes, answers)
         lower = options.global_batch_size // unit * unit
-        raise RecipeError(
-            f"{options.global_batch_size} cannot be shared evenly among {processes} processes. "
-            f"Use {f'{lower} or ' * bool(lower)}{lower + unit}."
-        )
+        fix = f"Use {lower} or {lower + unit}." if lower else f"Use {unit}."
+        raise RecipeError(f"{options.global_batch_size} cannot be shared evenly among {processes} processes. {fix}")
     share = options.global_batch_size * answers // processes
     size = next(size for size in range(min(share, options.micro_batch_size), 0, -1) if share % size == 0)
     return size, share // size

@@ -96,7 +96,7 @@ def _messages(value: object, name: str, role: str) -> Messages:
 def _field(given: Record, *names: str) -> tuple[object, str]:
     if name := next((name for name in names if given.get(name) is not None), None):
         return given[name], name
-    others = f" (or {', '.join(names[1:])})" * bool(names[1:])
+    others = f" (or {', '.join(names[1:])})" if names[1:] else ""
     raise RecipeError(
         f"the field {names[0]}{others} is missing. This record has {', '.join(list(given)[:8]) or 'none'}."
     )
@@ -164,8 +164,9 @@ def _rlvr(given: Record, options: SimpleNamespace) -> Record:
 def _evaluated(given: Record, options: SimpleNamespace) -> Record:
     """Where no model is to answer, the record has the answer."""
     record = _question(given, needs_reference=options.technique == "deterministic")
-    names = ["answer"] * (not options.model)
-    names += ["baseline"] * (getattr(options, "mode", "") == "pairwise" and not options.baseline_model)
+    names = [] if options.model else ["answer"]
+    if getattr(options, "mode", "") == "pairwise" and not options.baseline_model:
+        names.append("baseline")
     return record | {name: _text(*_field(given, name), may_be_empty=True) for name in names}
 
 

@@ -67,7 +67,8 @@ def _report_lengths(records: list[Record], tokenizer: Any, most: int) -> None:
     for each in records[ranks.RANK :: ranks.WORLD_SIZE]:
         *prompt, last = each.get("messages") or [*each["prompt"], {"content": each["chosen"]}]
         length = len(models.tokens_of(tokenizer, prompt))
-        cut, empty = cut + (length + len(tokenizer.tokenize(last["content"])) > most), empty + (length >= most)
+        cut += 1 if length + len(tokenizer.tokenize(last["content"])) > most else 0
+        empty += 1 if length >= most else 0
     cut, empty = sum(ranks.gather(cut)), sum(ranks.gather(empty))
     if empty == len(records):
         raise RecipeError(f"every prompt fills dataset_max_len, {most}, so no answer is left to learn. Raise it.")

@@ -62,7 +62,7 @@ def _statements(text: str) -> Iterator[Statement]:
     while piece := _PIECE.match(text, position):
         position = piece.end()
         line += piece[0].count("\n")
-        labels += [piece["label"]] * bool(piece["label"])
+        labels += [piece["label"]] if piece["label"] else []
         if not piece["end"]:
             held += "" if piece["comment"] or piece[0] == "\\\n" else piece[0]
             continue

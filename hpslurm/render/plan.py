@@ -71,21 +71,20 @@ class Plan(NamedTuple):
         if self.workers:
             own, worker = self.workers.settings, self.workers.plan.summary(with_processes=False)
             trials = f"{counted(own['total'], 'trial')}, {own['parallel']:,} at a time"
-            launcher = f" under {self.launcher}" * (self.launcher != "none")
+            launcher = "" if self.launcher == "none" else f" under {self.launcher}"
             return f"{trials}{launcher}, on {counted(own['workers'], 'worker')} of {worker}"
         job, kind = self.job, self.placement.kind
         nodes = counted(job.nodes, "node" if self.exclusive else "shared node")
         hardware = [kind.instance_type, self.gpus and counted(self.gpus, "GPU") + (" each" if job.nodes > 1 else "")]
         if any(hardware):
             nodes += f" ({', '.join(str(each) for each in hardware if each)})"
-        processes = f"{counted(self.ranks, 'process')} under {self.launcher}"
+        parts = [nodes]
+        if with_processes:
+            processes = f"{counted(self.ranks, 'process')} under {self.launcher}"
+            parts.append("once on each node with no launcher" if self.launcher == "none" else processes)
+        parts.append(f"partition {self.placement.partition}" if self.placement.partition else "the default partition")
         limit = units.minutes(job.time) if job.time else self.placement.default_minutes
-        parts = [
-            nodes,
-            *["once on each node with no launcher" if self.launcher == "none" else processes] * with_processes,
-            f"partition {self.placement.partition}" if self.placement.partition else "the default partition",
-            "no time limit" if limit == units.UNLIMITED else f"time limit {units.time_in_words(limit)}",
-        ]
+        parts.append("no time limit" if limit == units.UNLIMITED else f"time limit {units.time_in_words(limit)}")
         return ", ".join(parts)
 
 

@@ -111,7 +111,8 @@ def _container_options(plan: Plan, run_dir: str, workdir: str) -> list[str]:
     # Checkpoints that are written inside the container would vanish with it.
     given = [plan.path(path) for path in (job.workdir, job.checkpoint_dir) if path]
     given += environment.shared_caches(plan).values()
-    given += [f"{plan.facts.root}/runs"] * bool(job.recipe and job.after)  # for the model of an earlier one
+    if job.recipe and job.after:  # it may read the model of an earlier run
+        given.append(f"{plan.facts.root}/runs")
     uncovered = [
         path for path in given if not any(f"{path}/".startswith(f"{mount[1].rstrip('/')}/") for mount in mounts)
     ]

@@ -40,7 +40,8 @@ def _end_of(node: yaml.Node, text: str) -> int:
     if isinstance(node, yaml.CollectionNode) and not node.flow_style:
         last = node.value[-1]
         return _end_of(last[1] if isinstance(last, tuple) else last, text)
-    return max(len(text[: node.end_mark.index].rstrip()), int(node.start_mark.index) * (node.value == ""))
+    end = len(text[: node.end_mark.index].rstrip())
+    return max(end, int(node.start_mark.index)) if node.value == "" else end
 
 
 def _end_of_line(text: str, index: int) -> int:
@@ -57,7 +58,7 @@ def _added(text: str, mapping: yaml.MappingNode, path: list[str], value: Any) ->
     )
     if mapping.flow_style:
         at = _end_of(mapping.value[-1][1], text) if mapping.value else mapping.start_mark.index + 1
-        return f"{text[:at]}{', ' * bool(mapping.value)}{entry}{text[at:]}"
+        return f"{text[:at]}{', ' if mapping.value else ''}{entry}{text[at:]}"
     indent = " " * mapping.value[0][0].start_mark.column
     # Where the key stands as a comment, it takes that line, and keeps the words beside it.
     hint = re.compile(rf"^{indent}# {re.escape(path[0])}:[^#\n]*?( +# .*)?$", re.MULTILINE)

@@ -20,6 +20,10 @@ class Finding(msgspec.Struct, frozen=True):
         return f"{self.place}: {text}" if self.place else text
 
 
+class MissingKey(Finding, frozen=True):
+    """A key that is needed has not been given yet."""
+
+
 class JobError(InputError):
     """The job, or the cluster file, has mistakes, all of which are in `findings`."""
 

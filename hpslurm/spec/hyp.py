@@ -95,9 +95,9 @@ def _with_variables(text: str) -> str:
 def _launcher_options(words: list[str]) -> Iterator[list[str]]:
     """Takes them from the front of `words`."""
     while words and words[0].startswith("-"):
-        has_value = "=" not in words[0] and not _TAKES_NO_VALUE.fullmatch(words[0])
-        yield words[: 1 + has_value]
-        del words[: 1 + has_value]
+        length = 1 if "=" in words[0] or _TAKES_NO_VALUE.fullmatch(words[0]) else 2
+        yield words[:length]
+        del words[:length]
 
 
 def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
@@ -134,15 +134,17 @@ def _memory(text: str) -> str:
     return f"{size}M" if size % 1024 else f"{size // 1024}G"
 
 
+def _mount(volume: dict[str, str]) -> str:
+    flags = ":ro" if str(volume.get("read_only")).lower() == "true" else ""
+    return f"{volume['path']}:{volume['mount_path']}{flags}"
+
+
 def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
     """None for a value that the job does without, and ValueError for one that cannot be carried over."""
     if name == "volume":
         volumes = value if isinstance(value, list) else [value]
-        return [
-            f"{each['path']}:{each['mount_path']}" + ":ro" * (str(each.get("read_only")).lower() == "true")
-            for each in volumes
-            if each.get("type") == "hostPath"
-        ] or None
+        on_host = [each for each in volumes if each.get("type") == "hostPath"]
+        return list(map(_mount, on_host)) or None
     if not isinstance(value, str) or (name == "accelerators" and ".trn" in config.get("instance_type", "")):
         raise ValueError
     if name == "tasks_per_node" and not value.isdecimal() and value not in ("auto", "gpu"):
@@ -217,16 +219,10 @@ def imported(text: str, source: str, technique: str | None = None) -> Imported:
     config = {name: each for name, each in config.items() if each and each not in ("null", "None", "~")}
     job: dict[str, Any] = {}
     places = {key.value: key.place for key, _ in tree.value.items if isinstance(key.value, str)}
-    findings = [
-        Finding(
-            name,
-            "warning",
-            f"{name} is left out{', in part' * (name in _IN_PARTS)}.",
-            f"{why}.",
-            places.get(name, source),
-        )
-        for name, why in (_recipe_job(config, job, technique) if is_recipe else _pytorch_job(config, job))
-    ]
+    findings = []
+    for name, why in _recipe_job(config, job, technique) if is_recipe else _pytorch_job(config, job):
+        problem = f"{name} is left out, in part." if name in _IN_PARTS else f"{name} is left out."
+        findings.append(Finding(name, "warning", problem, f"{why}.", places.get(name, source)))
     keys = [key for key in fields_of(Job) if job.get(key)]
     return Imported("".join(_as_lines(key, job[key]) for key in keys), in_reading_order(findings))
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from .findings import Finding, place_of
+from .findings import Finding, MissingKey, place_of
 
 Launcher = Literal["torchrun", "accelerate", "srun", "none"]
 RANK_LAUNCHERS = ("torchrun", "accelerate")  # one runs on each node, and starts that node's ranks
@@ -154,13 +154,16 @@ class Job(Struct, kw_only=True, omit_defaults=True):
 
     def secret_names(self) -> list[str]:
         webhook = (self.notify and self.notify.webhook) or ""
-        return list(dict.fromkeys([*self.secrets, *[webhook.strip("${}")] * webhook.startswith("$")]))
+        return list(dict.fromkeys([*self.secrets, webhook.strip("${}")] if webhook.startswith("$") else self.secrets))
 
     def error(self, key: str, problem: str, fix: str) -> Finding:
         return self._finding("error", key, problem, fix)
 
     def warning(self, key: str, problem: str, fix: str = "") -> Finding:
         return self._finding("warning", key, problem, fix)
+
+    def missing(self, key: str, fix: str) -> Finding:
+        return MissingKey(key.partition(".")[0], "error", f"{key}: is missing.", fix, place_of(key, self.places))
 
     def _finding(self, level: Literal["error", "warning"], key: str, problem: str, fix: str) -> Finding:
         """`key` may be a path such as `env.PATH` or `sbatch.0`."""

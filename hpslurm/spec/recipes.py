@@ -73,7 +73,7 @@ def is_open(text: str) -> bool:
 def options_of(job: Job, texts: Texts) -> SimpleNamespace:
     """An open value counts as its default, unless any text will do."""
     table = parameters_of(technique_of(job))
-    usable = {name: text for name, text in texts.items() if not is_open(text) or table[name].allowed == "text"}
+    usable = {name: text for name, text in texts.items() if not is_open(text) or table[name].is_free_text}
     return parameters.options_of(technique_of(job), usable)
 
 
@@ -81,8 +81,8 @@ def errors(job: Job) -> Iterator[Finding]:
     for key in (key for key in ("command", "script", "launcher") if getattr(job, key)):
         yield job.error(key, "a recipe brings its own program and launcher.", f"Remove {key}, or recipe.")
     if (technique := technique_of(job)) not in TECHNIQUES:
-        problem = f"{shown(technique)} is not a technique." if technique else "is missing."
-        yield job.error("recipe.technique", problem, f"Use one of {', '.join(TECHNIQUES)}.")
+        key, fix = "recipe.technique", f"Use one of {', '.join(TECHNIQUES)}."
+        yield job.error(key, f"{shown(technique)} is not a technique.", fix) if technique else job.missing(key, fix)
         return
     table, found = parameters_of(technique), []
     for name, text in _texts(job).items():
@@ -106,14 +106,14 @@ def value_errors(job: Job, texts: Texts) -> list[Finding]:
             is_open(text) or table[name].read(text)
         except RecipeError as error:
             found.append(job.error(f"recipe.{name}", str(error), ""))
-    return found or [job.error(f"recipe.{name}", *rest) for name, *rest in _clashes(job, options_of(job, texts), texts)]
+    return found or list(_clashes(job, options_of(job, texts), texts))
 
 
 def _varies(job: Job, name: str) -> bool:
     return "$" in job.recipe.get(name, "")
 
 
-def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[tuple[str, str, str]]:
+def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[Finding]:
     technique, has_task = options.technique, "task" in given
     needed = {
         "model": technique not in parameters.EVALUATION or has_task,
@@ -123,7 +123,7 @@ def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[tuple
         "judge_url": getattr(options, "judge", "") == "openai",
     }
     for name in (name for name, is_needed in needed.items() if is_needed and name not in given):
-        yield name, "is missing.", f"{parameters_of(technique)[name].help}."
+        yield job.missing(f"recipe.{name}", f"{parameters_of(technique)[name].help}.")
     only_with = {
         **dict.fromkeys(("task_folder", "num_fewshot"), ("task", has_task)),
         **dict.fromkeys(
@@ -143,22 +143,23 @@ def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[tuple
         only_with["answer_pattern"] = only_with["preset_reward_function"]
     for name, (condition, is_met) in only_with.items():
         if name in given and not is_met:
-            yield name, f"is only for a recipe with {condition}.", "Remove it, or change that."
+            yield job.error(f"recipe.{name}", f"is only for a recipe with {condition}.", "Remove it, or change that.")
+    yield from (job.error(f"recipe.{name}", *rest) for name, *rest in _bad_values(job, options, given))
+
+
+def _bad_values(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[tuple[str, str, str]]:
+    known = {name: text for name, text in given.items() if not is_open(text)}
     if FROM_EARLIER_RUN in [given.get(name) for name in PATHS] and not job.after:
         yield "model", "is to come from an earlier run, and none is named.", "Add a line such as 'after: tune'."
-    if technique in REINFORCED and not options.temperature:
+    if options.technique in REINFORCED and not options.temperature:
         yield "temperature", "at 0 all answers are alike, and nothing is learned.", "Use one such as 1."
-    if (url := given.get("judge_url")) and not is_open(url) and not re.fullmatch(r"https?://[^\s@?]+", url):
+    if (url := known.get("judge_url")) and not re.fullmatch(r"https?://[^\s@?]+", url):
         yield "judge_url", "is not a plain URL.", "Write http://HOST:PORT/v1, and list OPENAI_API_KEY under 'secrets'."
-    if (own := given.get("reward_function")) and not is_open(own) and not re.fullmatch(r".+\.py:\w+", own):
+    if (own := known.get("reward_function")) and not re.fullmatch(r".+\.py:\w+", own):
         yield "reward_function", f"{shown(own)} does not name a function.", "Write rewards.py:score."
     wanted = ["{a}", "{b}"] if getattr(options, "mode", "") == "pairwise" else ["{answer}"]
-    wanted += ["{question}"] * ("rubric" in given or "," in given.get("llmaj_metrics", ""))
-    if (
-        (template := given.get("judge_prompt_template"))
-        and not is_open(template)
-        and not all(each in template for each in wanted)
-    ):
+    wanted += ["{question}"] if "rubric" in given or "," in given.get("llmaj_metrics", "") else []
+    if (template := known.get("judge_prompt_template")) and not all(each in template for each in wanted):
         yield "judge_prompt_template", "would not show the judge what to judge.", f"Put {' and '.join(wanted)} in it."
 
 

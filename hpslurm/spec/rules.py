@@ -118,7 +118,7 @@ def _references(job: Job) -> Iterator[Finding]:
 
 def _missing(job: Job, unreadable: set[str]) -> Iterator[Finding]:
     if not (job.command or job.script or job.recipe or unreadable & {"command", "script", "recipe"}):
-        yield job.error("command", "is missing.", "Add a line such as 'command: train.py'.")
+        yield job.missing("command", "Add a line such as 'command: train.py'.")
     is_readable = not any(key.startswith("python.") for key in unreadable)
     if (python := job.python) and is_readable:
         is_recipes = bool(

@@ -70,7 +70,7 @@ def install() -> list[str]:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = file.with_name(f".{file.name}.hpslurm")
         # First, since after a Host line it would apply to that host only.
-        draft.write_bytes(line + b"\n" * bool(before) + before)
+        draft.write_bytes(line + b"\n" + before if before else line)
         draft.chmod(0o600)
         if before:
             shutil.copymode(file, draft)

@@ -9,7 +9,7 @@ from ...agent.core.errors import InputError
 from ...recipes.parameters import OTHER_NAMES, PARAMETERS
 from ...spec import document, editing
 from ...spec.convert import key_name
-from ...spec.findings import Finding, JobError, closest
+from ...spec.findings import Finding, JobError, MissingKey, closest
 from ...spec.key_help import KEYS
 from ...spec.load import FilePath, assemble, setting_of
 from ...spec.text import read_text
@@ -46,9 +46,7 @@ def configure(file: FilePath, settings: Sequence[str]) -> list[Finding]:
             _refuse_unknown(keys, file)
     earlier, left = {each.message for each in mistakes_in(file, before)}, mistakes_in(file, text)
     # What is only missing may come with the next call.
-    if new := [
-        each for each in left if each.message not in earlier and not (earlier and each.message.endswith("is missing."))
-    ]:
+    if new := [each for each in left if each.message not in earlier and not (earlier and isinstance(each, MissingKey))]:
         raise JobError([*new, Finding("configure", "error", f"{file} was not changed.")])
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(text, encoding="utf-8", newline="\r\n" if b"\r" in path.read_bytes() else "\n")
