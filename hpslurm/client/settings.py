@@ -11,17 +11,12 @@ from typing import Literal
 import msgspec
 
 from ..agent.core.errors import HpslurmError, InputError
-from ..agent.core.hyperpod import CLUSTER_NAME
 from ..agent.core.store import FORMAT, login_name, read_versioned, write_json
 from ..agent.core.wire import Json
 from ..sandbox.home import own_folder
 
 BUILT_IN = ("local", "sandbox")
 USER_NAME = r"\w[\w.@-]*"
-_ADDRESSES = {
-    "ssh": rf"ssh://(?:(?P<user>{USER_NAME})@)?(?P<host>\w[\w.-]*|\[[\da-fA-F:.]+\])(?::(?P<port>\d{{1,5}}))?/?",
-    "hyperpod": rf"(?:hyperpod://(?:(?P<user>{USER_NAME})@)?)?(?P<host>{CLUSTER_NAME})",
-}
 
 
 class Remote(msgspec.Struct, kw_only=True):
@@ -40,7 +35,11 @@ class Remote(msgspec.Struct, kw_only=True):
 
     @classmethod
     def at(cls, address: str) -> "Remote":
-        for kind, pattern in _ADDRESSES.items():
+        from ..agent.core.hyperpod import CLUSTER_NAME  # here, as a saved cluster does not need it
+
+        user = rf"(?:(?P<user>{USER_NAME})@)?"
+        ssh = rf"ssh://{user}(?P<host>\w[\w.-]*|\[[\da-fA-F:.]+\])(?::(?P<port>\d{{1,5}}))?/?"
+        for kind, pattern in (("ssh", ssh), ("hyperpod", rf"(?:hyperpod://{user})?(?P<host>{CLUSTER_NAME})")):
             if match := re.fullmatch(pattern, address, re.ASCII):
                 fields = match.groupdict() | {"kind": kind, "host": match["host"].strip("[]")}
                 remote = msgspec.convert(fields, cls, strict=False)

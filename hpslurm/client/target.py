@@ -5,7 +5,6 @@ import shutil
 import sys
 from typing import NamedTuple
 
-from ..agent.core import slurm
 from ..agent.core.errors import InputError, UnreachableError
 from ..sandbox.home import own_folder
 from ..transport.base import Prompts, Transport
@@ -23,6 +22,8 @@ class Target(NamedTuple):
 
 def has_local_slurm() -> bool:
     """A distribution's package is configured by a file. A build in another place was put there for a cluster."""
+    from ..agent.core import slurm  # here, as a command that knows its cluster does not need it
+
     if slurm.is_configured():
         return True
     sbatch = shutil.which("sbatch")

@@ -1,6 +1,5 @@
 """HyperPod's instance types, from instances.csv."""
 
-import csv
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -30,8 +29,7 @@ def full_name(name: str) -> str:
 
 @cache
 def table() -> dict[str, InstanceType]:
-    with Path(__file__).with_suffix(".csv").open(encoding="ascii", newline="") as file:
-        _, *rows = csv.reader(file)
+    _, *rows = (line.split(",") for line in Path(__file__).with_suffix(".csv").read_text("ascii").splitlines())
     return {name: InstanceType(name, accelerator, *map(int, numbers)) for name, accelerator, *numbers in rows}
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from ..agent.core.errors import InputError
-from ..recipes.parameters import OTHER_NAMES
 from . import document, rules
 from .convert import Converter, fields_of, given, key_name
 from .document import Node, Pairs
@@ -153,6 +152,8 @@ class _Layers:
 
     def _recipe(self, value: dict[str, Any]) -> dict[str, Any]:
         """Its keys are spelt as freely as any others, or as hyp has them."""
+        from ..recipes.parameters import OTHER_NAMES  # here, as most jobs need no table of parameters
+
         named: dict[str, Any] = {}
         for written, each in value.items():
             name, place = (

@@ -10,18 +10,15 @@ from .text import read_text
 
 CONSTRAINT = "constraint: "  # marks a line that came from a file of constraints
 _MOST_LINES, _DEEPEST = 20_000, 10
-_INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)(?:\s*=\s*|\s*)(?!\s*https?://)(\S.*)")
-_EDITABLE = re.compile(r"(-e|--editable)\b")
-_ON_THIS_MACHINE = re.compile(
-    r"((-f|--find-links)[ =]+(?!\w+://|/)|(\S+\s*@\s*)?(file:)?(\.|~|[A-Za-z]:\\)|(?![/-])[^\s:@]*(/|\.(whl|zip|tar\.gz)\b))"
-)
+# Most jobs have no requirements, so these patterns are compiled only when they are used.
+_INCLUDE = r"(-r|-c|--requirement|--constraint)(?:\s*=\s*|\s*)(?!\s*https?://)(\S.*)"
+_EDITABLE = r"(-e|--editable)\b"
+_ON_THIS_MACHINE = r"((-f|--find-links)[ =]+(?!\w+://|/)|(\S+\s*@\s*)?(file:)?(\.|~|[A-Za-z]:\\)|(?![/-])[^\s:@]*(/|\.(whl|zip|tar\.gz)\b))"
 # After a user's name, as a long token in its place, or in the query; but not as a variable.
-URL_WITH_PASSWORD = re.compile(
-    r"://(?:[^/@\s:]*:[^/@\s$][^/@\s]*@|[^/@\s:$]{20,}@|[^\s?]*\?(?:\S*&)?\w*(?:token|key|password)=[^$\s&])", re.I
+URL_WITH_PASSWORD = (
+    r"(?i)://(?:[^/@\s:]*:[^/@\s$][^/@\s]*@|[^/@\s:$]{20,}@|[^\s?]*\?(?:\S*&)?\w*(?:token|key|password)=[^$\s&])"
 )
-_NO_REQUIREMENT = re.compile(
-    r"```|\[|pip install |dependencies:|[\w.-]+(=\d\S*| \d[\w.+]*| Version)$|-{3}|[\w.-]*[^\0-~]"
-)
+_NO_REQUIREMENT = r"```|\[|pip install |dependencies:|[\w.-]+(=\d\S*| \d[\w.+]*| Version)$|-{3}|[\w.-]*[^\0-~]"
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -37,24 +34,24 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 def _read(lines: Iterator[tuple[str, str]], folder: Path, mark: str, depth: int) -> Iterator[str]:
     for place, line in lines:
-        if included := _INCLUDE.fullmatch(line):
+        if included := re.fullmatch(_INCLUDE, line):
             if depth > _DEEPEST:
                 raise InputError(f"{place}these files include each other. Break the circle.")
             own = CONSTRAINT if included[1].lstrip("-")[0] == "c" else mark
             if not (path := folder / os.path.expanduser(included[2].strip("\"'"))).exists():
                 raise InputError(f"{place}{path} is not on this machine, where included files are read. Copy it here.")
             yield from _from_file(path, own, depth + 1)
-        elif URL_WITH_PASSWORD.search(line):
+        elif re.search(URL_WITH_PASSWORD, line):
             fix = "Write ${NAME} in its place, and list NAME under 'secrets'."
             raise InputError(f"{place}a URL holds a password, which would be stored with the run. {fix}")
-        elif _EDITABLE.match(line) and "://" in line and "file:" not in line:
+        elif re.match(_EDITABLE, line) and "://" in line and "file:" not in line:
             raise InputError(f"{place}{line!r} is editable, and the venv is shared between runs. Drop the -e.")
-        elif _EDITABLE.match(line) or _ON_THIS_MACHINE.match(re.sub(r"(^|[ =])\$\{\w+\}", r"\1/", line)):
+        elif re.match(_EDITABLE, line) or re.match(_ON_THIS_MACHINE, re.sub(r"(^|[ =])\$\{\w+\}", r"\1/", line)):
             fix = (
                 "Remove it if it is your own code, which the job finds in its folder. Else give a path on the cluster."
             )
             raise InputError(f"{place}{line!r} is editable or local, and the venv is shared between runs. {fix}")
-        elif _NO_REQUIREMENT.match(line):
+        elif re.match(_NO_REQUIREMENT, line):
             raise InputError(f"{place}{line!a} is not a requirement for pip. Write one such as numpy==2.2.")
         elif line:
             yield mark + line

@@ -9,19 +9,20 @@ from .findings import BadValueError, Finding, shown
 from .job import EVENTS, NODE_VARIABLES, RANK_LAUNCHERS, Job, Launcher
 from .words import Word
 
-_BASH_VARIABLES = re.compile(
+# These patterns are compiled only for a job that needs them.
+_BASH_VARIABLES = (
     r"_|BASH(_.*|OPTS|PID)?|COMP_WORDBREAKS|DIRSTACK|E?UID|EPOCH(REALTIME|SECONDS)|FUNCNAME|GROUPS|HISTCMD|IFS|LINENO"
     r"|OPTIND|PIPESTATUS|PPID|(OLD)?PWD|S?RANDOM|SECONDS|SHELLOPTS|SHLVL|POSIXLY_CORRECT"
 )
-_OWN_VARIABLES = re.compile(
+_OWN_VARIABLES = (
     r"(LOCAL_)?RANK|LOCAL_WORLD_SIZE|HPSLURM_(TAG|TASK|STAGE|STEPS|TRIAL|WORKER|FIRST_PORT|WORDS?(_\d+)?)|hpslurm_.*"
 )
-_NESTED_SRUN = re.compile(r"^[ \t]*(exec |time )?(\S*/)?srun\s(?!.*--(overlap|jobid|help|version))", re.MULTILINE)
+_NESTED_SRUN = r"(?m)^[ \t]*(exec |time )?(\S*/)?srun\s(?!.*--(overlap|jobid|help|version))"
 LAUNCHERS = re.compile(r"(\S*/)?(torchrun|deepspeed|accelerate launch|python\S* -m torch\.distributed\.\w+|srun)( |$)")
 
 
 def is_reserved(name: str) -> bool:
-    return bool(name in NODE_VARIABLES or _OWN_VARIABLES.fullmatch(name) or _BASH_VARIABLES.fullmatch(name))
+    return bool(name in NODE_VARIABLES or re.fullmatch(_OWN_VARIABLES, name) or re.fullmatch(_BASH_VARIABLES, name))
 
 
 def launcher_of(job: Job) -> Launcher:
@@ -42,7 +43,7 @@ def errors(job: Job, unreadable: set[str]) -> list[Finding]:
         *_notices(job, unreadable),
     ]
     if job.recipe and not any(key.startswith("recipe.") for key in unreadable):
-        from . import recipes
+        from . import recipes  # here, as it loads the table of parameters
 
         found += recipes.errors(job)
     if not {"command", "recipe", "env", "srun", "launcher_args", "launcher_prefix"} & {each.check for each in found}:
@@ -61,7 +62,8 @@ def _program(job: Job) -> Iterator[Finding]:
                 yield job.error("command", f"{shown(first)} is not a program.", "Start with one, such as train.py.")
     command = " ".join(job.command) if isinstance(job.command, list) else job.command
     for key, text in {"command": command, "script": job.script, "setup": job.setup, "before": job.before}.items():
-        if text and _NESTED_SRUN.search(text.replace("\\\n", " ")) and "SLURM_OVERLAP" not in f"{text}{job.env}":
+        has_srun = text and "srun" in text and re.search(_NESTED_SRUN, text.replace("\\\n", " "))
+        if has_srun and "SLURM_OVERLAP" not in f"{text}{job.env}":
             problem = "already runs under srun on each node, so an srun of its own would wait for ever."
             yield job.error(key, problem, "Take srun away, or give it --overlap.")
     if job.code and job.workdir:
@@ -86,9 +88,9 @@ def _variables(job: Job) -> Iterator[Finding]:
             # Not echoed in full: under 'secrets' it may be NAME=value.
             problem = f"{shown(name.partition('=')[0])} is not just a variable's name."
             yield job.error(key, problem, "Use only letters, digits and _, with no digit first.")
-        elif name in NODE_VARIABLES or _OWN_VARIABLES.fullmatch(name):
+        elif name in NODE_VARIABLES or re.fullmatch(_OWN_VARIABLES, name):
             yield job.error(key, f"hpslurm sets {name} itself.", "Remove it.")
-        elif _BASH_VARIABLES.fullmatch(name):
+        elif re.fullmatch(_BASH_VARIABLES, name):
             yield job.error(key, f"{name} belongs to bash.", "Use another name.")
         elif key.startswith("env") and name in job.secrets:
             yield job.error(key, "is also in 'secrets'.", "Remove it here, and export it before you submit.")

@@ -11,7 +11,7 @@ from .job import Job
 from .requirements import URL_WITH_PASSWORD
 from .rules import LAUNCHERS, launcher_of
 
-_SECRET_NAME = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|API_?KEY|(ACCESS|SECRET|PRIVATE)_KEY(_ID)?)")
+_SECRET_NAME = r"(.*_)?(TOKEN|PASSWORD|SECRET|API_?KEY|(ACCESS|SECRET|PRIVATE)_KEY(_ID)?)"
 
 
 def warnings(job: Job) -> list[Finding]:
@@ -34,8 +34,8 @@ def _likely_slips(job: Job) -> Iterator[Finding]:
             "time", f"Slurm reads {job.time} as minutes and seconds: {meaning}.", f"Hours are {job.time}:00."
         )
     for name, text in job.env.items():
-        is_key = _SECRET_NAME.fullmatch(name) and len(text) >= 8 and not words.variables(words.parse(text))
-        if is_key or URL_WITH_PASSWORD.search(text):
+        is_key = re.fullmatch(_SECRET_NAME, name) and len(text) >= 8 and not words.variables(words.parse(text))
+        if is_key or re.search(URL_WITH_PASSWORD, text):
             yield job.warning(
                 f"env.{name}", "looks like a secret, and will be written into the script.", "Use 'secrets'."
             )
