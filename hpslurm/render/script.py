@@ -9,7 +9,7 @@ import jinja2
 
 from .. import __version__
 from ..agent.core.errors import InputError
-from ..spec import options, words
+from ..spec import options, rules, words
 from ..spec.findings import Finding, JobError
 from ..spec.job import NODE_VARIABLES, RANK_LAUNCHERS
 from ..spec.text import read_text, shipped_folder
@@ -71,8 +71,6 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
     run_dir = f"{plan.facts.root}/runs/{run_id}"
     workdir = plan.path(job.workdir) if job.workdir else f"{run_dir}/code"
     texts = {"before": job.before, "setup": job.setup, "script": job.script}
-    arguments = [*words.command_words(job.command or []), *words.command_words(job.launcher_prefix)]
-    arguments += words.option_words(job.launcher_args)
     return {
         "job": job,
         "plan": plan,
@@ -86,7 +84,7 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
         "mounted_caches": list(environment.shared_caches(plan).values()) if job.container else [],
         "venv": needs.venv(plan),
         "exports": _exports(job.env),
-        "required": _to_be_checked(arguments, set(job.env)),
+        "required": _to_be_checked(rules.arguments_of(job), set(job.env)),
         "command": quoting.wrapped(_command_lines(plan), "    "),
         "bash": {key: text and quoting.here_document(text, f"END_OF_{key.upper()}") for key, text in texts.items()},
     }
@@ -95,7 +93,7 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
 def node_checks(plan: Plan) -> list[str]:
     """What checks.sh should find on a node."""
     instance = plan.instance
-    program = words.command_words(plan.job.command or [])
+    program = words.command_words(plan.job.command)
     is_python = program and words.runs_python(program)
     values = {
         "gpus": plan.gpus,
@@ -167,7 +165,7 @@ def _command_lines(plan: Plan) -> Lines:
     job = plan.job
     if job.script:
         return [["launch", "job_script"]]
-    program = words.command_words(job.command or [])
+    program = words.command_words(job.command)
     prefix = _quoted(words.command_words(job.launcher_prefix))
     if plan.launcher in ("srun", "none"):
         interpreter = ["python3"] if words.literal(program[0]).lower().endswith(".py") else []

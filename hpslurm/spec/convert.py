@@ -72,8 +72,7 @@ class Converter:
                 elif name in fields:
                     values[name] = self._value(value, fields[name], path)
                 else:
-                    fix = self._spelling(name, fields)
-                    self._note(prefix + written[:60], key.place, "unknown key.", fix)
+                    self._note(prefix + written[:60], key.place, "unknown key.", self._spelling(name, fields))
             except BadValueError as bad:
                 self._note(path, key.place, bad.problem, bad.fix)
         return values
@@ -86,7 +85,7 @@ class Converter:
         self.unreadable.add(meant)
         return f"Did you mean {meant}?"
 
-    def _value(self, node: Node, declared: Any, path: str) -> Any:
+    def _value(self, node: Node, declared: Any, path: str) -> object:
         if node.is_null:
             return None  # back to the default, whatever an extended file said
         if node.bare and node.value == "":
@@ -113,19 +112,17 @@ class Converter:
             return choices[text.strip().lower()]
         return text
 
-    def _item(self, node: Node, kind: Any, path: str, empty_fix: str) -> Any:
+    def _item(self, node: Node, kind: Any, path: str, empty_fix: str) -> object:
         return _text(_whole(node), empty_fix) if kind is str else self._value(node, kind, path)
 
-    def _list(self, node: Node, kind: Any, path: str) -> list[Any]:
+    def _list(self, node: Node, kind: Any, path: str) -> list[object]:
         items = []
         for index, item in enumerate(node.value if isinstance(node.value, list) else [node]):
-            self.places[f"{path}.{index}"] = item.place
+            self.places[item_path := f"{path}.{index}"] = item.place
             try:
-                items.append(
-                    self._item(item, kind, f"{path}.{index}", 'Remove the item, or write "" for an empty one.')
-                )
+                items.append(self._item(item, kind, item_path, 'Remove the item, or write "" for an empty one.'))
             except BadValueError as bad:
-                self._note(f"{path}.{index}", item.place, bad.problem, bad.fix)
+                self._note(item_path, item.place, bad.problem, bad.fix)
         return items
 
 

@@ -18,21 +18,16 @@ def plain(node: Node) -> Any:
     return [plain(each) for each in node.value] if isinstance(node.value, list) else node.value
 
 
-def _written(value: Any, is_in_brackets: bool) -> str:
+def as_yaml(value: object, is_in_brackets: bool | None = False) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_written(key, True)}: {_written(each, True)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{as_yaml(key, True)}: {as_yaml(each, True)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(_written(each, True) for each in value) + "]"
-    is_safe = _PLAIN.fullmatch(value) and value.isprintable() and ": " not in value and value not in NULLS
-    return (
-        value
-        if is_safe and not (is_in_brackets and re.search(r"[,\[\]{}?:]", value))
-        else yaml.dump(value, default_style='"', width=1 << 30, allow_unicode=True).rstrip("\n")
-    )
-
-
-def as_yaml(value: Any) -> str:
-    return _written(value, False)
+        return "[" + ", ".join(as_yaml(each, True) for each in value) + "]"
+    text = str(value)
+    is_safe = _PLAIN.fullmatch(text) and text.isprintable() and ": " not in text and text not in NULLS
+    if is_safe and not (is_in_brackets and re.search(r"[,\[\]{}?:]", text)):
+        return text
+    return yaml.dump(text, default_style='"', width=1 << 30, allow_unicode=True).rstrip("\n")
 
 
 def _end_of(node: yaml.Node, text: str) -> int:
@@ -48,14 +43,12 @@ def _end_of_line(text: str, index: int) -> int:
     return found if (found := text.find("\n", index)) >= 0 else len(text)
 
 
-def _nested(path: list[str], value: Any) -> Any:
+def _nested(path: list[str], value: object) -> object:
     return {path[0]: _nested(path[1:], value)} if path else value
 
 
-def _added(text: str, mapping: yaml.MappingNode, path: list[str], value: Any) -> str:
-    entry = (
-        f"{_written(path[0], bool(mapping.flow_style))}: {_written(_nested(path[1:], value), bool(mapping.flow_style))}"
-    )
+def _added(text: str, mapping: yaml.MappingNode, path: list[str], value: object) -> str:
+    entry = f"{as_yaml(path[0], mapping.flow_style)}: {as_yaml(_nested(path[1:], value), mapping.flow_style)}"
     if mapping.flow_style:
         at = _end_of(mapping.value[-1][1], text) if mapping.value else mapping.start_mark.index + 1
         return f"{text[:at]}{', ' if mapping.value else ''}{entry}{text[at:]}"
@@ -72,12 +65,10 @@ def _added(text: str, mapping: yaml.MappingNode, path: list[str], value: Any) ->
 
 def _removed(text: str, mapping: yaml.MappingNode, key: yaml.Node, value: yaml.Node) -> str:
     start, end = key.start_mark.index, _end_of(value, text)
+    if mapping.flow_style and key is mapping.value[-1][0]:
+        return re.sub(r",\s*$", "", text[:start]) + text[end:]
     if mapping.flow_style:
-        return (
-            text[:start] + re.sub(r"^\s*,\s*", "", text[end:])
-            if key is not mapping.value[-1][0]
-            else re.sub(r",\s*$", "", text[:start]) + text[end:]
-        )
+        return text[:start] + re.sub(r"^\s*,\s*", "", text[end:])
     return text[: text.rfind("\n", 0, start) + 1] + text[_end_of_line(text, end) + 1 :]
 
 
@@ -86,26 +77,23 @@ def _is_key(written: str, wanted: str, parent: str) -> bool:
     return written == wanted if parent in ("env", "grid", "params") else key_name(written) == key_name(wanted)
 
 
-def _edited(text: str, mapping: yaml.MappingNode, path: list[str], value: Any, parent: str) -> str:
+def _edited(text: str, mapping: yaml.MappingNode, path: list[str], value: object, parent: str) -> str:
     pair = next((pair for pair in mapping.value if _is_key(str(pair[0].value), path[0], parent)), None)
     if not pair:
         return text if value is None else _added(text, mapping, path, value)
     key, old = pair
     if path[1:] and isinstance(old, yaml.MappingNode):
-        takes_last = (
-            value is None
-            and not path[2:]
-            and [_is_key(str(each.value), path[1], path[0]) for each, _ in old.value] == [True]
-        )
+        is_the_only_key = len(old.value) == 1 and _is_key(str(old.value[0][0].value), path[1], path[0])
+        takes_last = value is None and not path[2:] and is_the_only_key
         return _removed(text, mapping, key, old) if takes_last else _edited(text, old, path[1:], value, path[0])
     if value is None:
         return text if path[1:] else _removed(text, mapping, key, old)
     colon = text.index(":", key.end_mark.index) + 1
-    new = _written(_nested(path[1:], value), bool(mapping.flow_style))
+    new = as_yaml(_nested(path[1:], value), mapping.flow_style)
     return f"{text[:colon]} {new}{text[max(colon, _end_of(old, text)) :]}"
 
 
-def _expected(values: Any, path: list[str], value: Any, parent: str = "") -> Any:
+def _expected(values: object, path: list[str], value: object, parent: str = "") -> dict[str, object]:
     values = dict(values) if isinstance(values, dict) else {}
     name = next((name for name in values if _is_key(name, path[0], parent)), path[0])
     new = _expected(values.get(name), path[1:], value, path[0]) if path[1:] else value
@@ -121,10 +109,10 @@ def with_key(text: str, path: list[str], value: Node) -> str:
     root = yaml.compose(text, yaml.BaseLoader)
     if isinstance(root, yaml.MappingNode):
         edited = _edited(text, root, path, new, "")
+    elif new is None:
+        edited = text
     else:
-        edited = (
-            text if new is None else f"{text.rstrip()}\n{path[0]}: {_written(_nested(path[1:], new), False)}\n".lstrip()
-        )
+        edited = f"{text.rstrip()}\n{path[0]}: {as_yaml(_nested(path[1:], new))}\n".lstrip()
     try:
         is_right = (yaml.load(edited, yaml.BaseLoader) or {}) == _expected(yaml.load(text, yaml.BaseLoader), path, new)
     except yaml.YAMLError:

@@ -5,19 +5,20 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from ..agent.core.errors import InputError
 from ..recipes.parameters import OTHER_NAMES, TECHNIQUES, parameters_of
-from . import document, editing, units
+from . import document, units
 from .convert import fields_of
+from .editing import as_yaml, plain
 from .findings import Finding, in_reading_order, shown
 from .job import Job
 
 _SAME_AS_REQUEST = "On Slurm the request is the limit"
-_NO_GROWTH = "A Slurm job keeps its size"
+_NO_GROWTH = ("", "A Slurm job keeps its size")
 # Each of hyp's parameters: the key that takes its place, and what to know of it.
 PARAMETERS = {
     "job_name": ("name", ""),
@@ -50,13 +51,12 @@ PARAMETERS = {
     "service_account_name": ("", "A job has its nodes' role"),
     "preferred_topology": ("topology", "`preferred`, for one switch"),
     "required_topology": ("topology", "`required`, for one switch or block"),
-    **dict.fromkeys(("max_replica_count", "max_node_count"), ("", _NO_GROWTH)),
-    **dict.fromkeys(("elastic_replica_increment_step", "elastic_replica_discrete_values"), ("", _NO_GROWTH)),
-    **dict.fromkeys(
-        ("elastic_scaling_timeout_in_seconds", "elastic_scale_up_snooze_time_in_seconds"), ("", _NO_GROWTH)
-    ),
+    **dict.fromkeys(("max_replica_count", "max_node_count"), _NO_GROWTH),
+    **dict.fromkeys(("elastic_replica_increment_step", "elastic_replica_discrete_values"), _NO_GROWTH),
+    **dict.fromkeys(("elastic_scaling_timeout_in_seconds", "elastic_scale_up_snooze_time_in_seconds"), _NO_GROWTH),
     "elastic_graceful_shutdown_timeout_in_seconds": ("resume.grace", ""),
 }
+_UNKNOWN = ("", "It is not among hyp's known parameters")
 _TEMPLATES = ("hyp-pytorch-job", "hyp-recipe-job")
 _IN_PARTS = ("command", "environment", "volume")
 _LAUNCHERS = ("torchrun", "hyperpodrun")
@@ -65,12 +65,7 @@ _TAKES_NO_VALUE = re.compile(r"-m|--(module|standalone|no.python|run.path|virtua
 _SECRET = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|(API)?KEY|ACCESS_KEY_ID)")
 
 
-class Imported(NamedTuple):
-    text: str
-    left_out: list[Finding]
-
-
-def _unquoted(value: Any) -> Any:
+def _unquoted(value: object) -> object:
     """`hyp configure` may leave a list or a mapping as JSON in a string."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with contextlib.suppress(yaml.YAMLError):
@@ -165,17 +160,11 @@ def _converted(name: str, value: Any, config: dict[str, Any]) -> Any:
 def _pytorch_job(config: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields what is left out, and why."""
     for name, value in config.items():
-        key, note = PARAMETERS.get(
-            name.replace("efa_interfaces", "efa"), ("", "It is not among hyp's known parameters")
-        )
+        key, note = PARAMETERS.get(name.replace("efa_interfaces", "efa"), _UNKNOWN)
         if name == "environment" and isinstance(value, dict):
-            job["secrets"] = [each for each in value if _SECRET.fullmatch(each)]
-            job["env"] = {
-                each: _with_variables(str(text)) for each, text in value.items() if each not in job["secrets"]
-            }
-            yield from (
-                (name, f"Export {each} before you submit, as it is now under `secrets`") for each in job["secrets"]
-            )
+            secrets = job["secrets"] = [each for each in value if _SECRET.fullmatch(each)]
+            job["env"] = {each: _with_variables(str(text)) for each, text in value.items() if each not in secrets}
+            yield from ((name, f"Export {each} before you submit, as it is now under `secrets`") for each in secrets)
         elif not key:
             is_as_requested = name.endswith("_limit") and value == config.get(name.removesuffix("_limit"))
             if not is_as_requested and (name, value) != ("namespace", "default"):
@@ -209,9 +198,10 @@ def _recipe_job(config: dict[str, Any], job: dict[str, Any], technique: str | No
             yield name, PARAMETERS.get(name, ("", ""))[1] or f"`hpslurm recipes {technique}` lists what it takes"
 
 
-def imported(text: str, source: str, technique: str | None = None) -> Imported:
+def imported(text: str, source: str, technique: str | None = None) -> tuple[str, list[Finding]]:
+    """The job file's text, and a warning for each thing that is left out."""
     tree = document.parse(text, source)
-    values = editing.plain(tree)
+    values = plain(tree)
     if not isinstance(tree.value, document.Pairs) or values.get("template") not in _TEMPLATES:
         raise InputError(f"{source}: its template is not {' or '.join(_TEMPLATES)}. Give hyp's config.yaml of a job.")
     is_recipe = values.pop("template") == "hyp-recipe-job"
@@ -224,12 +214,10 @@ def imported(text: str, source: str, technique: str | None = None) -> Imported:
         problem = f"{name} is left out, in part." if name in _IN_PARTS else f"{name} is left out."
         findings.append(Finding(name, "warning", problem, f"{why}.", places.get(name, source)))
     keys = [key for key in fields_of(Job) if job.get(key)]
-    return Imported("".join(_as_lines(key, job[key]) for key in keys), in_reading_order(findings))
+    return "".join(_as_lines(key, job[key]) for key in keys), in_reading_order(findings)
 
 
-def _as_lines(key: str, value: Any) -> str:
+def _as_lines(key: str, value: object) -> str:
     if not isinstance(value, dict):
-        return f"{key}: {editing.as_yaml(value)}\n"
-    return f"{key}:\n" + "".join(
-        f"  {editing.as_yaml(name)}: {editing.as_yaml(each)}\n" for name, each in value.items()
-    )
+        return f"{key}: {as_yaml(value)}\n"
+    return f"{key}:\n" + "".join(f"  {as_yaml(name)}: {as_yaml(each)}\n" for name, each in value.items())

@@ -13,7 +13,7 @@ from . import document, rules
 from .convert import Converter, fields_of, given, key_name
 from .document import Node, Pairs
 from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
-from .job import Container, Job, Notify, Python, Resume, Storage, Sweep
+from .job import Job
 from .requirements import requirements_of
 from .text import read_text
 
@@ -53,9 +53,8 @@ def assemble(path: FilePath | None, *overrides: Node, text: str | None = None) -
         file = Path(path).expanduser()
         layers.values = {"name": re.sub(r"[\x00-\x1f\x7f]", " ", file.stem), "code": os.path.abspath(file.parent)}
         layers.converter.places[""] = str(path)
-        layers.add(
-            document.parse(read_text(file) if text is None else text, str(path)), file.parent, [os.path.realpath(file)]
-        )
+        tree = document.parse(read_text(file) if text is None else text, str(path))
+        layers.add(tree, file.parent, [os.path.realpath(file)])
     for override in overrides:
         layers.add(override, Path(), [])
     return layers.job()
@@ -75,8 +74,7 @@ def stored(values: dict[str, Any], overrides: Overrides) -> Job:
 def checked(job: Job) -> Job:
     """A job that a program built or changed gets the same checks as a file."""
     layers = _Layers()
-    values = as_values(job)
-    layers.add(document.from_python(values, job.places.get("", "")), Path(), [])
+    layers.add(document.from_python(as_values(job), job.places.get("", "")), Path(), [])
     layers.converter.places = job.places
     return layers.job()
 
@@ -150,20 +148,19 @@ class _Layers:
                 value = value.strip()
             self.values[key] = value
 
+    def _add_error(self, check: str, message: str, place: str, fix: str = "") -> None:
+        self.converter.findings.append(Finding(check, "error", message, fix, place))
+
     def _recipe(self, value: dict[str, Any]) -> dict[str, Any]:
         """Its keys are spelt as freely as any others, or as hyp has them."""
         from ..recipes.parameters import OTHER_NAMES  # here, as most jobs need no table of parameters
 
         named: dict[str, Any] = {}
         for written, each in value.items():
-            name, place = (
-                OTHER_NAMES.get(key_name(written), key_name(written)),
-                self.converter.places[f"recipe.{written}"],
-            )
+            name = OTHER_NAMES.get(key_name(written), key_name(written))
+            place = self.converter.places[f"recipe.{written}"]
             if name in named:
-                self.converter.findings.append(
-                    Finding("recipe", "error", f"recipe.{name}: is given twice.", "Keep one.", place)
-                )
+                self._add_error("recipe", f"recipe.{name}: is given twice.", place, "Keep one.")
             named[name], self.converter.places[f"recipe.{name}"] = each, place
         return named
 
@@ -173,8 +170,7 @@ class _Layers:
             try:
                 value["requirements"] = requirements_of(value["requirements"], folder)
             except InputError as error:
-                place = self.converter.places["python.requirements"]
-                self.converter.findings.append(Finding("python", "error", f"python.requirements: {error}", "", place))
+                self._add_error("python", f"python.requirements: {error}", self.converter.places["python.requirements"])
         earlier = self.values.get("python") or {}
         is_built = earlier.get("requirements") and not (value.get("venv") or value.get("conda"))
         return earlier | value if is_built else value
@@ -188,18 +184,12 @@ class _Layers:
         except JobError as error:
             self.converter.findings += error.findings
         except InputError as error:
-            self.converter.findings.append(Finding("extends", "error", f"extends: {error}", "", place))
+            self._add_error("extends", f"extends: {error}", place)
         self.converter.unreadable.add("command")  # it may have been in that file
 
     def job(self) -> Job:
-        values = given(self.values)
-        structs = {"python": Python, "container": Container, "resume": Resume, "notify": Notify, "storage": Storage}
-        for key, struct in structs.items():
-            if key in values:
-                values[key] = struct(**values[key])
-        if "sweep" in values:
-            values["sweep"] = msgspec.convert(values["sweep"], Sweep)
-        job = Job(**values, places=self.converter.places)
+        job = msgspec.convert(given(self.values), Job)
+        job.places = self.converter.places
         further = rules.errors(job, self.converter.unreadable)
         raise_errors(in_reading_order(self.converter.findings + further))
         return job

@@ -3,7 +3,7 @@
 import re
 
 from .findings import BadValueError, shown
-from .words import Word, literal
+from .words import Word, literal, option_words
 
 _OWN_LOGS = "hpslurm keeps the logs; see 'hpslurm logs'"
 _LAYOUT = {
@@ -43,9 +43,9 @@ def name_of(word: Word) -> str:
     return found[0].replace("_", "-") if found else ""
 
 
-def check(key: str, words: list[Word]) -> None:
+def check(key: str, given: str | list[str]) -> None:
     after_option = False
-    for word in words:
+    for word in option_words(given):
         name, text = name_of(word), literal(word)
         if name == "--" or not (name or after_option):
             raise BadValueError(f"{shown(text)} is not an option.", "Write --option=value.")

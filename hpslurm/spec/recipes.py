@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from ..agent.core.sweep.trials import Trials
 from ..recipes import parameters
 from ..recipes.parameters import FROM_EARLIER_RUN, JUDGED, REINFORCED, TECHNIQUES, RecipeError, parameters_of
 from . import words
@@ -16,21 +16,11 @@ from .findings import BadValueError, Finding, closest, shown
 from .job import Job, Python
 from .requirements import requirements_of
 
-if TYPE_CHECKING:
-    from ..agent.core.sweep.trials import Trials
-
 Texts = dict[str, str]
 
-PATHS = (
-    "model",
-    "data",
-    "validation_data",
-    "reward_model",
-    "baseline_model",
-    "judge_model_id",
-    "task_folder",
-    "reward_function",
-)
+_OTHER_MODELS = ("reward_model", "baseline_model", "judge_model_id")
+PATHS = ("model", "data", "validation_data", *_OTHER_MODELS, "task_folder", "reward_function")
+_NOT_FOR_BENCHMARKS = ("data", "answer_pattern", "max_new_tokens", "temperature", "top_p", "top_k")
 _MOST_TRIALS_LOOKED_AT = 20_000
 
 
@@ -48,19 +38,14 @@ def recipe_words(job: Job) -> list[words.Word]:
     return [words.parse(text) for text in _texts(job).values()] if job.recipe else []
 
 
-def variants(job: Job, trials: "Trials | None", known: Texts) -> Iterator[Texts]:
+def variants(job: Job, trials: Trials | None, known: Texts) -> Iterator[Texts]:
     """The recipe's values in each trial that has other ones. A variable that only the job knows stays as ${NAME}."""
     parsed = {name: words.parse(text) for name, text in _texts(job).items()}
     numbers = range(0, trials.total, -(-trials.total // _MOST_TRIALS_LOOKED_AT)) if trials else range(1)
     seen = set()
     for number in numbers:
         values = known | (trials[number] if trials else {})
-        texts = {
-            name: "".join(
-                part if isinstance(part, str) else values.get(part.name, f"${{{part.name}}}") for part in word
-            )
-            for name, word in parsed.items()
-        }
+        texts = {name: words.literal(word, values) for name, word in parsed.items()}
         if (key := tuple(texts.values())) not in seen:
             seen.add(key)
             yield texts
@@ -126,9 +111,7 @@ def _clashes(job: Job, options: SimpleNamespace, given: Texts) -> Iterator[Findi
         yield job.missing(f"recipe.{name}", f"{parameters_of(technique)[name].help}.")
     only_with = {
         **dict.fromkeys(("task_folder", "num_fewshot"), ("task", has_task)),
-        **dict.fromkeys(
-            ("data", "answer_pattern", "max_new_tokens", "temperature", "top_p", "top_k"), ("no task", not has_task)
-        ),
+        **dict.fromkeys(_NOT_FOR_BENCHMARKS, ("no task", not has_task)),
         "judge_url": ("judge: openai", needed["judge_url"] or is_open(given.get("judge", ""))),
         "baseline_model": ("mode: pairwise", getattr(options, "mode", "") == "pairwise"),
         "preset_reward_function": ("no reward_function", "reward_function" not in given),

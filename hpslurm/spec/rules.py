@@ -28,20 +28,21 @@ def is_reserved(name: str) -> bool:
 def launcher_of(job: Job) -> Launcher:
     if job.launcher or job.recipe:
         return job.launcher or "torchrun"
-    command = words.command_words(job.command or [])
+    command = words.command_words(job.command)
     wraps_itself = LAUNCHERS.match(" ".join(map(words.literal, command[:3])))
     return "torchrun" if command and words.runs_python(command) and not wraps_itself else "none"
 
 
+def arguments_of(job: Job) -> list[Word]:
+    """The words that each task is started with."""
+    command = words.command_words(job.command) + words.command_words(job.launcher_prefix)
+    return command + words.option_words(job.launcher_args)
+
+
 def errors(job: Job, unreadable: set[str]) -> list[Finding]:
     """The keys in `unreadable` have been reported, and that the job lacks them is no second mistake."""
-    found = [
-        *value_checks.errors(job),
-        *_program(job),
-        *_variables(job),
-        *_missing(job, unreadable),
-        *_notices(job, unreadable),
-    ]
+    found = [*value_checks.errors(job), *_program(job), *_variables(job)]
+    found += [*_missing(job, unreadable), *_notices(job, unreadable)]
     if job.recipe and not any(key.startswith("recipe.") for key in unreadable):
         from . import recipes  # here, as it loads the table of parameters
 
@@ -55,7 +56,7 @@ def _program(job: Job) -> Iterator[Finding]:
     if job.command is not None and job.script is not None:
         yield job.error("script", "a job has either 'command' or 'script'.", "Remove one.")
     with suppress(BadValueError):
-        for first in map(words.literal, words.command_words(job.command or [])[:1]):
+        for first in map(words.literal, words.command_words(job.command)[:1]):
             if re.match(rf"{words.NAME.pattern}=", first):
                 yield job.error("command", f"{shown(first)} sets a variable.", "Put it under 'env'.")
             elif not first or first.startswith("-"):
@@ -102,7 +103,7 @@ def _references(job: Job) -> Iterator[Finding]:
         if secret.intersection(words.variables(words.parse(text))):
             secret.add(name)
     arguments: dict[str, list[Word]] = {
-        "command": words.command_words(job.command or []),
+        "command": words.command_words(job.command),
         "recipe": [words.parse(each) for each in job.recipe.values() if isinstance(each, str)],
         "launcher_prefix": words.command_words(job.launcher_prefix),
         "launcher_args": words.option_words(job.launcher_args),
@@ -123,10 +124,9 @@ def _missing(job: Job, unreadable: set[str]) -> Iterator[Finding]:
         yield job.missing("command", "Add a line such as 'command: train.py'.")
     is_readable = not any(key.startswith("python.") for key in unreadable)
     if (python := job.python) and is_readable:
-        is_recipes = bool(
-            job.recipe and python.interpreter and not (python.venv or python.conda or python.requirements)
-        )
-        if sum(map(bool, (python.venv, python.conda, python.requirements, is_recipes))) != 1:
+        given = sum(map(bool, (python.venv, python.conda, python.requirements)))
+        is_recipes = job.recipe and python.interpreter and not given  # a recipe brings its own requirements
+        if given != 1 and not is_recipes:
             problem = "needs exactly one of 'venv', 'conda' and 'requirements'."
             yield job.error("python", problem, "Write python: {requirements: requirements.txt}.")
         elif python.interpreter and not (python.requirements or is_recipes):

@@ -16,10 +16,10 @@ _SECRET_NAME = r"(.*_)?(TOKEN|PASSWORD|SECRET|API_?KEY|(ACCESS|SECRET|PRIVATE)_K
 
 def warnings(job: Job) -> list[Finding]:
     """For a job without errors."""
-    return [*_likely_slips(job), *_bash_syntax(job)]
+    return [*_likely_mistakes(job), *_bash_syntax(job)]
 
 
-def _likely_slips(job: Job) -> Iterator[Finding]:
+def _likely_mistakes(job: Job) -> Iterator[Finding]:
     for key in ("before", "setup", "script") if job.python and job.python.requirements else ():
         if re.search(r"\bpip3? +(un)?install\b", getattr(job, key) or ""):
             problem = "its pip would change an environment that other runs share."
@@ -29,27 +29,20 @@ def _likely_slips(job: Job) -> Iterator[Finding]:
     if job.sweep and "resume.max_restarts" in job.places and not job.sweep.retries:
         yield job.warning("resume.max_restarts", "does not apply to a sweep.", "Set sweep.retries.")
     if job.time and re.fullmatch(r"\d+:\d+", job.time):
-        meaning = units.time_in_words(units.minutes(job.time))
-        yield job.warning(
-            "time", f"Slurm reads {job.time} as minutes and seconds: {meaning}.", f"Hours are {job.time}:00."
-        )
+        problem = f"Slurm reads {job.time} as minutes and seconds: {units.time_in_words(units.minutes(job.time))}."
+        yield job.warning("time", problem, f"Hours are {job.time}:00.")
     for name, text in job.env.items():
         is_key = re.fullmatch(_SECRET_NAME, name) and len(text) >= 8 and not words.variables(words.parse(text))
         if is_key or re.search(URL_WITH_PASSWORD, text):
             yield job.warning(
                 f"env.{name}", "looks like a secret, and will be written into the script.", "Use 'secrets'."
             )
-    command = " ".join(map(words.literal, words.command_words(job.command or [])))
+    command = " ".join(map(words.literal, words.command_words(job.command)))
+    runs_a_python_file = re.search(r"\.py( |$)", command)
     if (own := LAUNCHERS.match(command)) and "MASTER_ADDR" not in command and job.nodes > 1:
         problem = f"starts {own[2]} itself, once on each node, so the nodes may never meet."
         yield job.warning("command", problem, "Give just the program, and hpslurm adds the launcher.")
-    elif (
-        not own
-        and not job.launcher
-        and launcher_of(job) == "none"
-        and re.search(r"\.py( |$)", command)
-        and job.nodes > 1
-    ):
+    elif runs_a_python_file and job.nodes > 1 and not (own or job.launcher) and launcher_of(job) == "none":
         problem = "starts a Python file through another program, so it runs once on each node, without torchrun."
         yield job.warning("command", problem, "Start with the file and set 'python', or set 'launcher'.")
     for name, text in job.env.items():
@@ -71,5 +64,5 @@ def _bash_syntax(job: Job) -> Iterator[Finding]:
             with suppress(OSError):
                 bash = subprocess.run(["bash", "-n"], input=text, capture_output=True, text=True, errors="replace")
                 if bash.returncode:
-                    complaint = bash.stderr.partition("\n")[0].removeprefix("bash: ")
-                    yield job.warning(key, f"bash cannot read it ({complaint}).", "Correct that line.")
+                    message = bash.stderr.partition("\n")[0].removeprefix("bash: ")
+                    yield job.warning(key, f"bash cannot read it ({message}).", "Correct that line.")

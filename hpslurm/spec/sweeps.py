@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ..agent.core.errors import InputError
 from ..agent.core.sweep.trials import Trials
-from ..agent.core.wire import Json
 from . import recipes, rules, trial_files, words
 from .findings import BadValueError, Finding, JobError, closest, raise_errors, shown
 from .job import Distribution, Job, Sweep
@@ -24,9 +23,7 @@ _OF_THE_SYSTEM = re.compile(r"PATH|HOME|USER|SHELL|TMPDIR|PYTHONPATH|CUDA_VISIBL
 
 
 def _used_variables(job: Job) -> list[str]:
-    given = [*words.command_words(job.command or []), *words.command_words(job.launcher_prefix)]
-    given += [*words.option_words(job.launcher_args), *map(words.parse, job.env.values())]
-    given += recipes.recipe_words(job)
+    given = [*rules.arguments_of(job), *map(words.parse, job.env.values()), *recipes.recipe_words(job)]
     bash = " ".join(filter(None, (job.script, job.setup)))
     bash += "".join(re.sub(r"\b", "$", sum_) for sum_ in re.findall(r"\(\((.*?)\)\)", bash))  # these need no $
     return [*words.variables(*given), *re.findall(rf"\$\{{?({words.NAME.pattern})", bash)]
@@ -44,7 +41,7 @@ def _listed(job: Job, sweep: Sweep) -> Table:
         raise JobError([Finding("sweep", "error", str(error))]) from None
 
 
-def _distribution(given: Distribution | list[str]) -> Json:
+def _distribution(given: Distribution | list[str]) -> dict[str, list[str] | list[float]]:
     if isinstance(given, list):
         if not given:
             raise BadValueError("has nothing to choose from.", "Give it values.")
@@ -78,6 +75,18 @@ def _name_errors(job: Job, names: list[tuple[str, str]]) -> Iterator[Finding]:
             yield job.error(key, f"{name} is set twice in this job.", "Keep one.")
 
 
+def _limit_errors(job: Job, sweep: Sweep, table: Table, rows: str) -> Iterator[Finding]:
+    sizes = [len(table.rows) or 1, sweep.random.count if sweep.random else 1, *map(len, sweep.grid.values())]
+    if (total := math.prod(sizes)) > MOST_TRIALS:
+        count = f"{total:,}" if total < 10**30 else "over 10^30"
+        yield job.error("sweep", f"has {count} trials, and the limit is {MOST_TRIALS:,}.", "Split it, or use 'random'.")
+    if "\\u0000" in rows and any("\0" in value for row in table.rows for value in row):
+        yield job.error("sweep.trials", "a value holds a NUL character, which no program can be given.", "Remove it.")
+    values = (value for row in (*table.rows, *sweep.grid.values()) for value in row if len(value) > 20_000)
+    if any(len(value.encode(errors="replace")) > words.LONGEST_WORD_BYTES for value in values):
+        yield job.error("sweep", f"a value is longer than {words.LONGEST_WORD_BYTES:,} bytes.", "Pass it in a file.")
+
+
 def trials_of(job: Job) -> Trials:
     """Raises JobError."""
     assert job.sweep
@@ -85,7 +94,7 @@ def trials_of(job: Job) -> Trials:
     table = _listed(job, sweep)
     names = [("sweep.trials", name) for name in table.names]
     if sweep.random:
-        params: Json = {}
+        params: dict[str, object] = {}
         random = {"count": sweep.random.count, "seed": sweep.random.seed, "params": params}
         for name, given in sweep.random.params.items():
             names.append((f"sweep.random.params.{name}", name))
@@ -94,24 +103,8 @@ def trials_of(job: Job) -> Trials:
             except BadValueError as bad:
                 errors.append(job.error(names[-1][0], bad.problem, bad.fix))
     names += [(f"sweep.grid.{name}", name) for name in sweep.grid]
-    errors += _name_errors(job, names)
-    sizes = [len(table.rows) or 1, sweep.random.count if sweep.random else 1, *map(len, sweep.grid.values())]
-    if (total := math.prod(sizes)) > MOST_TRIALS:
-        count = f"{total:,}" if total < 10**30 else "over 10^30"
-        errors.append(
-            job.error("sweep", f"has {count} trials, and the limit is {MOST_TRIALS:,}.", "Split it, or use 'random'.")
-        )
     rows = "".join([f"{json.dumps(row)}\n" for row in table.rows])
-    if "\\u0000" in rows and any("\0" in value for row in table.rows for value in row):
-        errors.append(
-            job.error("sweep.trials", "a value holds a NUL character, which no program can be given.", "Remove it.")
-        )
-    values = (value for row in (*table.rows, *sweep.grid.values()) for value in row if len(value) > 20_000)
-    if any(len(value.encode(errors="replace")) > words.LONGEST_WORD_BYTES for value in values):
-        errors.append(
-            job.error("sweep", f"a value is longer than {words.LONGEST_WORD_BYTES:,} bytes.", "Pass it in a file.")
-        )
-    raise_errors(errors)
+    raise_errors([*errors, *_name_errors(job, names), *_limit_errors(job, sweep, table, rows)])
     return Trials({"names": table.names, "rows": len(table.rows), "random": random, "grid": sweep.grid}, rows.encode())
 
 
@@ -119,13 +112,10 @@ def warnings(job: Job, trials: Trials) -> Iterator[Finding]:
     assert job.sweep
     used = _used_variables(job)
     if unused := [name for name in trials.names if name not in used]:
-        strangers = [name for name in used if name not in (*trials.names, *job.env) and not rules.is_reserved(name)]
-        near = closest(unused[0], strangers)
-        fix = (
-            f"Is ${near} meant for it?"
-            if near
-            else f"Add ${{{unused[0]}}} to the command, unless the program reads it from its environment."
-        )
+        undefined = [name for name in used if name not in (*trials.names, *job.env) and not rules.is_reserved(name)]
+        fix = f"Add ${{{unused[0]}}} to the command, unless the program reads it from its environment."
+        if near := closest(unused[0], undefined):
+            fix = f"Is ${near} meant for it?"
         yield job.warning("sweep", f"the job never uses {', '.join(unused[:5])}.", fix)
     for name, values in job.sweep.grid.items():
         if len(set(values)) < len(values):

@@ -89,10 +89,8 @@ def _json_rows(text: str, source: str) -> Iterator[Row]:
         try:
             value, start = decoder.raw_decode(text, start_of_value.start())
         except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", error)
-            raise InputError(
-                f"{source}:{getattr(error, 'lineno', line)}: this is not JSON ({problem}). Mend it."
-            ) from None
+            problem, line = getattr(error, "msg", error), getattr(error, "lineno", line)
+            raise InputError(f"{source}:{line}: this is not JSON ({problem}). Mend it.") from None
         for number, item in enumerate(value if isinstance(value, list) else [value], 1):
             place = f"{source}:{line}" + (f", item {number}" if isinstance(value, list) else "")
             if not isinstance(item, dict) or any(isinstance(each, list | dict) for each in item.values()):
@@ -113,9 +111,8 @@ def _find_header(lines: list[str], source: str, used: Collection[str]) -> tuple[
     readings = []
     for index, line in islice(((at, each) for at, each in enumerate(lines) if each.strip()), _LINES_ABOVE_THE_HEADER):
         for delimiter in stated[1] if stated else _DELIMITERS:
-            names = list(
-                filter(None, map(_name, next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))))
-            )
+            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            names = list(filter(None, map(_name, cells)))
             merit = (len(set(names).intersection(used)), len(names), line.count(delimiter))
             readings += [(merit, index, delimiter)] if names and not (stated and not index) else []
     if not readings:
@@ -128,9 +125,8 @@ def _find_header(lines: list[str], source: str, used: Collection[str]) -> tuple[
 def _csv_table(text: str, source: str, used: Collection[str], decimal_comma: bool | None) -> Table:
     lines = text.split("\n")
     start, delimiter = _find_header(lines, source, used)
-    reader = csv.reader(
-        (f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True
-    )
+    rest = (f"{line}\n" for line in lines[start:])
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
     last = start
     try:
         header = [_name(cell) for cell in next(reader)]

@@ -8,15 +8,6 @@ from .findings import BadValueError, shown
 
 _SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 _PIECE = r"(\d{1,9}(?:\.\d{1,9})?) *(w(?:eeks?)?|d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *"
-# What the fields mean in each of Slurm's forms, by whether it has days and by its number of fields.
-_SLURM_FORMS = {
-    (False, 1): "m",
-    (False, 2): "ms",
-    (False, 3): "hms",
-    (True, 2): "dh",
-    (True, 3): "dhm",
-    (True, 4): "dhms",
-}
 UNLIMITED = math.inf
 
 
@@ -42,7 +33,8 @@ def _seconds(text: str) -> float:
         return UNLIMITED
     if re.fullmatch(r"(\d{1,9}-)?\d{1,9}(:\d{1,9}){0,2}", lower, re.ASCII):
         fields = re.split("[-:]", lower)
-        pieces = list(zip(fields, _SLURM_FORMS["-" in lower, len(fields)], strict=True))
+        # Slurm's forms begin with days if they have a dash, with hours if they have three fields, else with minutes.
+        pieces = list(zip(fields, "dhms" if "-" in lower else "hms" if len(fields) == 3 else "ms", strict=False))
     elif re.fullmatch(f"(?:{_PIECE})+", lower, re.ASCII):
         pieces = re.findall(_PIECE, lower)
     else:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from ..agent.core import hostlist
 from . import options, units, words
@@ -14,11 +15,9 @@ def cluster_path(text: str, user: str, home: str) -> str:
     word = words.parse(re.sub(r"^~(?=/|$)", "${HOME}", text))
     known = {"HOME": home, "USER": user}
     if unknown := [name for name in words.variables(word) if name not in known]:
-        raise BadValueError(
-            f"${unknown[0]} has no value when the job is submitted.",
-            "Only ~, $HOME and $USER do; write $$ for a dollar sign.",
-        )
-    return "".join(part if isinstance(part, str) else known[part.name] for part in word)
+        fix = "Only ~, $HOME and $USER do; write $$ for a dollar sign."
+        raise BadValueError(f"${unknown[0]} has no value when the job is submitted.", fix)
+    return words.literal(word, known)
 
 
 def _single_name(text: str) -> None:
@@ -75,11 +74,8 @@ def errors(job: Job) -> Iterator[Finding]:
         **dict.fromkeys(("workdir", "checkpoint_dir"), _absolute_path),
         "time": _time,
         "memory": units.mebibytes,
-        "command": words.command_words,
-        "launcher_prefix": words.command_words,
-        "sbatch": lambda value: options.check("sbatch", words.option_words(value)),
-        "srun": lambda value: options.check("srun", words.option_words(value)),
-        "launcher_args": lambda value: options.check("launcher_args", words.option_words(value)),
+        **dict.fromkeys(("command", "launcher_prefix"), words.command_words),
+        **{key: partial(options.check, key) for key in ("sbatch", "srun", "launcher_args")},
     }
     tasks = [(key, check, getattr(job, key)) for key, check in checks.items()]
     tasks += [(f"exclude.{index}", _node_list, text) for index, text in enumerate(job.exclude)]
@@ -91,12 +87,10 @@ def errors(job: Job) -> Iterator[Finding]:
         tasks += [("python.venv", _absolute_path, job.python.venv)]
         tasks += [("python.conda", lambda text: cluster_path(text, "user", "/home"), job.python.conda)]
         tasks += [("python.interpreter", lambda text: _one_line(cluster_path(text, "", "/")), job.python.interpreter)]
-    if job.storage:
-        tasks += [
-            (f"storage.prefetch.{index}", _absolute_path, text) for index, text in enumerate(job.storage.prefetch)
-        ]
-        tasks += [("storage.sync_to", _place_in_s3, job.storage.sync_to)]
-        tasks += [("storage.sync_every", _some_time, job.storage.sync_every)]
+    if storage := job.storage:
+        tasks += [(f"storage.prefetch.{index}", _absolute_path, text) for index, text in enumerate(storage.prefetch)]
+        tasks += [("storage.sync_to", _place_in_s3, storage.sync_to)]
+        tasks += [("storage.sync_every", _some_time, storage.sync_every)]
     if job.container:
         tasks += [("container.image", lambda text: _one_line(cluster_path(text, "", "/")), job.container.image)]
         tasks += [(f"container.mounts.{index}", _mount, text) for index, text in enumerate(job.container.mounts)]

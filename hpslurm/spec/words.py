@@ -118,8 +118,8 @@ def _parts(token: re.Match[str], starts_word: bool) -> list[str | Variable]:
     return list(parse(text))
 
 
-def command_words(command: str | list[str]) -> list[Word]:
-    return split(command) if isinstance(command, str) else [parse(item) for item in command]
+def command_words(command: str | list[str] | None) -> list[Word]:
+    return split(command) if isinstance(command, str) else [parse(item) for item in command or ()]
 
 
 def option_words(options: str | list[str]) -> list[Word]:
@@ -129,9 +129,10 @@ def option_words(options: str | list[str]) -> list[Word]:
     return [word for item in options for word in (split(item) if re.match(r"-[\w-]+ ", item) else [parse(item)])]
 
 
-def literal(word: Word) -> str:
-    """The word with its variables written `${NAME}`: for looking at, not for a shell."""
-    return "".join(part if isinstance(part, str) else f"${{{part.name}}}" for part in word)
+def literal(word: Word, values: dict[str, str] | None = None) -> str:
+    """The word with its variables' `values`, and any other written `${NAME}`: for looking at, not for a shell."""
+    known = values or {}
+    return "".join(part if isinstance(part, str) else known.get(part.name, f"${{{part.name}}}") for part in word)
 
 
 def variables(*words: Word) -> list[str]:
