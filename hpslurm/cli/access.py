@@ -6,15 +6,8 @@ from typing import Annotated
 import typer
 
 from ..agent.core.errors import InputError
-from . import completion, output, report
-from .common import (
-    ClusterOption,
-    NodeOption,
-    SetOption,
-    detachable,
-    open_cluster,
-    split_command,
-)
+from . import output, report
+from .common import ClusterOption, NodeOption, SetOption, detachable, open_cluster, run_argument, split_command
 
 app = typer.Typer()
 
@@ -22,12 +15,7 @@ app = typer.Typer()
 @app.command()
 def shell(
     words: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[RUN] [-- COMMAND...]",
-            autocompletion=completion.runs,
-            help="A running run; a command for a shell.",
-        ),
+        list[str] | None, run_argument("[RUN] [-- COMMAND...]", "A running run; a command for a shell.")
     ] = None,
     node: NodeOption = None,
     new: Annotated[bool, typer.Option("--new", help="Take nodes for as long as the shell lasts.")] = False,
@@ -66,10 +54,7 @@ def shell(
 
 @app.command()
 def forward(
-    words: Annotated[
-        list[str],
-        typer.Argument(metavar="[RUN] PORT", autocompletion=completion.runs, help="The run, and the port on its node."),
-    ],
+    words: Annotated[list[str], run_argument("[RUN] PORT", "The run, and the port on its node.")],
     local_port: Annotated[
         int | None, typer.Option(metavar="PORT", help="The port here. Default: the same, or any if that is taken.")
     ] = None,

@@ -14,32 +14,23 @@ if TYPE_CHECKING:
     from ..client.cluster import Cluster
     from ..transport.base import Prompts
 
+
+def run_argument(metavar: str, help: str) -> object:
+    """An argument for which the shell completes run ids."""
+    return typer.Argument(metavar=metavar, autocompletion=completion.runs, help=help)
+
+
+_CLUSTER = "Not the one in use; see 'hpslurm use'."
 ClusterOption = Annotated[
-    str | None,
-    typer.Option(
-        "--cluster",
-        "-c",
-        metavar="NAME",
-        help="Not the one in use; see 'hpslurm use'.",
-        autocompletion=completion.clusters,
-    ),
+    str | None, typer.Option("--cluster", "-c", metavar="NAME", help=_CLUSTER, autocompletion=completion.clusters)
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-RunArgument = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[RUN]",
-        autocompletion=completion.runs,
-        help="A run id, a unique prefix, a job name or a Slurm job id. Default: your newest.",
-    ),
-]
-
+_RUN = "A run id, a unique prefix, a job name or a Slurm job id. Default: your newest."
 _EXACT_RUN = "A run id, or a prefix, job name or Slurm job id that fits one run."
-ExactRunArgument = Annotated[str, typer.Argument(metavar="RUN", autocompletion=completion.runs, help=_EXACT_RUN)]
-OptionalExactRunArgument = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", autocompletion=completion.runs, help=_EXACT_RUN)
-]
+RunArgument = Annotated[str | None, run_argument("[RUN]", _RUN)]
+ExactRunArgument = Annotated[str, run_argument("RUN", _EXACT_RUN)]
+OptionalExactRunArgument = Annotated[str | None, run_argument("[RUN]", _EXACT_RUN)]
 NodeOption = Annotated[str | None, typer.Option(metavar="NAME", help="This node, not the run's first.")]
 TrialOption = Annotated[int | None, typer.Option(metavar="N", help="Only this trial of a sweep.")]
 ProfileOption = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS profile. Also AWS_PROFILE.")]

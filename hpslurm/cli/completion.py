@@ -6,7 +6,7 @@ import signal
 
 import typer
 
-_PATIENCE_SECONDS = 4
+_TIMEOUT_SECONDS = 4
 _MOST_RUNS = 50
 
 
@@ -22,7 +22,7 @@ def runs(context: typer.Context, incomplete: str) -> list[str]:
     from ..client.cluster import Cluster
 
     signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
-    signal.alarm(_PATIENCE_SECONDS)
+    signal.alarm(_TIMEOUT_SECONDS)
     with contextlib.suppress(Exception):
         cluster = Cluster(context.params.get("cluster") or context.find_root().params.get("cluster"))
         return [run for run in cluster.run_ids() if run.startswith(incomplete)][:_MOST_RUNS]

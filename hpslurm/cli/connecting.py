@@ -18,6 +18,10 @@ GroupOption = Annotated[
 ]
 
 
+def _saved_name(help: str) -> object:
+    return typer.Argument(metavar="[NAME]", help=help, autocompletion=completion.clusters)
+
+
 @app.command()
 def connect(
     cluster: Annotated[
@@ -47,19 +51,8 @@ def connect(
     from ..client.remote import connect, ssh_hosts
 
     aws = {"profile": profile, "region": region} | AWS_FLAGS
-    found = connect.connect(
-        cluster,
-        name=name,
-        user=user,
-        identity=identity,
-        root=root,
-        python=python,
-        group=group,
-        profile=aws["profile"],
-        region=aws["region"],
-        yes=yes,
-        prompts=prompts(),
-    )
+    login = {"user": user, "identity": identity, "group": group}
+    found = connect.connect(cluster, name=name, root=root, python=python, yes=yes, prompts=prompts(), **login, **aws)
     _say_if_taken(ssh_hosts.refresh())
     for finding in found.warnings:
         output.warning(finding)
@@ -68,14 +61,8 @@ def connect(
         output.as_json(found)
         return
     print(f"Connected to {found.name}. Commands go there from now on.")
-    output.fields(
-        [
-            ("address", found.address),
-            ("region", found.region),
-            ("nodes", found.nodes),
-            ("runs", f"{found.root} ({found.file_system})"),
-        ]
-    )
+    runs = f"{found.root} ({found.file_system})"
+    output.fields([("address", found.address), ("region", found.region), ("nodes", found.nodes), ("runs", runs)])
 
 
 def _say_if_taken(names: list[str]) -> None:
@@ -92,10 +79,7 @@ def _say_if_overridden(name: str) -> None:
 
 @app.command()
 def use(
-    name: Annotated[
-        str | None,
-        typer.Argument(metavar="[NAME]", help="A saved cluster, local or sandbox.", autocompletion=completion.clusters),
-    ] = None,
+    name: Annotated[str | None, _saved_name("A saved cluster, local or sandbox.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show the clusters, or choose the one that commands go to.
@@ -132,10 +116,7 @@ def use(
 
 @app.command()
 def disconnect(
-    name: Annotated[
-        str | None,
-        typer.Argument(metavar="[NAME]", help="Default: the cluster in use.", autocompletion=completion.clusters),
-    ] = None,
+    name: Annotated[str | None, _saved_name("Default: the cluster in use.")] = None,
     forget: Annotated[bool, typer.Option("--forget", help="Also remove it from the saved clusters.")] = False,
 ) -> None:
     """End the connection that is kept between commands. Jobs go on.
@@ -156,10 +137,7 @@ def disconnect(
 
 @app.command("ssh-config")
 def ssh_config(
-    name: Annotated[
-        str | None,
-        typer.Argument(metavar="[NAME]", help="Default: all saved clusters.", autocompletion=completion.clusters),
-    ] = None,
+    name: Annotated[str | None, _saved_name("Default: all saved clusters.")] = None,
     write: Annotated[bool, typer.Option("--write", help="Have ~/.ssh/config include them all, kept current.")] = False,
 ) -> None:
     """Let plain ssh, rsync and VS Code reach a cluster by its name.
@@ -173,9 +151,8 @@ def ssh_config(
     blocks = ssh_hosts.host_blocks(name)
     if write:
         _say_if_taken(ssh_hosts.install())
-        print(
-            f"~/.ssh/config includes {ssh_hosts.own_file()}. Try: ssh {name or next(iter(settings.saved_clusters()))}"
-        )
+        example = name or next(iter(settings.saved_clusters()))
+        print(f"~/.ssh/config includes {ssh_hosts.own_file()}. Try: ssh {example}")
     else:
         print(blocks, end="")
 

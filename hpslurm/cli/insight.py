@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..agent.core.errors import InputError
-from . import completion, output, report
-from .common import ClusterOption, JsonOption, RunArgument, SetOption, TrialOption, open_cluster
+from . import output, report
+from .common import ClusterOption, JsonOption, RunArgument, SetOption, TrialOption, open_cluster, run_argument
 
 if TYPE_CHECKING:
     from ..client.timeline import Report
@@ -24,14 +24,7 @@ _NO_CAUSE = {
 
 @app.command()
 def diagnose(
-    what: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[RUN | FILE]",
-            autocompletion=completion.runs,
-            help="A run, or any log file; - reads standard input.",
-        ),
-    ] = None,
+    what: Annotated[str | None, run_argument("[RUN | FILE]", "A run, or any log file; - reads standard input.")] = None,
     attempt: Annotated[int | None, typer.Option(metavar="N", help="This attempt, not the newest.")] = None,
     ranks: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many ranks NCCL should have joined.")
@@ -48,13 +41,8 @@ def diagnose(
     hpslurm diagnose train
     hpslurm diagnose slurm-4711.out --json
     """
-    # A pulled run leaves a folder of its own name.
-    if what and (
-        what == "-"
-        or "/" in what
-        or (os.path.exists(what) and not os.path.isdir(what))
-        or what.endswith((".log", ".out"))
-    ):
+    is_file = what and os.path.exists(what) and not os.path.isdir(what)  # a pulled run leaves a folder of its name
+    if what and (is_file or what == "-" or "/" in what or what.endswith((".log", ".out"))):
         from ..client import log_files
 
         if attempt is not None:
@@ -84,9 +72,8 @@ def show_report(run: RunArgument = None, cluster: ClusterOption = None, as_json:
         return
     print(f"{found.run} {output.coloured(found.state)}, {report.duration(found.wall_seconds)} of wall time")
     for attempt in found.attempts:
-        print(
-            f"\n{attempt.number:>3} |{_bar(found, attempt.number)}| {report.span(attempt.started_at, attempt.ended_at)}"
-        )
+        took = report.span(attempt.started_at, attempt.ended_at)
+        print(f"\n{attempt.number:>3} |{_bar(found, attempt.number)}| {took}")
         cause = attempt.cause and f"{attempt.cause.summary}: {attempt.cause.evidence}"
         is_news = attempt.cause and attempt.cause.kind != "unknown" and attempt.cause.evidence != attempt.reason
         for line in filter(None, (report.outcome(attempt), is_news and cause, attempt.decision)):

@@ -19,16 +19,9 @@ def nodes(cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
     if as_json:
         output.as_json(found)
         return
-    rows = (
-        (
-            node.name,
-            node.state,
-            node.instance_type,
-            f"{node.gpus_in_use}/{node.gpus}" if node.gpus else None,
-            f"{node.cpus_in_use}/{node.cpus}",
-            ",".join(node.partitions) or None,
-            "; ".join(filter(None, ("" if node.is_compute else "login node", node.reason))),
-        )
-        for node in found
-    )
+    rows = []
+    for node in found:
+        gpus, cpus = f"{node.gpus_in_use}/{node.gpus}" if node.gpus else None, f"{node.cpus_in_use}/{node.cpus}"
+        note = "; ".join(filter(None, ("" if node.is_compute else "login node", node.reason)))
+        rows.append((node.name, node.state, node.instance_type, gpus, cpus, ",".join(node.partitions) or None, note))
     output.table(("NODE", "STATE", "TYPE", "GPUS", "CPUS", "PARTITIONS", "NOTE"), rows)

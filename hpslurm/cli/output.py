@@ -1,5 +1,6 @@
 """Results go to standard output; progress, warnings and errors to standard error."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -32,8 +33,6 @@ def warning(finding: "Finding") -> None:
 
 
 def as_json(value: object) -> None:
-    import json
-
     import msgspec
 
     print(json.dumps(msgspec.to_builtins(value), indent=2))
@@ -42,10 +41,8 @@ def as_json(value: object) -> None:
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     lines = [list(header), *(["-" if cell is None else _printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return [
-        "  ".join(coloured(cell.ljust(width)) for cell, width in zip(line, widths, strict=True)).rstrip()
-        for line in lines
-    ]
+    padded = (map(str.ljust, line, widths) for line in lines)
+    return ["  ".join(map(coloured, line)).rstrip() for line in padded]
 
 
 def _printable(text: str) -> str:
@@ -56,12 +53,6 @@ def _printable(text: str) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain columns that are never cut or wrapped, so that an id can be copied and a row can be searched for."""
     print(*table_lines(header, rows), sep="\n")
-
-
-def paragraph(text: str, indent: str) -> None:
-    import textwrap
-
-    print(textwrap.fill(text, 80, initial_indent=indent, subsequent_indent=indent))
 
 
 def fields(rows: Iterable[tuple[str, object]], stream: TextIO | None = None) -> None:

@@ -6,14 +6,7 @@ import typer
 
 from ..agent.core.errors import InputError
 from . import output, report
-from .common import (
-    ClusterOption,
-    ExactRunArgument,
-    JsonOption,
-    YesOption,
-    confirm,
-    open_cluster,
-)
+from .common import ClusterOption, ExactRunArgument, JsonOption, YesOption, confirm, open_cluster
 
 app = typer.Typer(name="storage", help="Check and warm storage; tier, snapshot and restore WEKA.", no_args_is_help=True)
 
@@ -79,11 +72,7 @@ def prefetch(
 
 
 @app.command()
-def sync(
-    run: ExactRunArgument,
-    cluster: ClusterOption = None,
-    as_json: JsonOption = False,
-) -> None:
+def sync(run: ExactRunArgument, cluster: ClusterOption = None, as_json: JsonOption = False) -> None:
     """Make up for an ended run's failed copy to S3, or its snapshot.
 
     \b

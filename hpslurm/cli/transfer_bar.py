@@ -17,12 +17,12 @@ class TransferBar:
         self._title = title
         self._began: float | None = None
         self._bar: Progress | None = None
-        self._has_spoken = False
+        self._is_shown = False
 
     def __call__(self, done: int, total: int) -> None:
         self._began = self._began or time.monotonic()
-        if not self._has_spoken and done < total and time.monotonic() - self._began > _QUICK_SECONDS:
-            self._has_spoken = True
+        if not self._is_shown and done < total and time.monotonic() - self._began > _QUICK_SECONDS:
+            self._is_shown = True
             self._start(done, total)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
@@ -37,15 +37,9 @@ class TransferBar:
             return
         from rich import console, progress
 
-        figures = (
-            progress.DownloadColumn(binary_units=True),
-            progress.TransferSpeedColumn(),
-            progress.TimeRemainingColumn(),
-        )
-        screen = console.Console(stderr=True)
-        self._bar = progress.Progress(
-            self._title, progress.BarColumn(), *figures, console=screen, redirect_stdout=False
-        )
+        size, speed = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+        columns = self._title, progress.BarColumn(), size, speed, progress.TimeRemainingColumn()
+        self._bar = progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False)
         self._bar.add_task("", total=total, completed=done)
         self._bar.start()
 

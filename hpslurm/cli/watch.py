@@ -4,6 +4,7 @@ import shutil
 import sys
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -66,10 +67,8 @@ def _plot(curve: "Curve", width: int) -> list[str]:
         f"{labels.get(row, ''):>9} |" + "".join(".-'"[level % 3] if level // 3 == row else " " for level in levels)
         for row in reversed(range(_PLOT_ROWS))
     ]
-    return [
-        f"{curve.metric} {values[-1]:.4g} at step {curve.points[-1][0]:,.0f} of {curve.run}",
-        *map(str.rstrip, rows),
-    ]
+    title = f"{curve.metric} {values[-1]:.4g} at step {curve.points[-1][0]:,.0f} of {curve.run}"
+    return [title, *map(str.rstrip, rows)]
 
 
 def _fitted(lines: list[str], room: int) -> list[str]:
@@ -82,11 +81,8 @@ def _screen(view: "Overview", width: int, height: int) -> list[str]:
         (each.id, each.name[:24], each.user, each.state.lower(), each.time, each.nodes, each.reason.replace("None", ""))
         for each in view.jobs
     )
-    queue = (
-        output.table_lines(("JOB", "NAME", "USER", "STATE", "TIME", "NODES", ""), jobs)
-        if view.jobs
-        else ["The queue is empty."]
-    )
+    header = ("JOB", "NAME", "USER", "STATE", "TIME", "NODES", "")
+    queue = output.table_lines(header, jobs) if view.jobs else ["The queue is empty."]
     rows = ((_short(each.run), each.state, report.runtime(each), _note(each)) for each in view.runs)
     runs = output.table_lines(("RUN", "STATE", "TIME", ""), rows) if view.runs else ["No runs."]
     room = max(6, height - len(nodes) - len(plot) - 3)
@@ -125,22 +121,17 @@ def watch(
     from ..sandbox.control import Sandbox
 
     console, trouble, seen = Console(), "", time.strftime("%H:%M:%S")
-    try:
-        with console.screen() as screen:
-            while True:
-                lines = [
-                    f"{target.name} at {seen}; {trouble or 'Ctrl-C leaves'}",
-                    *_screen(view, console.width, console.height - 1),
-                ]
-                console.control(Control.home())
-                screen.update(Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis"))
-                time.sleep(interval)
-                if target.name == "sandbox" and not Sandbox().status().running:  # a look would start it again
-                    trouble = "since then: the sandbox is down"
-                    continue
-                try:
-                    view, trouble, seen = target.overview(run, metric=metric), "", time.strftime("%H:%M:%S")
-                except HpslurmError as error:
-                    trouble = f"since then: {str(error).splitlines()[0]}"
-    except KeyboardInterrupt:
-        pass
+    with suppress(KeyboardInterrupt), console.screen() as screen:
+        while True:
+            title = f"{target.name} at {seen}; {trouble or 'Ctrl-C leaves'}"
+            lines = [title, *_screen(view, console.width, console.height - 1)]
+            console.control(Control.home())
+            screen.update(Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis"))
+            time.sleep(interval)
+            if target.name == "sandbox" and not Sandbox().status().running:  # a look would start it again
+                trouble = "since then: the sandbox is down"
+                continue
+            try:
+                view, trouble, seen = target.overview(run, metric=metric), "", time.strftime("%H:%M:%S")
+            except HpslurmError as error:
+                trouble = f"since then: {str(error).splitlines()[0]}"

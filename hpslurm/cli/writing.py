@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -43,9 +44,9 @@ def init(
     starters.refuse_present(str(JOB_FILE))
     if kind != "recipe" and (model or model_id or technique or data or instance_type):
         raise InputError("These options are for 'hpslurm init recipe'. Other keys are set with 'hpslurm configure'.")
-    text = (
-        _recipe(model, model_id, technique or "sft", data or "train.jsonl", instance_type) if kind == "recipe" else None
-    )
+    text = None
+    if kind == "recipe":
+        text = _recipe(model, model_id, technique or "sft", data or "train.jsonl", instance_type)
     written = starters.write_new(kind, starters.files_for(kind, text, template))
     names = " and ".join(filter(None, (", ".join(written[:-1]), written[-1])))
     print(f"Wrote {names}. To run it: hpslurm submit {JOB_FILE} --follow")
@@ -91,18 +92,10 @@ def _choose(size: float, offers: "list[Offer]") -> "Offer | None":
     if not offers:
         output.note(f"No saved cluster has GPUs that would hold {size / 1e9:.2g} billion parameters.")
         return None
-    rows = (
-        (
-            number,
-            each.cluster,
-            each.partition,
-            each.instance_type,
-            each.nodes,
-            each.strategy,
-            f"{each.needed_gib:.0f}/{each.gpu_gib:.0f}",
-        )
-        for number, each in enumerate(offers, 1)
-    )
+    rows = []
+    for number, each in enumerate(offers, 1):
+        memory = f"{each.needed_gib:.0f}/{each.gpu_gib:.0f}"
+        rows.append((number, each.cluster, each.partition, each.instance_type, each.nodes, each.strategy, memory))
     print(f"By hpslurm's estimate, {size / 1e9:.2g} billion parameters fit here:")
     output.table(("", "CLUSTER", "PARTITION", "TYPE", "NODES", "STRATEGY", "GIB A GPU"), rows)
     while has_terminal():
@@ -245,7 +238,8 @@ def recipes(
         print(f"{TECHNIQUES[names[0]]}.\n")
         for each in parameters_of(names[0]).values():
             print(*filter(None, (each.name, each.default_for(names[0]))), sep=": ")
-            output.paragraph(f"{each.help}." if each.is_free_text else f"{each.help}. It is {each.allowed}.", "    ")
+            text = f"{each.help}." if each.is_free_text else f"{each.help}. It is {each.allowed}."
+            print(textwrap.fill(text, 80, initial_indent="    ", subsequent_indent="    "))
     else:
         output.table(("TECHNIQUE", "IS"), TECHNIQUES.items())
         output.note("'hpslurm recipes TECHNIQUE' lists its parameters, and 'hpslurm init recipe' writes a job.")

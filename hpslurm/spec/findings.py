@@ -1,5 +1,6 @@
 """What a check has to say. Checks gather all their findings, so that one edit can mend them all."""
 
+import difflib
 from collections.abc import Iterable
 from typing import Literal
 
@@ -65,8 +66,6 @@ def in_reading_order(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
-    import difflib
-
     return next(iter(difflib.get_close_matches(word[:60], list(choices), n=1, cutoff=0.7)), None)
 
 
