@@ -18,9 +18,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
-_LOOK_SECONDS = 0.5  # each look at shared storage is a call to its server
+_POLL_SECONDS = 0.5  # each look at shared storage is a call to its server
 _last_done: dict[str, float] = {}
 _signals: list[int] = []
 _is_listening = False
@@ -57,7 +58,7 @@ def _on_any_rank(flag: bool) -> bool:
 
 
 def _is_time_for(what: str) -> bool:
-    if time.monotonic() - _last_done.get(what, -math.inf) < _LOOK_SECONDS:
+    if time.monotonic() - _last_done.get(what, -math.inf) < _POLL_SECONDS:
         return False
     _last_done[what] = time.monotonic()
     return True
@@ -81,7 +82,7 @@ def _listen() -> None:
         _is_listening = True
         earlier, listener = signal.getsignal(signal.SIGTERM), os.getpid()
 
-        def note(number: int, frame: Any) -> None:
+        def note(number: int, frame: FrameType | None) -> None:
             _signals.append(number)
             if callable(earlier):
                 earlier(number, frame)
@@ -105,11 +106,11 @@ def should_stop(agree: Callable[[bool], bool] = _on_any_rank) -> bool:
     if looks and _is_time_for("stop") and os.path.exists(os.environ.get("HPSLURM_STOP_FILE", "")):
         _signals.append(0)
     if stops := bool(agree(bool(_signals))):
-        _say_it_stops()
+        _report_stop()
     return stops
 
 
-def _say_it_stops() -> None:
+def _report_stop() -> None:
     """So that exiting 0 now is not taken for the end of the training. A sweep's worker is spared a look at a file."""
     if "HPSLURM_TRIAL" not in os.environ:
         _touch("stopped-early")
@@ -142,17 +143,17 @@ def checkpoint(step: int, *, keep: int | None = 3, all_ranks: bool = False) -> I
         raise ValueError("Only rank 0 may call checkpoint(), unless every rank calls it with all_ranks=True.")
     if all_ranks and not _distributed() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("all_ranks=True needs torch.distributed. Call init_process_group first.")
-    meet = _on_any_rank if all_ranks else bool
+    barrier = _on_any_rank if all_ranks else bool
     final = checkpoint_dir() / f"step-{step:08d}"
     draft = final.with_name(f".{final.name}")
     if is_first:
         for leftover in checkpoint_dir().glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
-    meet(False)
+    barrier(False)
     draft.mkdir(parents=True, exist_ok=True)
     yield draft
     flush(draft)
-    meet(False)
+    barrier(False)
     if is_first:
         older = [path for path in _complete() if path.name < final.name]
         if final.exists():
@@ -162,7 +163,7 @@ def checkpoint(step: int, *, keep: int | None = 3, all_ranks: bool = False) -> I
             path.rename(path.with_name(f".{path.name}.old"))  # first, so that none is ever seen half removed
         for leftover in checkpoint_dir().glob(".step-*.old"):
             shutil.rmtree(leftover, ignore_errors=True)
-    meet(False)
+    barrier(False)
     heartbeat()
 
 

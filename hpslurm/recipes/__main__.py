@@ -23,10 +23,9 @@ def main(technique: str, *arguments: str) -> int:
         from . import ranks
 
         program = next(name for name, techniques in _PROGRAMS.items() if technique in techniques)
-        with ranks.joined():
-            importlib.import_module(".benchmarks" if vars(options).get("task") else f".{program}", __package__).run(
-                options
-            )
+        program = "benchmarks" if vars(options).get("task") else program
+        with ranks.process_group():
+            importlib.import_module(f".{program}", __package__).run(options)
     except RecipeError as error:
         print(f"hpslurm recipe error: {error}", file=sys.stderr)
         return 2

@@ -48,9 +48,9 @@ def run(options: SimpleNamespace) -> None:
             f"lm-evaluation-harness has no task {unknown[0]}. See 'lm-eval ls tasks', or set task_folder."
         )
     model, metrics, examples = None, dict[str, float](), list[Record]()
-    inputs = sharding.mark_of_model(options.model), options.task_folder and sharding.mark_of(options.task_folder)
+    inputs = sharding.digest_of_model(options.model), options.task_folder and sharding.digest_of(options.task_folder)
     for task in options.task:
-        file = sharding.place_for("benchmark", task, inputs, options.num_fewshot, options.limit, options.seed) / "done"
+        file = sharding.folder_for("benchmark", task, inputs, options.num_fewshot, options.limit, options.seed) / "done"
         if not ranks.gather(file.exists())[0]:
             if training.should_stop():
                 raise ranks.Stopped

@@ -3,7 +3,6 @@
 import statistics
 from collections import Counter
 from types import SimpleNamespace
-from typing import Any
 
 from . import ranks, sharding, verifiers
 from .judges import Judge
@@ -14,7 +13,7 @@ _ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 def _deterministic(options: SimpleNamespace) -> None:
-    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.rouge_scorer import RougeScorer  # here, as llmaj runs without it
 
     records = sharding.answered(options)
     # Its own tokenizer drops all but the Latin letters.
@@ -24,10 +23,8 @@ def _deterministic(options: SimpleNamespace) -> None:
         scores = {"exact_match": verifiers.exact(answer, truth), "f1": verifiers.f1(answer, truth)}
         own.append(scores | {name: float(each.fmeasure) for name, each in rouge.score(truth, answer).items()})
     parts = ranks.gather(own)
-    examples = [
-        sharding.as_example(record) | parts[at % ranks.WORLD_SIZE][at // ranks.WORLD_SIZE]
-        for at, record in enumerate(records)
-    ]
+    results = [parts[at % ranks.WORLD_SIZE][at // ranks.WORLD_SIZE] for at in range(len(records))]
+    examples = [sharding.as_example(record) | result for record, result in zip(records, results, strict=True)]
     names = ("exact_match", "f1", *_ROUGES)
     sharding.report(examples, {name: statistics.fmean(each[name] for each in examples) for name in names})
 
@@ -39,7 +36,7 @@ def _judging(options: SimpleNamespace) -> sharding.Work:
     return lambda records: judge.score(records, [each["answer"] for each in records])
 
 
-def _of_pairs(results: list[Record]) -> dict[str, Any]:
+def _of_pairs(results: list[Record]) -> dict[str, float | None]:
     """Where the two orders disagree, the judge went by the place, which counts as a tie."""
     counts = Counter(each["outcome"] for each in results)
     judged, level = len(results) - counts["unreadable"], counts["tie"] + counts["inconsistent"]
@@ -48,7 +45,7 @@ def _of_pairs(results: list[Record]) -> dict[str, Any]:
     return {"win_rate": rate, "judged": judged} | {name: counts[outcome] for name, outcome in named.items()}
 
 
-def _of_scores(results: list[Record]) -> dict[str, Any]:
+def _of_scores(results: list[Record]) -> dict[str, float | None]:
     scores = {name: [each[name]["score"] for each in results if each[name]["score"] is not None] for name in results[0]}
     judged = sum(map(len, scores.values()))
     means = {name: statistics.fmean(each) if each else None for name, each in scores.items()}
@@ -59,8 +56,8 @@ def _llmaj(options: SimpleNamespace) -> None:
     """A verdict that cannot be read is counted, and never scored."""
     records = sharding.answered(options)
     how = {name: value for name, value in vars(options).items() if name not in ("micro_batch_size", "judge_url")}
-    judge = sharding.mark_of_model(options.judge_model_id) if options.judge == "local" else None
-    folder = sharding.place_for("verdicts", how, judge, records)
+    judge = sharding.digest_of_model(options.judge_model_id) if options.judge == "local" else None
+    folder = sharding.folder_for("verdicts", how, judge, records)
     results = sharding.for_each(folder, records, options.micro_batch_size, lambda: _judging(options))
     metrics = _of_pairs(results) if options.mode == "pairwise" else _of_scores(results)
     examples = [sharding.as_example(record) | result for record, result in zip(records, results, strict=True)]

@@ -9,7 +9,6 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from types import SimpleNamespace
-from typing import Any
 
 from hpslurm import training
 
@@ -42,9 +41,9 @@ _PAIR = f"""{_SETTING}<answer A>
 
 Which answer does better on this? {{question}}
 Give your reasons briefly. End with the line "Verdict: A", "Verdict: B" or "Verdict: tie"."""
-_AT_ONCE = 4  # for each process
+_THREADS = 4  # for each process
 _PAUSES_SECONDS = (1, 2, 5, 15, 30, 60)
-_PASSING = (408, 409, 429)
+_TRANSIENT_STATUSES = (408, 409, 429)
 
 
 def _last_word(verdict: str, label: str) -> str:
@@ -64,10 +63,10 @@ def choice_in(verdict: str) -> str | None:
     return found[1] if found else None
 
 
-class _StaysPut(urllib.request.HTTPRedirectHandler):
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
     """A redirection would take the key along."""
 
-    def redirect_request(self, *_: Any) -> None:
+    def redirect_request(self, *_: object) -> None:
         return None
 
 
@@ -88,8 +87,8 @@ class Judge:
             region = os.environ.get("AWS_REGION") or boto3.Session().region_name
             if not region:
                 raise RecipeError("Bedrock's region is not known. Set AWS_REGION under 'env'.")
-            patience = Config(retries={"mode": "adaptive", "max_attempts": 10}, read_timeout=300)
-            self._bedrock = boto3.client("bedrock-runtime", region_name=region, config=patience)
+            config = Config(retries={"mode": "adaptive", "max_attempts": 10}, read_timeout=300)
+            self._bedrock = boto3.client("bedrock-runtime", region_name=region, config=config)
 
     def _at_bedrock(self, text: str) -> str:
         answer = self._bedrock.converse(
@@ -108,11 +107,11 @@ class Judge:
         for pause in _PAUSES_SECONDS:
             try:
                 request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-                with urllib.request.build_opener(_StaysPut).open(request, timeout=300) as answer:
+                with urllib.request.build_opener(_NoRedirects).open(request, timeout=300) as answer:
                     return str(json.load(answer)["choices"][0]["message"].get("content") or "")
             except urllib.error.HTTPError as error:
                 problem = f"{error.code} {' '.join(error.read(300).decode(errors='replace').split())}"
-                if error.code < 500 and error.code not in _PASSING:
+                if error.code < 500 and error.code not in _TRANSIENT_STATUSES:
                     raise RecipeError(
                         f"the judge refuses: {problem}. Check judge_url, judge_model_id and OPENAI_API_KEY."
                     ) from None
@@ -127,10 +126,9 @@ class Judge:
         texts = [_filled(self._options.judge_prompt_template or template, *case) for case in cases]
         training.heartbeat()
         if self._options.judge != "local":
-            with ThreadPoolExecutor(_AT_ONCE) as pool:
-                return list(
-                    pool.map(self._at_bedrock if self._options.judge == "bedrock" else self._at_endpoint, texts)
-                )
+            ask = self._at_bedrock if self._options.judge == "bedrock" else self._at_endpoint
+            with ThreadPoolExecutor(_THREADS) as pool:
+                return list(pool.map(ask, texts))
         size, prompts = max(8, self._options.micro_batch_size), [[{"role": "user", "content": text}] for text in texts]
         parts = (prompts[at : at + size] for at in range(0, len(prompts), size))
         return [each for part in parts for each in self._speaker.answer(part, self._options.judge_max_tokens)]
@@ -139,10 +137,8 @@ class Judge:
         """For each answer and question, the `verdict` and its `score`, which is None if it cannot be read."""
         results: list[Record] = [{} for _ in records]
         for name, question in self.questions.items():
-            cases = [
-                (record, {"answer": final_answer(answer), "question": question})
-                for record, answer in zip(records, answers, strict=True)
-            ]
+            values = [{"answer": final_answer(answer), "question": question} for answer in answers]
+            cases = list(zip(records, values, strict=True))
             for result, verdict in zip(results, self._verdicts(_RUBRIC, cases), strict=True):
                 result[name] = {"score": score_in(verdict), "verdict": verdict}
         return results

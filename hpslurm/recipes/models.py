@@ -130,12 +130,7 @@ class Speaker:
         # All are given, as a model's own settings would change the result unseen.
         how: dict[str, object] = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1}
         if sampling and sampling.temperature:
-            how |= {
-                "do_sample": True,
-                "temperature": sampling.temperature,
-                "top_p": sampling.top_p,
-                "top_k": sampling.top_k,
-            }
+            how |= {"do_sample": True} | {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k")}
         with torch.no_grad():
             output = self.model.generate(
                 **batch, max_new_tokens=most_tokens, pad_token_id=self.tokenizer.pad_token_id, **how

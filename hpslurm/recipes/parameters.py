@@ -71,9 +71,8 @@ class Parameter(NamedTuple):
             return f"{'a whole' if self.kind is int else 'a'} number from {self.limits[0]:g} to {self.limits[1]:,.15g}"
         if self.choices:
             return f"{'any' if self.kind is list else 'one'} of {', '.join(self.choices)}"
-        return {bool: "true or false", list: "a list of names", re.Pattern: "a regular expression"}.get(
-            self.kind, "text"
-        )
+        kinds = {bool: "true or false", list: "a list of names", re.Pattern: "a regular expression"}
+        return kinds.get(self.kind, "text")
 
     def read(self, text: str) -> object:
         try:
@@ -92,10 +91,8 @@ class Parameter(NamedTuple):
         if self.kind is re.Pattern:
             return re.compile(text).pattern
         words = list(dict.fromkeys(word.strip() for word in text.split(","))) if self.kind is list else [text]
-        words = (
-            [{each: each for each in self.choices}[word.strip().lower()] for word in words] if self.choices else words
-        )
-        if not all(words):
+        words = [word.strip().lower() for word in words] if self.choices else words
+        if not all(words) or (self.choices and not set(words) <= set(self.choices)):
             raise ValueError
         return words if self.kind is list else words[0]
 

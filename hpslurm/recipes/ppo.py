@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +23,7 @@ class _Resumable(tuning.Progress):
         super().__init__(options)
         self._trainer, self._model = trainer, trainer.accelerator.unwrap_model(trainer.model)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
         """The trainer has just set its step to 0, and has yet to count its updates."""
         super().on_train_begin(args, state, control)
         if latest := ranks.gather(training.latest_checkpoint())[0]:
@@ -37,7 +38,7 @@ class _Resumable(tuning.Progress):
             # Else it would draw as it did in its first steps.
             set_seed((self._trainer.local_seed + saved["step"]) % 2**32)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
         control.should_save = False
         if self.is_time_to_save(state.global_step, state.global_step >= state.max_steps) and ranks.RANK == 0:
             saved = {
@@ -59,7 +60,7 @@ class _Batches:
     def __init__(self, trainer: Any, records: list[Record]) -> None:
         self._trainer, self._records = trainer, records
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         args = self._trainer.args
         epoch, at = divmod(self._trainer.state.global_step, len(self._records) // args.batch_size)
         order = torch.randperm(len(self._records), generator=torch.Generator().manual_seed(args.seed + epoch)).tolist()
@@ -80,7 +81,7 @@ def _pad_apart(tokenizer: Any, records: list[Record]) -> None:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spare)
 
 
-def _masked_mean(values: Any, mask: Any) -> Any:
+def _masked_mean(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """The trainer's own divides 0 by 0 where a part of the batch has only empty answers."""
     return (values * mask).sum() / mask.sum().clamp(min=1)
 

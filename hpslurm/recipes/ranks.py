@@ -16,7 +16,7 @@ T = TypeVar("T")
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 USES_GPU = os.environ.get("GPUS_PER_NODE", "0") != "0"
 DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if USES_GPU else torch.device("cpu")
-PATIENCE = timedelta(hours=2)  # one rank downloads or merges a model while the others wait
+_TIMEOUT = timedelta(hours=2)  # one rank downloads or merges a model while the others wait
 
 
 class Stopped(Exception):
@@ -24,7 +24,7 @@ class Stopped(Exception):
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[None]:
+def process_group() -> Iterator[None]:
     if USES_GPU and not torch.cuda.is_available():
         raise RecipeError(
             f"the job holds GPUs, but PyTorch {torch.__version__} sees none. Check its build and the driver."
@@ -34,11 +34,11 @@ def joined() -> Iterator[None]:
     else:  # else accelerate has each process train alone, and all report success
         os.environ["ACCELERATE_USE_CPU"] = "true"
     if WORLD_SIZE > 1:
-        distributed.init_process_group("nccl" if USES_GPU else "gloo", timeout=PATIENCE)
+        distributed.init_process_group("nccl" if USES_GPU else "gloo", timeout=_TIMEOUT)
     with contextlib.suppress(Stopped):
         yield
     if WORLD_SIZE > 1:
-        meet()
+        barrier()
         distributed.destroy_process_group()
 
 
@@ -55,7 +55,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def meet() -> None:
+def barrier() -> None:
     gather(None)
 
 

@@ -61,12 +61,9 @@ def _values(path: str) -> Iterator[tuple[int, object]]:
 def _text(value: object, name: str, may_be_empty: bool = False) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         return str(value)
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(each, dict) and isinstance(each.get("text"), str) for each in value)
-    ):
-        value = "".join(each["text"] for each in value)  # as OpenAI and Bedrock write content
+    parts = value if isinstance(value, list) else []
+    if parts and all(isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts):
+        value = "".join(each["text"] for each in parts)  # as OpenAI and Bedrock write content
     if not isinstance(value, str) or not (value.strip() or may_be_empty):
         raise RecipeError(f"{name} is {'empty' if isinstance(value, str) or value is None else 'not text'}.")
     if re.search("[\ud800-\udfff]", value):
@@ -211,14 +208,14 @@ def records_in(path: str, options: SimpleNamespace, name: str | None = None) -> 
     if mistakes:
         raise RecipeError("\n".join(mistakes))
     least = options.global_batch_size if options.technique in REINFORCED else 1
+    if not count:
+        raise RecipeError(f"{name} is empty.")
     if count < least:
-        fix = "Add some, or lower global_batch_size." if count else "Add some."
-        raise RecipeError(
-            f"{name} has {count:,} records, and an update takes {least:,}. {fix}" if count else f"{name} is empty."
-        )
+        fix = "Add some, or lower global_batch_size."
+        raise RecipeError(f"{name} has {count:,} records, and an update takes {least:,}. {fix}")
 
 
-def problem_of(path: str, options: dict[str, Any], name: str | None = None) -> str | None:
+def problem_of(path: str, options: dict[str, object], name: str | None = None) -> str | None:
     try:
         for _ in records_in(path, SimpleNamespace(**options), name):
             pass

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,30 +23,30 @@ _REPORT_EVERY_SECONDS = 30
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
 
 
-def place_for(stage: str, *inputs: object) -> Path:
+def folder_for(stage: str, *inputs: object) -> Path:
     """Named by all that its results depend on, so that a changed job never meets an earlier one's."""
-    mark = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
-    (folder := training.checkpoint_dir() / f"{stage}-{mark}").mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
+    (folder := training.checkpoint_dir() / f"{stage}-{digest}").mkdir(parents=True, exist_ok=True)
     return folder
 
 
-def mark_of(folder: str) -> str:
+def digest_of(folder: str) -> str:
     """From samples of its files, as a model has gigabytes. A small file is read whole."""
-    mark = hashlib.sha256()
+    digest = hashlib.sha256()
     for path in sorted(Path(folder).rglob("[!.]*")) if ranks.RANK == 0 else ():
         if path.is_file() and path.suffix != ".pyc":
             with path.open("rb") as file:
                 size = path.stat().st_size
                 for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                     file.seek(start)
-                    mark.update(file.read(_SAMPLE_BYTES))
-    return str(ranks.gather(mark.hexdigest())[0])
+                    digest.update(file.read(_SAMPLE_BYTES))
+    return str(ranks.gather(digest.hexdigest())[0])
 
 
-def mark_of_model(name: str) -> str:
+def digest_of_model(name: str) -> str:
     from .models import folder_of
 
-    return mark_of(folder_of(name))
+    return digest_of(folder_of(name))
 
 
 def _kept(folder: Path) -> dict[int, Any]:
@@ -96,7 +96,7 @@ def answered(options: SimpleNamespace) -> list[Record]:
     how = [getattr(options, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k", "seed")]
     for field, model in (("answer", options.model), ("baseline", getattr(options, "baseline_model", None))):
         if model:
-            folder = place_for(f"{field}s", mark_of_model(model), how, [each["prompt"] for each in records])
+            folder = folder_for(f"{field}s", digest_of_model(model), how, [each["prompt"] for each in records])
             answers = for_each(folder, records, options.micro_batch_size, partial(_answering, model, options))
             records = [record | {field: answer} for record, answer in zip(records, answers, strict=True)]
     return records
@@ -109,17 +109,12 @@ def as_example(record: Record) -> Record:
     return head | {name: record[name] for name in ("answer", "baseline") if name in record}
 
 
-def report(examples: list[Record], metrics: dict[str, Any]) -> None:
+def report(examples: list[Record], metrics: Mapping[str, object]) -> None:
     if ranks.RANK == 0:
         lines = "".join(json.dumps(each, ensure_ascii=False, default=str) + "\n" for each in examples)
         metrics = {"examples": len(examples), **metrics, "world_size": ranks.WORLD_SIZE}
         for name, text in (("examples.jsonl", lines), ("metrics.json", json.dumps(metrics, indent=1) + "\n")):
             (draft := training.output_dir() / f".{name}").write_text(text, encoding="utf-8", errors="replace")
             draft.replace(draft.with_name(name))
-        print(
-            *(
-                f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
-                for name, value in metrics.items()
-            ),
-            sep="\n",
-        )
+        for name, value in metrics.items():
+            print(name, f"{value:.4g}" if isinstance(value, float) else value)

@@ -35,6 +35,7 @@ def arguments(options: SimpleNamespace) -> dict[str, Any]:
     is_sharded = getattr(options, "strategy", "") == "fsdp"
     if is_sharded and not ranks.USES_GPU:
         raise RecipeError("fsdp needs GPUs: on CPUs it would silently be ddp.")
+    fsdp = {"fsdp": True, "fsdp_config": {"activation_checkpointing": True, "state_dict_type": "FULL_STATE_DICT"}}
     return {
         "output_dir": str(training.checkpoint_dir()),
         "per_device_train_batch_size": size,
@@ -57,18 +58,14 @@ def arguments(options: SimpleNamespace) -> dict[str, Any]:
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
         "report_to": "none",
-    } | (
-        {"fsdp": True, "fsdp_config": {"activation_checkpointing": True, "state_dict_type": "FULL_STATE_DICT"}}
-        if is_sharded
-        else {}
-    )
+        **(fsdp if is_sharded else {}),
+    }
 
 
 def prompts(options: SimpleNamespace, tokenizer: Any) -> list[Record]:
     """What reinforcement learning draws from. A long one is left out, as cut short it would ask something else."""
-    records = [
-        each | {"tokens": models.tokens_of(tokenizer, each["prompt"])} for each in records_in(options.data, options)
-    ]
+    given = records_in(options.data, options)
+    records = [each | {"tokens": models.tokens_of(tokenizer, each["prompt"])} for each in given]
     kept = [each for each in records if len(each["tokens"]) <= options.max_prompt_length]
     ranks.say(f"{len(kept):,} prompts; {len(records) - len(kept):,} are left out as longer than max_prompt_length")
     if len(kept) < options.global_batch_size:
@@ -76,7 +73,7 @@ def prompts(options: SimpleNamespace, tokenizer: Any) -> list[Record]:
     return kept
 
 
-def adapters(options: SimpleNamespace) -> Any:
+def adapters(options: SimpleNamespace) -> LoraConfig | None:
     if options.tuning == "full":
         return None
     settings = {"r": options.lora_rank, "lora_alpha": options.lora_alpha, "lora_dropout": options.lora_dropout}
@@ -144,7 +141,7 @@ class Progress(TrainerCallback):
         self._saved = time.monotonic()
         training.should_stop()  # from here on, SIGTERM is a request
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
         if args.world_size != ranks.WORLD_SIZE:
             raise RecipeError(f"the trainer has {args.world_size} of the job's {ranks.WORLD_SIZE} processes.")
         size, parts = args.per_device_train_batch_size, args.gradient_accumulation_steps
@@ -164,25 +161,22 @@ class Progress(TrainerCallback):
             self._saved = time.monotonic()
         return bool(wanted)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
         control.should_save = self.is_time_to_save(state.global_step, state.global_step >= state.max_steps)
         control.should_training_stop |= self.is_stopping
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Any, state: Any, control: Any, **_: object) -> None:
         folder = training.checkpoint_dir() / f"checkpoint-{state.global_step}"
-        ranks.meet()
+        ranks.barrier()
         if ranks.RANK == 0:
             training.flush(folder)
             mark_complete(folder, self.options)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if values := {
-            ours: logs[theirs] for theirs, ours in _METRICS.items() if theirs in logs and "train_loss" not in logs
-        }:
-            ranks.say(
-                f"step {state.global_step}/{state.max_steps} "
-                + " ".join(f"{name} {value:.4g}" for name, value in values.items())
-            )
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: object) -> None:
+        values = {ours: logs[theirs] for theirs, ours in _METRICS.items() if theirs in logs}
+        if values and "train_loss" not in logs:
+            figures = " ".join(f"{name} {value:.4g}" for name, value in values.items())
+            ranks.say(f"step {state.global_step}/{state.max_steps} {figures}")
             training.log_metrics(state.global_step, **values)
             if not math.isfinite(values.get("loss", 0)):
                 raise RecipeError(
@@ -227,7 +221,7 @@ def _put_in_place(draft: Path, tokenizer: Any) -> Path:
 
 def publish(options: SimpleNamespace, tokenizer: Any) -> None:
     """outputs/model, or outputs/adapter, is whole or absent."""
-    ranks.meet()
+    ranks.barrier()
     if ranks.RANK == 0:
         saved = _put_in_place(draft_for(options), tokenizer)
         if options.tuning == "lora" and options.merge_weights:
