@@ -32,9 +32,8 @@ def diagnose(path: str | os.PathLike[str], *, ranks: int | None = None) -> Diagn
             file = _as_plain_bytes(stack.enter_context(open(path, "rb")), stack, path)
             return msgspec.convert(verdict.diagnose(file, Known(ranks=ranks)), Diagnosis)
     except (OSError, zlib.error) as error:
-        raise InputError(
-            f"{path} cannot be read: {getattr(error, 'strerror', None) or error}. Give a log file."
-        ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} cannot be read: {reason}. Give a log file.") from None
 
 
 def _as_plain_bytes(file: io.BufferedReader, stack: contextlib.ExitStack, path: object) -> IO[bytes]:

@@ -47,24 +47,17 @@ def _marks(status: Status, now: datetime) -> Iterator[tuple[Kind, int, datetime 
     for attempt, following in zip_longest(status.attempts, status.attempts[1:]):
         number = attempt.number
         if number > 1:
-            yield (
-                "paused" if attempt.chain != status.attempts[number - 2].chain else "starting",
-                number,
-                attempt.queued_at,
-            )
+            was_resumed = attempt.chain != status.attempts[number - 2].chain
+            yield "paused" if was_resumed else "starting", number, attempt.queued_at
         yield "queued" if attempt.queued_at or number == 1 else "starting", number, attempt.started_at
         if number > 1 and attempt.first_output_at:
             yield "starting", number, attempt.first_output_at
-        is_cut_short = attempt.state == "failed" or (
-            attempt.state not in ("succeeded", "running") and (following or status.is_alive)
-        )
+        goes_on = following or status.is_alive
+        is_cut_short = attempt.state == "failed" or (goes_on and attempt.state not in ("succeeded", "running"))
         if is_cut_short:
             yield "working", number, attempt.saved_at and attempt.ended_at and min(attempt.saved_at, attempt.ended_at)
-        yield (
-            "lost" if is_cut_short else "working",
-            number,
-            attempt.ended_at or (now if attempt.state == "running" else None),
-        )
+        end = attempt.ended_at or (now if attempt.state == "running" else None)
+        yield "lost" if is_cut_short else "working", number, end
     if status.state == "pending":
         last = status.attempts[-1] if status.attempts else None
         if last and status.resumed_at:

@@ -110,9 +110,8 @@ class FailureHandling:
             return True
         near = zip([step, *after], after[: end + 6], strict=False)
         ends_with_its_status = step.loops == 1 and [each.text for each in after] == ["break", "done"]
-        return ends_with_its_status or any(
-            _GIVES_UP.match(each.text) and before.operator != "||" for before, each in near
-        )
+        exits = any(_GIVES_UP.match(each.text) and before.operator != "||" for before, each in near)
+        return ends_with_its_status or exits
 
     def _is_heeded(self, at: int) -> bool:
         """Its failure is waived, or reaches the status of the script or of its function."""
@@ -152,9 +151,8 @@ class FailureHandling:
 
     def retry_without_an_end(self) -> int | None:
         """The line of an srun whose every try may fail while the script goes on."""
-        return next(
-            (self._commands[at].line for at in self._steps if self._is_retried(at) and not self._gives_up(at)), None
-        )
+        unchecked = (at for at in self._steps if self._is_retried(at) and not self._gives_up(at))
+        return next((self._commands[at].line for at in unchecked), None)
 
     def abandoned_step(self) -> int | None:
         """The line of an srun that is put in the background shortly before the script ends, and with it the job."""

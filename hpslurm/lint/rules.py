@@ -81,12 +81,8 @@ def directive_values(script: BatchScript) -> Problems:
         elif re.match(r"--[\w-]+( =|= )|-\w ?=", text):
             yield "error", option.line, "sbatch misreads this =.", "Write it as in --time=4 or -t 4."
         elif stray := option.words[1 if "=" in option.words[0] else 2 :]:
-            yield (
-                "error",
-                option.line,
-                f"sbatch refuses the stray word {stray[0]}.",
-                "Quote the value, or put # before a remark.",
-            )
+            fix = "Quote the value, or put # before a remark."
+            yield "error", option.line, f"sbatch refuses the stray word {stray[0]}.", fix
         elif option.name == "--auto-resume":
             yield "error", option.line, "sbatch does not know --auto-resume.", "Give it to srun."
         elif option.name == "--mem-per-cpu" and script.option("--mem"):
@@ -188,20 +184,10 @@ def launchers(script: BatchScript) -> Problems:
 
 def warning_signal(script: BatchScript) -> Problems:
     option = script.option("--signal")
-    is_for_the_steps = option and re.match(r"(R:)?((SIG)?USR[12]|10|12)\b", option.value)
-    if (
-        option
-        and is_for_the_steps
-        and _LAUNCHER.search(script.code)
-        and not re.search("signals.to.handle", script.code)
-    ):
-        fix = "Put B: before it, and trap it in this script."
-        yield (
-            "warning",
-            option.line,
-            "This signal goes to the launcher, which dies of it before anything is saved.",
-            fix,
-        )
+    dies_of_it = _LAUNCHER.search(script.code) and not re.search("signals.to.handle", script.code)
+    if option and dies_of_it and re.match(r"(R:)?((SIG)?USR[12]|10|12)\b", option.value):  # it is sent to the steps
+        problem = "This signal goes to the launcher, which dies of it before anything is saved."
+        yield "warning", option.line, problem, "Put B: before it, and trap it in this script."
 
 
 def background(script: BatchScript) -> Problems:
@@ -217,10 +203,8 @@ def exit_status(script: BatchScript) -> Problems:
     if not own or handling.abandoned_step() or "$?" in script.code or "PIPESTATUS" in script.code:
         return
     last = own[-1]
-    goes_on = any(
-        each.line > last.line and not re.match(r"(fi|done|esac|wait)\b|[)}]|exit$", each.text)
-        for each in script.statements
-    )
+    later = (each.text for each in script.statements if each.line > last.line)
+    goes_on = any(not re.match(r"(fi|done|esac|wait)\b|[)}]|exit$", text) for text in later)
     is_in_a_list = re.search(r"\bsrun\s.*&&", QUOTED.sub("", last.text))  # set -e lets it pass
     is_handled = re.search(r"\b(if|until|while)\b[^;&|]*\bsrun\b|\|\||&& *(break|exit)\b", last.text)
     if re.search(r"\| *tee\b", last.text) and "pipefail" not in script.code:

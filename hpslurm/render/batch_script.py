@@ -93,13 +93,10 @@ class BatchScript:
         self.statements = [each for each in _statements(text + "\n") if each.text]
         self.code = "\n".join(each.text for each in self.statements)
         self.sruns = [each for each in self.statements if _starts_a_step(each.text.partition("\n")[0])]
-        self.first_command = next(
-            (at for at, line in enumerate(self.lines, 1) if line.strip(BLANKS)[:1] not in ("", "#")),
-            len(self.lines) + 1,
-        )
-        self.directives = {
-            at: line for at, line in enumerate(self.lines[: self.first_command - 1], 1) if line.startswith("#SBATCH")
-        }
+        commands = (at for at, line in enumerate(self.lines, 1) if line.strip(BLANKS)[:1] not in ("", "#"))
+        self.first_command = next(commands, len(self.lines) + 1)
+        header = self.lines[: self.first_command - 1]
+        self.directives = {at: line for at, line in enumerate(header, 1) if line.startswith("#SBATCH")}
         self.options = [each for at, line in self.directives.items() for each in options_in(words_of(line[7:]), at)]
 
     def option(self, name: str) -> Option | None:

@@ -21,11 +21,6 @@ def _has_efa(plan: Plan) -> bool:
     return bool(plan.instance and plan.instance.efa_devices)
 
 
-def _hides_gpus(plan: Plan) -> bool:
-    kind = plan.placement.kind
-    return not plan.uses_gres and plan.gpus < (kind.gpus or 0)
-
-
 _SETTINGS = (
     Setting("PYTHONUNBUFFERED", "1", "keeps the last lines before a crash"),
     Setting("PYTHONFAULTHANDLER", "1", "prints the stack at a crash or a hang"),
@@ -55,7 +50,8 @@ def defaults(plan: Plan) -> list[Setting]:
     if plan.launcher in RANK_LAUNCHERS:
         grace = units.seconds(plan.job.resume.grace) if plan.job.resume.grace else DEFAULT_GRACE_SECONDS
         settings.append(Setting("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{grace:.0f}", "time to save after SIGTERM"))
-    if _hides_gpus(plan) and not (plan.workers and plan.gpus):
+    hides_gpus = not plan.uses_gres and plan.gpus < (plan.placement.kind.gpus or 0)
+    if hides_gpus and not (plan.workers and plan.gpus):
         visible = ",".join(map(str, range(plan.gpus)))
         settings.append(Setting("CUDA_VISIBLE_DEVICES", visible, "Slurm does not limit the GPUs"))
     return [setting for setting in settings if setting.name not in (*plan.job.env, *plan.job.secrets)]

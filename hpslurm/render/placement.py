@@ -93,13 +93,13 @@ def place(job: Job, facts: Facts) -> Placement:
         compute = [node for node in allowed if node.is_compute] or (allowed if job.partition else [])
     kinds = _suitable(job, _by_kind(compute))
     options = [option for kind, nodes in kinds.items() for option in _options(job, kind, nodes, partitions, facts)]
-    fitting = [option for option in options if not option.misfits]
+    fitting = [option for option in options if not option.errors]
     if not fitting:
-        nearest = min(options, key=lambda option: (len(option.misfits), -len(option.nodes)), default=None)
+        nearest = min(options, key=lambda option: (len(option.errors), -len(option.nodes)), default=None)
         nothing = job.error("partition", "no open partition has a compute node for this job.", "See 'hpslurm nodes'.")
-        raise JobError(nearest.misfits if nearest else [nothing])
+        raise JobError(nearest.errors if nearest else [nothing])
 
-    best = max(fitting, key=lambda option: option.merit)
+    best = max(fitting, key=lambda option: option.score)
     if others := sorted({str(option.kind) for option in fitting if option.kind != best.kind}):
         fix = f"Set instance_type or partition to use {' or '.join(others)} instead."
         notes.append(job.warning("instance_type", f"several kinds of node would do; taking {best.kind}.", fix))
@@ -107,10 +107,10 @@ def place(job: Job, facts: Facts) -> Placement:
     if wanted_type and not kind.instance_type:
         kind = kind._replace(instance_type=wanted_type)
         notes.append(job.warning("instance_type", f"the cluster names no types, so {wanted_type} is taken on trust."))
-    constraint, strangers = _keep_away(job, best, allowed)
+    constraint, unwanted = _constraint_and_excludes(job, best, allowed)
     limit = best.partition.max_time if best.partition.default_time == "NONE" else best.partition.default_time
     name = job.partition or best.partition.name
-    return Placement(kind, best.nodes, name, constraint, excluded + strangers, units.minutes(limit), tuple(notes))
+    return Placement(kind, best.nodes, name, constraint, excluded + unwanted, units.minutes(limit), tuple(notes))
 
 
 def _partitions(job: Job, facts: Facts) -> list[Partition]:
@@ -166,8 +166,8 @@ class _Option(NamedTuple):
     kind: Kind
     partition: Partition
     nodes: list[Node]
-    misfits: list[Finding]
-    merit: tuple[int, ...]
+    errors: list[Finding]
+    score: tuple[int, ...]
 
 
 def _options(job: Job, kind: Kind, nodes: list[Node], partitions: list[Partition], facts: Facts) -> list[_Option]:
@@ -177,12 +177,14 @@ def _options(job: Job, kind: Kind, nodes: list[Node], partitions: list[Partition
         if members := [node for node in nodes if partition.name in node.partitions]:
             everyone = [node for node in facts.nodes or [] if partition.name in node.partitions]
             is_pure = all(Kind.of(node) == kind and node.is_compute for node in everyone)
-            merit = (in_default, len(nodes), kind.gpus or 0, is_pure, partition.is_default, len(members))
-            options.append(_Option(kind, partition, members, _misfits(job, kind, members, partition, facts), merit))
+            score = (in_default, len(nodes), kind.gpus or 0, is_pure, partition.is_default, len(members))
+            options.append(
+                _Option(kind, partition, members, _limit_errors(job, kind, members, partition, facts), score)
+            )
     return options
 
 
-def _misfits(job: Job, kind: Kind, nodes: list[Node], partition: Partition, facts: Facts) -> list[Finding]:
+def _limit_errors(job: Job, kind: Kind, nodes: list[Node], partition: Partition, facts: Facts) -> list[Finding]:
     where = f"partition {partition.name}"
     others = any(partition.name in node.partitions and node not in nodes for node in facts.nodes or [])
     limits: list[tuple[str, float | None, float | None, str]] = [
@@ -203,18 +205,14 @@ def _misfits(job: Job, kind: Kind, nodes: list[Node], partition: Partition, fact
     ]
 
 
-def _keep_away(job: Job, chosen: _Option, allowed: list[Node]) -> tuple[str | None, list[str]]:
+def _constraint_and_excludes(job: Job, chosen: _Option, allowed: list[Node]) -> tuple[str | None, list[str]]:
     """The constraint and further nodes to exclude. A feature is better: it also covers nodes added later."""
     names = set((job.partition or chosen.partition.name).split(","))
     compute_only = all(node.is_compute for node in chosen.nodes)
-    strangers = [
-        node
-        for node in allowed
-        if names.intersection(node.partitions)
-        and (Kind.of(node) != chosen.kind or (compute_only and not node.is_compute))
-    ]
+    inside = [node for node in allowed if names.intersection(node.partitions)]
+    unwanted = [node for node in inside if Kind.of(node) != chosen.kind or (compute_only and not node.is_compute)]
     shared = set.intersection(*(set(node.features) for node in chosen.nodes))
-    telling = shared - {feature for node in strangers for feature in node.features}
-    if strangers and telling and not job.constraint:
-        return (chosen.kind.instance_type if chosen.kind.instance_type in telling else min(telling)), []
-    return job.constraint, [node.name for node in strangers]
+    unique = shared - {feature for node in unwanted for feature in node.features}
+    if unwanted and unique and not job.constraint:
+        return (chosen.kind.instance_type if chosen.kind.instance_type in unique else min(unique)), []
+    return job.constraint, [node.name for node in unwanted]

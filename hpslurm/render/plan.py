@@ -130,11 +130,8 @@ def _sized(job: Job, facts: Facts, placement: Placement) -> Plan:
 def _hardware_findings(plan: Plan) -> Iterator[Finding]:
     job, kind = plan.job, plan.placement.kind
     if kind.gpus is not None and plan.gpus > kind.gpus:
-        fix = (
-            "Remove it; processes_per_node counts NeuronCores."
-            if kind.has_accelerators and not kind.gpus
-            else "Lower it."
-        )
+        is_trainium = kind.has_accelerators and not kind.gpus
+        fix = "Remove it; processes_per_node counts NeuronCores." if is_trainium else "Lower it."
         yield job.error("gpus_per_node", f"{plan.gpus} asked for, but {kind} has {kind.gpus}.", fix)
     if plan.instance and 0 < plan.instance.vcpus < (job.cpus_per_node or 0):
         problem = f"{job.cpus_per_node} asked for, but {kind} has {plan.instance.vcpus}."

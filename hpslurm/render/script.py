@@ -92,13 +92,12 @@ def _values(plan: Plan, run_id: str) -> dict[str, object]:
 
 def node_checks(plan: Plan) -> list[str]:
     """What checks.sh should find on a node."""
-    instance = plan.instance
     program = words.command_words(plan.job.command)
     is_python = program and words.runs_python(program)
     values = {
         "gpus": plan.gpus,
         "neuron_cores": plan.neuron_cores,
-        "efa": instance.efa_devices if instance else 0,
+        "efa": plan.instance.efa_devices if plan.instance else 0,
         "python": "torch" if plan.launcher in RANK_LAUNCHERS else "any" if is_python else "none",
     }
     return [f"{name}={value}" for name, value in values.items()]

@@ -13,12 +13,8 @@ _ONE_SWITCH = {"preferred": "1@5", "required": "1@365-00:00:00"}  # switches@lon
 
 
 def _placement(plan: Plan) -> dict[str, object]:
-    placement = plan.placement
-    return {
-        "partition": placement.partition,
-        "constraint": placement.constraint,
-        "exclude": ",".join(placement.exclude) or None,
-    }
+    own = plan.placement
+    return {"partition": own.partition, "constraint": own.constraint, "exclude": ",".join(own.exclude) or None}
 
 
 def _resources(plan: Plan) -> dict[str, object]:
@@ -113,9 +109,8 @@ def _container_options(plan: Plan, run_dir: str, workdir: str) -> list[str]:
     given += environment.shared_caches(plan).values()
     if job.recipe and job.after:  # it may read the model of an earlier run
         given.append(f"{plan.facts.root}/runs")
-    uncovered = [
-        path for path in given if not any(f"{path}/".startswith(f"{mount[1].rstrip('/')}/") for mount in mounts)
-    ]
+    targets = tuple(f"{mount[1].rstrip('/')}/" for mount in mounts)
+    uncovered = [path for path in given if not f"{path}/".startswith(targets)]
     for path in (run_dir, *dict.fromkeys(uncovered)):
         if re.search(r"[,:\n]", path):
             problem = f"Pyxis cannot mount {path!r}, which holds a comma, a colon or a line break."
@@ -124,10 +119,7 @@ def _container_options(plan: Plan, run_dir: str, workdir: str) -> list[str]:
     image = quote(f"--container-image={plan.path(job.container.image).strip()}")
     if need := needs.image(plan):  # imported once, for each kind of processor
         image = f'--container-image="$HPSLURM_RUN_DIR/pinned/{need["pin"]}-$HOSTTYPE.sqsh"'
-    found = [
-        f"--container-mounts={','.join(':'.join(mount) for mount in mounts)}",
-        f"--container-workdir={workdir}",
-    ]
+    found = [f"--container-mounts={','.join(map(':'.join, mounts))}", f"--container-workdir={workdir}"]
     # An image's own value would win over the job's. All else is exported inside the container.
     found += [f"--container-env={','.join(job.secrets)}"] if job.secrets else []
     return [image, *map(quote, found)]

@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
-from msgspec import Struct, convert
+from msgspec import Struct
 
 from ..agent.core.errors import HpslurmError, InputError, UnreachableError
 from ..agent.core.store import FORMAT, read_json, read_versioned, write_json
@@ -64,8 +64,8 @@ class Sandbox:
 
     def status(self) -> SandboxStatus:
         variables = self._variables_if_up()
-        own = {"running": bool(variables), "root": str(self.folder), "logs": str(self.logs)}
-        return convert({**self.shape(), **own, "slurm_conf": variables.get("SLURM_CONF")}, SandboxStatus)
+        shape: dict[str, Any] = {**self.shape(), "slurm_conf": variables.get("SLURM_CONF")}
+        return SandboxStatus(running=bool(variables), root=str(self.folder), logs=str(self.logs), **shape)
 
     def up(
         self,

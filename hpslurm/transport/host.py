@@ -27,11 +27,9 @@ class Host(NamedTuple):
 
     def changed_key(self, known_as: str, file: str) -> UnreachableError:
         forget = f"ssh-keygen -R {shlex.quote(known_as)} -f {shlex.quote(file)}"
-        remedy = (
-            f"A software update does that: '{self.reconnect}' learns the new key through SSM."
-            if self.is_hyperpod
-            else f"If it was rebuilt, forget the old key with: {forget}\nThen run '{self.reconnect}'."
-        )
+        remedy = f"If it was rebuilt, forget the old key with: {forget}\nThen run '{self.reconnect}'."
+        if self.is_hyperpod:
+            remedy = f"A software update does that: '{self.reconnect}' learns the new key through SSM."
         return UnreachableError(
             f"The host key of {known_as} is not the one in {file}, so hpslurm did not log in. "
             f"Someone could be posing as it.\n{remedy}"

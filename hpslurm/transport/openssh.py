@@ -69,11 +69,8 @@ class OpenSshTransport:
         return _socket_folder() / hashlib.sha256(repr(settings).encode()).hexdigest()[:20]
 
     def _ssh(self, *flags: str, **options: str) -> list[str]:
-        unset = {
-            name: value
-            for name, value in _DEFAULTS.items()
-            if ssh_config.first(self._settings, name.lower(), "0") == "0"
-        }
+        at_zero = [name for name in _DEFAULTS if ssh_config.first(self._settings, name.lower(), "0") == "0"]
+        unset = {name: _DEFAULTS[name] for name in at_zero}
         if ssh_config.first(self._settings, "stricthostkeychecking") in ("false", "no", "off"):
             unset["StrictHostKeyChecking"] = "accept-new"  # 'no' would also let a changed key pass
         if ssh_config.first(self._settings, "stdinnull") == "yes":  # older releases refuse the option

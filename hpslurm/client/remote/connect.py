@@ -69,16 +69,12 @@ def connect(
     name = name or (cluster if cluster in saved else remote.host.replace(":", "-"))
     _check_words(remote, name, user, group, root)
     if before := saved.get(name):
-        if (before.kind, before.host, before.port) == (remote.kind, remote.host, remote.port) and region in (
-            None,
-            before.region,
-        ):
+        is_same_host = (before.kind, before.host, before.port) == (remote.kind, remote.host, remote.port)
+        if is_same_host and region in (None, before.region):
             remote = routes.named(name, profile, region).but(user=remote.user)
         else:
-            agree(
-                f"{name} is saved as {before.address} {before.region or ''}".strip()
-                + ". Replace it? (--name keeps both.)"
-            )
+            place = f"{before.address} {before.region or ''}".strip()
+            agree(f"{name} is saved as {place}. Replace it? (--name keeps both.)")
     remote = remote.but(user=user, root=root or os.environ.get("HPSLURM_ROOT"), python=python, group=group)
     remote = remote.but(identity=identity and str(user_keys.private_path(identity)))
     if remote.kind == "hyperpod":
@@ -89,9 +85,8 @@ def connect(
         facts = link.facts()
         file_system, warnings = _check_root(link, facts)
     if remote.kind == "hyperpod":
-        remote = remote.but(
-            profile=remote.profile or os.environ.get("AWS_PROFILE") or (before.profile if before else None)
-        )
+        earlier_profile = before.profile if before else None
+        remote = remote.but(profile=remote.profile or os.environ.get("AWS_PROFILE") or earlier_profile)
     settings.save(name, remote.but(root=facts.root))
     nodes = sum(node.is_compute for node in facts.nodes or ())
     return Connected(name, remote.address, remote.region, facts.user, facts.root, file_system, nodes, warnings)
@@ -128,9 +123,8 @@ def _open_hyperpod(remote: Remote, agree: Callable[[str], None], note: Callable[
         hyperpod.remember_host_keys(remote, node, found.host_keys)
         if installed := [key for key in keys if key.text in found.authorized]:
             return installed[0]
-        what = (
-            f"Install the public key of {keys[0].path}" if keys else f"Make a key, {user_keys.OWN_KEY}, and install it"
-        )
+        make_one = f"Make a key, {user_keys.OWN_KEY}, and install it"
+        what = f"Install the public key of {keys[0].path}" if keys else make_one
         agree(f"{what} for {user} on {remote.host}?")
         key = keys[0] if keys else user_keys.make()
         owner = re.sub(r"[^\w@.-]", "_", settings.submitter(), flags=re.ASCII)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -22,7 +23,6 @@ _WIDTH = 36
 class Fit(NamedTuple):
     """How one kind of node holds a model. `nodes` is None if no number of them does."""
 
-    tuning: str | None
     strategy: str
     nodes: int | None
     needed_gib: float
@@ -54,14 +54,16 @@ def fit(parameters: float, technique: str, instance: instances.InstanceType, mos
         choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, most_nodes + 1)]
     for strategy, nodes, shards in choices:
         if (needed := recipe_models.bytes_on_a_gpu(parameters, technique, tuning, instance, shards)) <= room:
-            return Fit(tuning, strategy, nodes, needed / GIB, room / GIB)
-    return Fit(tuning, strategy, None, needed / GIB, room / GIB)
+            return Fit(strategy, nodes, needed / GIB, room / GIB)
+    return Fit(strategy, None, needed / GIB, room / GIB)
 
 
 def offers(parameters: float, technique: str, note: Callable[[str], None]) -> list[Offer]:
     """Of the saved clusters and the one in use. One that does not answer is left out, with a note."""
-    found = []
-    for name in dict.fromkeys(filter(None, [*settings.saved_clusters(), _in_use()])):
+    found, in_use = [], None
+    with suppress(InputError):
+        in_use = target.default_name()
+    for name in dict.fromkeys(filter(None, [*settings.saved_clusters(), in_use])):
         try:
             nodes = Cluster(name).nodes()
         except HpslurmError as error:
@@ -69,23 +71,11 @@ def offers(parameters: float, technique: str, note: Callable[[str], None]) -> li
             continue
         counts = Counter((each, node.instance_type) for node in nodes if node.is_compute for each in node.partitions)
         for (partition, kind), count in counts.items():
-            if (
-                kind
-                and (known := instances.find(kind))
-                and known.gpus
-                and (way := fit(parameters, technique, known, count)).nodes
-            ):
-                found.append(
-                    Offer(name, partition, kind, way.nodes or 1, way.strategy, round(way.needed_gib, 1), way.gpu_gib)
-                )
+            known = instances.find(kind) if kind else None
+            if kind and known and known.gpus and (way := fit(parameters, technique, known, count)).nodes:
+                needed = round(way.needed_gib, 1)
+                found.append(Offer(name, partition, kind, way.nodes or 1, way.strategy, needed, way.gpu_gib))
     return sorted(found, key=lambda each: (each.strategy, each.nodes, each.gpu_gib))
-
-
-def _in_use() -> str | None:
-    try:
-        return target.default_name()
-    except InputError:
-        return None
 
 
 def known_instance(instance_type: str) -> instances.InstanceType:

@@ -56,9 +56,8 @@ def _config(name: str) -> Json:
 def _count(config: Json) -> float:
     """Of a decoder like Llama, with or without experts."""
     width, heads = config["hidden_size"], config["num_attention_heads"]
-    attention = (
-        2 * width * (config.get("head_dim") or width / heads) * (heads + (config.get("num_key_value_heads") or heads))
-    )
+    head_size, key_heads = config.get("head_dim") or width / heads, config.get("num_key_value_heads") or heads
+    attention = 2 * width * head_size * (heads + key_heads)
     experts = next(filter(None, map(config.get, ("num_experts", "num_local_experts", "n_routed_experts"))), 1)
     feed_forward = 3 * width * experts * (config.get("moe_intermediate_size") or config["intermediate_size"])
     words = config["vocab_size"] * width * (1 if config.get("tie_word_embeddings") else 2)
@@ -77,11 +76,9 @@ def look_up(name: str) -> Model:
 
 
 def on_trainium(name: str) -> str:
-    architecture = look_up(name).architecture
-    if architecture in _NEURON:
-        verdict = (
-            f"Neuron can train {architecture} models, with {_NEURON[architecture]}, in a job with its own program."
-        )
+    if (architecture := look_up(name).architecture) in _NEURON:
+        parallelism = _NEURON[architecture]
+        verdict = f"Neuron can train {architecture} models, with {parallelism}, in a job with its own program."
     elif architecture:
         verdict = f"Neuron cannot train {architecture} models either: only Llama, Qwen3 and Granite."
     else:

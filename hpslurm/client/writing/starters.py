@@ -58,10 +58,8 @@ def _as_it_began(text: str) -> dict[str, str]:
         job = {}
     job_text = None
     if isinstance(recipe := job.get("recipe"), dict):
-        given, placement = (
-            {key: each[key] for key in keys if isinstance(each.get(key), str)}
-            for each, keys in ((recipe, ("model", "data")), (job, ("instance_type",)))
-        )
+        given = {key: recipe[key] for key in ("model", "data") if isinstance(recipe.get(key), str)}
+        placement = {"instance_type": job["instance_type"]} if isinstance(job.get("instance_type"), str) else {}
         job_text = recipe_text(checked_technique(str(recipe.get("technique"))), given, placement)
     return files_for("sweep" if "sweep" in job else "ddp", job_text, job.get("template") == DEFAULT_TEMPLATE)
 
