@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from .agent.core.errors import HpslurmError, InputError, UnreachableError
     from .aws.failures import ClusterFailedError
-    from .client.admin.cluster import ClusterAdmin, list_clusters, quotas
+    from .client.admin import ClusterAdmin, list_clusters, quotas
     from .client.cluster import Cluster
     from .client.log_files import diagnose
     from .client.remote.connect import Connected, connect
@@ -79,7 +79,7 @@ __all__ = [
 _MODULES = {
     "agent.core.errors": ("HpslurmError", "InputError", "UnreachableError"),
     "aws.failures": ("ClusterFailedError",),
-    "client.admin.cluster": ("ClusterAdmin", "list_clusters", "quotas"),
+    "client.admin": ("ClusterAdmin", "list_clusters", "quotas"),
     "client.writing.lint": ("lint",),
     "client.cluster": ("Cluster",),
     "client.remote.connect": ("Connected", "connect"),

@@ -16,7 +16,7 @@ from . import nodes
 from .common import DEFAULT_FILE, ClusterArgument, ForceOption, open_admin, with_a_region
 
 if TYPE_CHECKING:
-    from ...client.admin.values import ClusterInfo, Rehearsal
+    from ...aws.admin.values import ClusterInfo, Rehearsal
 
 app = typer.Typer(name="cluster", help="Create, change, repair and delete HyperPod clusters.", no_args_is_help=True)
 
@@ -57,7 +57,7 @@ def check(file: FileArgument = DEFAULT_FILE, skip: SkipOption = None, as_json: J
     \b
     hpslurm cluster check cluster.yaml --skip-check quota
     """
-    from ...client.admin.steps import finding_in_words
+    from ...aws.admin.steps import finding_in_words
     from ...spec.findings import JobError
 
     try:
@@ -76,7 +76,7 @@ def check(file: FileArgument = DEFAULT_FILE, skip: SkipOption = None, as_json: J
 
 
 def _show_rehearsal(rehearsal: "Rehearsal", template: bool) -> None:
-    from ...client.admin.steps import finding_in_words
+    from ...aws.admin.steps import finding_in_words
 
     for finding in rehearsal.findings:
         if finding.level != "ok":
@@ -214,7 +214,7 @@ def list_(as_json: JsonOption = False) -> None:
     hpslurm cluster list --region us-west-2
     """
     from ...aws.account import Account
-    from ...client.admin.cluster import list_clusters
+    from ...client.admin import list_clusters
 
     account = with_a_region(partial(Account, AWS_FLAGS.get("profile")))
     clusters = list_clusters(profile=account.given_profile, region=account.region)
@@ -278,7 +278,7 @@ def quota(
     hpslurm cluster quota cluster.yaml
     hpslurm cluster quota --request ml.p5.48xlarge=8
     """
-    from ...client.admin.cluster import quotas
+    from ...client.admin import quotas
     from ..common import confirm
 
     files = [word for word in words or () if word.endswith((".yaml", ".yml", ".json")) or os.path.isfile(word)]

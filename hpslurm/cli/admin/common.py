@@ -12,7 +12,7 @@ from .. import output
 from ..common import AWS_FLAGS, confirm
 
 if TYPE_CHECKING:
-    from ...client.admin.cluster import ClusterAdmin
+    from ...client.admin import ClusterAdmin
 
 T = TypeVar("T")
 DEFAULT_FILE = Path("cluster.yaml")
@@ -46,7 +46,7 @@ def with_a_region(action: Callable[[str | None], T], name: str | None = None) ->
 
 
 def open_admin(cluster: str | Path | None, yes: bool = False) -> "ClusterAdmin":
-    from ...client.admin.cluster import ClusterAdmin
+    from ...client.admin import ClusterAdmin
 
     cluster = cluster or os.environ.get("HPSLURM_CLUSTER") or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
     ways: Json = {"profile": AWS_FLAGS.get("profile"), "note": output.note, "confirm": None if yes else confirm}

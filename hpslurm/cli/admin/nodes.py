@@ -11,7 +11,7 @@ from ..common import ClusterOption, JsonOption, YesOption
 from .common import ClusterArgument, ForceOption, open_admin
 
 if TYPE_CHECKING:
-    from ...client.admin.values import NodeOutcome
+    from ...aws.admin.values import NodeOutcome
 
 app = typer.Typer()
 

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from ...agent.core.errors import HpslurmError, InputError, UnreachableError
 from ...agent.core.wire import Json
-from ...aws import checks, failures, template
-from ...aws.account import Account, AwsError, DeniedError
-from ...aws.live import LiveCluster
-from ...aws.stack import NEVER_MADE, Stack
-from ...aws.survey import FILE_SYSTEMS, Survey
-from ...aws.waiting import Commentary, Note, looks
 from ...spec.cluster import ClusterFile
 from ...spec.findings import Finding
 from ...spec.units import counted
+from .. import checks, failures, template
+from ..account import Account, AwsError, DeniedError
+from ..live import LiveCluster
+from ..stack import NEVER_MADE, Stack
+from ..survey import FILE_SYSTEMS, Survey
+from ..waiting import Commentary, Note, looks
 from .values import Rehearsal
 
 

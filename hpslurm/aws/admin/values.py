@@ -5,8 +5,8 @@ from datetime import datetime
 from msgspec import Struct
 
 from ...agent.core.wire import Json
-from ...aws.live import LiveCluster
 from ...spec.findings import Finding
+from ..live import LiveCluster
 
 
 class GroupInfo(Struct):

@@ -8,10 +8,10 @@ import msgspec
 from ...agent.core.errors import InputError
 from ...agent.core.store import FORMAT
 from ...agent.core.wire import Json
-from ...aws import bundle, on_nodes, request, s3
-from ...aws.live import SETTINGS_FILE, LiveCluster
 from ...spec.cluster import FIRST_UID, LAST_UID, User
 from ...spec.cluster_file import checked_user
+from .. import bundle, on_nodes, request, s3
+from ..live import SETTINGS_FILE, LiveCluster
 from . import running_users, steps, update
 from .steps import Context
 from .values import AddedUser

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from ...agent.core.errors import HpslurmError
 from ...agent.core.wire import Json
-from ...aws import request, s3, template
-from ...aws.account import AwsError
-from ...aws.live import LiveCluster
-from ...aws.survey import Survey
 from ...spec.cluster import ClusterFile
+from .. import request, s3, template
+from ..account import AwsError
+from ..live import LiveCluster
+from ..survey import Survey
 from . import steps
 from .steps import Context
 from .values import ClusterInfo, info

@@ -3,13 +3,13 @@
 from functools import partial
 
 from ...agent.core.errors import HpslurmError, InputError
-from ...aws import cloudwatch, s3, template
-from ...aws.account import AwsError, DeniedError
-from ...aws.live import LiveCluster, all_clusters
-from ...aws.stack import Stack, name_for
-from ...aws.survey import FILE_SYSTEMS
-from ...aws.waiting import Commentary, looks
 from ...spec.cluster import ClusterFile
+from .. import cloudwatch, s3, template
+from ..account import AwsError, DeniedError
+from ..live import LiveCluster, all_clusters
+from ..stack import Stack, name_for
+from ..survey import FILE_SYSTEMS
+from ..waiting import Commentary, looks
 from . import steps
 from .jobs import spare_jobs
 from .steps import Context

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ...agent.core.errors import InputError
-from ...aws.checks.capacity import instances_wanted
-from ...aws.checks.definition import nearest_type
-from ...aws.live import all_clusters
-from ...aws.quotas import FOR_CLUSTERS, Quota, Quotas, instances_in_use
-from ...aws.survey import Survey
 from ...spec import instances
 from ...spec.cluster import ClusterFile
+from ..checks.capacity import instances_wanted
+from ..checks.definition import nearest_type
+from ..live import all_clusters
+from ..quotas import FOR_CLUSTERS, Quota, Quotas, instances_in_use
+from ..survey import Survey
 from .steps import Context
 from .values import QuotaInfo
 

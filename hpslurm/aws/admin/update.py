@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ...agent.core.errors import HpslurmError
 from ...agent.core.wire import Json
-from ...aws import bundle, failures, request, s3
-from ...aws.live import LiveCluster
-from ...aws.survey import Survey
 from ...spec.cluster import ClusterFile
+from .. import bundle, failures, request, s3
+from ..live import LiveCluster
+from ..survey import Survey
 from . import running_users, steps
 from .jobs import spare_jobs
 from .steps import Context

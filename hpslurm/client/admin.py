@@ -4,21 +4,31 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from ...agent.core.errors import InputError
-from ...agent.core.hyperpod import CLUSTER_NAME
-from ...aws import checks, request
-from ...aws.account import Account, AwsError
-from ...aws.live import all_clusters
-from ...aws.survey import Survey
-from ...spec.cluster import ClusterFile
-from ...spec.cluster_file import load_cluster
-from ...spec.findings import Finding
-from .. import settings, target
-from ..remote import routes
-from ..values import as_list
-from . import create, delete, nodes, quota, steps, update, users, values
-from .nodes import LogKind
-from .values import AddedUser, ClusterInfo, NodeInfo, NodeLog, NodeOutcome, QuotaInfo, Rehearsal, Removed, Updated
+from ..agent.core.errors import InputError
+from ..agent.core.hyperpod import CLUSTER_NAME
+from ..aws import checks, request
+from ..aws.account import Account, AwsError
+from ..aws.admin import create, delete, nodes, quota, steps, update, users, values
+from ..aws.admin.nodes import LogKind
+from ..aws.admin.values import (
+    AddedUser,
+    ClusterInfo,
+    NodeInfo,
+    NodeLog,
+    NodeOutcome,
+    QuotaInfo,
+    Rehearsal,
+    Removed,
+    Updated,
+)
+from ..aws.live import all_clusters
+from ..aws.survey import Survey
+from ..spec.cluster import ClusterFile
+from ..spec.cluster_file import load_cluster
+from ..spec.findings import Finding
+from . import settings, target
+from .remote import routes
+from .values import as_list
 
 
 def list_clusters(*, profile: str | None = None, region: str | None = None) -> list[ClusterInfo]:

@@ -7,9 +7,9 @@ from typing import Literal
 from ...agent.core import hostlist
 from ...agent.core.errors import HpslurmError, InputError
 from ...agent.core.wire import Json
-from ...aws import cloudwatch, on_nodes
-from ...aws.live import LiveCluster
 from ...spec.units import counted
+from .. import cloudwatch, on_nodes
+from ..live import LiveCluster
 from .jobs import spare_jobs
 from .steps import Context
 from .values import NodeInfo, NodeLog, NodeOutcome

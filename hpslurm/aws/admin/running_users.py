@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ...agent.core.errors import HpslurmError
 from ...agent.core.wire import Json
-from ...aws import on_nodes
-from ...aws.head_node import HeadNode
-from ...aws.live import LiveCluster
 from ...spec.units import counted
+from .. import on_nodes
+from ..head_node import HeadNode
+from ..live import LiveCluster
 from .nodes import host_name
 from .steps import Context
 from .values import NodeOutcome

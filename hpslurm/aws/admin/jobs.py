@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from ...agent.core.errors import HpslurmError
 from ...agent.core.wire import Json
-from ...aws import on_nodes
-from ...aws.live import LiveCluster
 from ...spec.units import counted
+from .. import on_nodes
+from ..live import LiveCluster
 
 _MOST_NAMED = 20
 
