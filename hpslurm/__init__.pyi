@@ -1,0 +1,45 @@
+# The public names. __init__.py reads these lines, so keep each import on one line.
+from .agent.core.errors import HpslurmError as HpslurmError
+from .agent.core.errors import InputError as InputError
+from .agent.core.errors import UnreachableError as UnreachableError
+from .aws.failures import ClusterFailedError as ClusterFailedError
+from .client.admin import ClusterAdmin as ClusterAdmin
+from .client.admin import list_clusters as list_clusters
+from .client.admin import quotas as quotas
+from .client.cluster import Cluster as Cluster
+from .client.log_files import diagnose as diagnose
+from .client.remote.connect import Connected as Connected
+from .client.remote.connect import connect as connect
+from .client.run import Run as Run
+from .client.settings import use as use
+from .client.submitting.plans import render as render
+from .client.submitting.plans import validate as validate
+from .client.submitting.submit import DryRun as DryRun
+from .client.timeline import Report as Report
+from .client.values import Attempt as Attempt
+from .client.values import Cause as Cause
+from .client.values import Deleted as Deleted
+from .client.values import Diagnosis as Diagnosis
+from .client.values import Executed as Executed
+from .client.values import LogLine as LogLine
+from .client.values import Pulled as Pulled
+from .client.values import Status as Status
+from .client.values import Trial as Trial
+from .client.writing.lint import lint as lint
+from .render.facts import Node as Node
+from .sandbox.control import Sandbox as Sandbox
+from .spec.findings import Finding as Finding
+from .spec.findings import JobError as JobError
+from .spec.job import Container as Container
+from .spec.job import Distribution as Distribution
+from .spec.job import Job as Job
+from .spec.job import Notify as Notify
+from .spec.job import Python as Python
+from .spec.job import Random as Random
+from .spec.job import Resume as Resume
+from .spec.job import Storage as Storage
+from .spec.job import Sweep as Sweep
+from .spec.load import load_job as load_job
+from .transport.base import Prompts as Prompts
+
+__version__: str
