@@ -1,10 +1,12 @@
 """An AWS profile and region, chosen as the AWS CLI chooses them, and AWS's errors in plain words."""
 
+import logging
 import os
 import random
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import contextmanager
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import boto3
@@ -14,26 +16,22 @@ from botocore.config import Config
 from ..agent.core.errors import HpslurmError, InputError, UnreachableError
 from ..agent.core.wire import Json
 
+logger = logging.getLogger(__name__)
+
+_CONFIG = Config(retries={"mode": "standard"}, connect_timeout=8, read_timeout=30)
 _THROTTLED = ("ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded")
-_PATIENCE_WITH_THROTTLING_SECONDS = 30  # a whole account may start three SSM sessions a second
+_MAX_THROTTLED_ATTEMPTS = 30  # about half a minute, since a whole account may start only three SSM sessions a second
 _EXPIRED = ("ExpiredToken", "ExpiredTokenException", "RequestExpired", "TokenRefreshRequired")
 _INVALID = ("UnrecognizedClientException", "InvalidClientTokenId", "InvalidSignatureException", "AuthFailure")
 _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
-# Each service's name for the token of the next page, in its answer and in the request.
-_TOKENS = {
-    "NextToken": "NextToken",
-    "nextToken": "nextToken",
-    "Marker": "Marker",
-    "NextContinuationToken": "ContinuationToken",
-}
 
 
 class AwsError(UnreachableError):
     """AWS answered with an error. Callers that expect a `code` give it words of their own."""
 
-    def __init__(self, message: str, code: str = "") -> None:
+    def __init__(self, message: str, code: str = "", aws_message: str = "") -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.aws_message = code, aws_message
 
 
 class DeniedError(AwsError):
@@ -49,6 +47,27 @@ class Identity(NamedTuple):
     number: str
 
 
+@contextmanager
+def ignoring(kind: type[Exception], doing: str) -> Iterator[None]:
+    """Like contextlib.suppress, with a debug line. It leaves out the error's text, which may quote a request."""
+    try:
+        yield
+    except kind as error:
+        logger.debug("Ignored %s while %s.", type(error).__name__, doing)
+
+
+def _retry_throttled(response: tuple[object, Json] | None, attempts: int, **_: object) -> float | None:
+    """Tells botocore how long to wait. Its max_attempts would also repeat writes whose answer was lost."""
+    is_throttled = response and response[1].get("Error", {}).get("Code") in _THROTTLED
+    return random.uniform(0.2, 2) if is_throttled and attempts < _MAX_THROTTLED_ATTEMPTS else None
+
+
+def _log_call(event_name: str, context: dict[str, float], parsed: Json | None = None, **_: object) -> None:
+    """Requests and answers stay out of the log, since some hold tokens."""
+    outcome = parsed.get("Error", {}).get("Code", "ok") if parsed else "no answer"
+    logger.debug("aws %s %s: %s, %.3f s", *event_name.split(".")[1:], outcome, time.monotonic() - context["began"])
+
+
 class Account:
     def __init__(self, profile: str | None, region: str | None) -> None:
         self.given_profile = profile
@@ -61,39 +80,35 @@ class Account:
             raise InputError(f"{error}. Check --profile, AWS_PROFILE and ~/.aws/config.") from None
         if not self.region:
             raise NoRegionError("No AWS region is set. Add --region, or set AWS_REGION.")
-        self._clients: dict[str, Any] = {}
-
-    def _client(self, service: str) -> Any:
-        if service not in self._clients:
-            config = Config(retries={"mode": "standard"}, connect_timeout=8, read_timeout=30)
-            self._clients[service] = self._session.client(service, config=config)  # type: ignore[call-overload]
-        return self._clients[service]
+        events = self._session.events
+        events.register("needs-retry", _retry_throttled)  # type: ignore[arg-type]
+        events.register("before-parameter-build", lambda context, **_: context.update(began=time.monotonic()))
+        events.register("after-call", _log_call)
+        events.register("after-call-error", _log_call)
+        self._client = cache(lambda service: self._session.client(service, config=_CONFIG))
 
     def endpoint(self, service: str) -> str:
         return str(self._client(service).meta.endpoint_url)
 
-    def call(self, service: str, operation: str, **request: object) -> Json:
-        deadline = time.monotonic() + _PATIENCE_WITH_THROTTLING_SECONDS
-        while True:
-            try:
-                return dict(getattr(self._client(service), operation)(**request))
-            except exceptions.ClientError as error:
-                if error.response["Error"]["Code"] not in _THROTTLED or time.monotonic() > deadline:
-                    raise self._refusal(service, error) from None
-            except exceptions.BotoCoreError as error:
-                raise self._failure(error) from None
-            time.sleep(random.uniform(0.2, 2))
+    @contextmanager
+    def _translated_errors(self, service: str) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.ClientError as error:
+            raise self._refusal(service, error) from None
+        except exceptions.BotoCoreError as error:
+            raise self._failure(error) from None
 
-    def items(self, service: str, operation: str, key: str, **request: object) -> Iterator[Json]:
-        """Every page of a list."""
-        while True:
-            page = self.call(service, operation, **request)
-            yield from page.get(key, ())
-            if not (token := {asked: page[given] for given, asked in _TOKENS.items() if page.get(given)}):
-                return
-            request |= token
+    def call(self, service: str, operation: str, **request: object) -> Any:
+        with self._translated_errors(service):
+            return getattr(self._client(service), operation)(**request)
 
-    def find(self, service: str, operation: str, absent: str, **request: object) -> Json | None:
+    def items(self, service: str, operation: str, **request: object) -> Iterator[Any]:
+        """The items of every page. Each page is fetched when it is needed."""
+        with self._translated_errors(service):
+            yield from self._client(service).get_paginator(operation).paginate(**request).result_key_iters()[0]
+
+    def find(self, service: str, operation: str, absent: str, **request: object) -> Any:
         """None where AWS answers with the error code `absent`."""
         try:
             return self.call(service, operation, **request)
@@ -112,9 +127,8 @@ class Account:
 
     def command(self, words: str, program: str = "aws") -> str:
         """A command for the user to run, with the same profile and region."""
-        return f"{program} {words} --region {self.region}" + (
-            f" --profile {self.given_profile}" if self.given_profile else ""
-        )
+        profile = f" --profile {self.given_profile}" if self.given_profile else ""
+        return f"{program} {words} --region {self.region}{profile}"
 
     def own_command(self, words: str) -> str:
         return self.command(words, "hpslurm")
@@ -145,7 +159,7 @@ class Account:
             )
         if code in _THROTTLED:
             return AwsError(f"AWS keeps throttling {action}. Try again in a minute.", code)
-        return AwsError(f"AWS refused {action} ({code}): {said}.", code)
+        return AwsError(f"AWS refused {action} ({code}): {said}.", code, said)
 
     def _failure(self, error: exceptions.BotoCoreError) -> HpslurmError:
         if isinstance(error, exceptions.SSOError | exceptions.TokenRetrievalError):

@@ -25,14 +25,14 @@ def streams(live: LiveCluster, kind: str) -> list[Stream]:
     if not live.account.find("logs", "describe_log_streams", "ResourceNotFoundException", limit=1, **request):
         return []
     found = []
-    for each in live.account.items("logs", "describe_log_streams", "logStreams", **request):
+    for each in live.account.items("logs", "describe_log_streams", **request):
         group, _, instance = each["logStreamName"].removeprefix(PREFIXES[kind]).partition("/")
         found.append(Stream(each["logStreamName"], group, instance, each.get("creationTime", 0) / 1000))
     return sorted(found, key=lambda stream: stream.created)
 
 
 def tail(live: LiveCluster, stream: Stream, count: int) -> list[str]:
-    """A page may be empty. The start is reached when the token comes back unchanged."""
+    """botocore has no paginator for this. A page may be empty; at the start, the token comes back unchanged."""
     request: dict[str, object] = {"logGroupName": log_group(live), "logStreamName": stream.name, "startFromHead": False}
     lines: list[str] = []
     while len(lines) < count:

@@ -51,10 +51,10 @@ def listed(value: object) -> list[Any]:
 
 
 def statements_of(account: Account, role: str) -> Iterator[Json]:
-    for name in account.items("iam", "list_role_policies", "PolicyNames", RoleName=role):
+    for name in account.items("iam", "list_role_policies", RoleName=role):
         policy = account.call("iam", "get_role_policy", RoleName=role, PolicyName=name)
         yield from listed(policy["PolicyDocument"]["Statement"])
-    for attached in account.items("iam", "list_attached_role_policies", "AttachedPolicies", RoleName=role):
+    for attached in account.items("iam", "list_attached_role_policies", RoleName=role):
         arn = attached["PolicyArn"]
         current = account.call("iam", "get_policy", PolicyArn=arn)["Policy"]["DefaultVersionId"]
         version = account.call("iam", "get_policy_version", PolicyArn=arn, VersionId=current)

@@ -23,7 +23,7 @@ def address_in(host: str) -> str | None:
 
 
 def cluster_names(account: Account) -> list[str]:
-    listed = account.items("sagemaker", "list_clusters", "ClusterSummaries", MaxResults=100)
+    listed = account.items("sagemaker", "list_clusters", MaxResults=100)
     return sorted(each["ClusterName"] for each in listed)
 
 
@@ -70,7 +70,7 @@ class LiveCluster:
         request = {"ClusterName": self.name, "MaxResults": 100} | (
             {"InstanceGroupNameContains": group} if group else {}
         )
-        listed = self.account.items("sagemaker", "list_cluster_nodes", "ClusterNodeSummaries", **request)
+        listed = self.account.items("sagemaker", "list_cluster_nodes", **request)
         return [each for each in listed if group in (None, each["InstanceGroupName"])]
 
     def address_of(self, node: Json) -> str | None:

@@ -27,7 +27,7 @@ class Quotas:
 
     def _list(self, operation: str, service: str) -> dict[str, Quota]:
         if (operation, service) not in self._lists:
-            listed = self._account.items("service-quotas", operation, "Quotas", ServiceCode=service, MaxResults=100)
+            listed = self._account.items("service-quotas", operation, ServiceCode=service, MaxResults=100)
             self._lists[operation, service] = {
                 each["QuotaName"]: Quota(service, each["QuotaName"], each["QuotaCode"], int(each.get("Value", 0)))
                 for each in listed

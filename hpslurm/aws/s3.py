@@ -17,7 +17,7 @@ def read(account: Account, folder: str, name: str) -> bytes | None:
 
 def download(account: Account, folder: str) -> dict[str, bytes]:
     bucket, prefix = split(folder)
-    listed = account.items("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
+    listed = account.items("s3", "list_objects_v2", Bucket=bucket, Prefix=prefix)
     names = [each["Key"].removeprefix(prefix) for each in listed]
     return {name: read(account, folder, name) or b"" for name in names}
 

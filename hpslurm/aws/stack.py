@@ -38,7 +38,7 @@ class Stack:
         try:
             return cls(account, account.call("cloudformation", "describe_stacks", StackName=name_or_id)["Stacks"][0])
         except AwsError as error:
-            if "does not exist" not in str(error):
+            if "does not exist" not in error.aws_message:
                 raise
             return None
 
@@ -56,7 +56,7 @@ class Stack:
             begins = event["ResourceStatus"] in ("CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS")
             return not (begins and event["LogicalResourceId"] == self.name)
 
-        events = self.account.items("cloudformation", "describe_stack_events", "StackEvents", StackName=self.id)
+        events = self.account.items("cloudformation", "describe_stack_events", StackName=self.id)
         later = itertools.takewhile(is_later, events)
         return [event for event in later if event["LogicalResourceId"] != self.name][::-1]
 

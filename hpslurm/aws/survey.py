@@ -31,20 +31,21 @@ class Survey:
         self.quotas = Quotas(account)
         self._answers: dict[str, Any] = {}
 
-    def _items(self, service: str, operation: str, key: str, absent: str = "", **request: object) -> list[Json]:
-        question = repr((operation, request))
-        if question not in self._answers:
+    def _items(self, service: str, operation: str, absent: str = "", /, **request: object) -> list[Any]:
+        """Empty where AWS answers with an error code that matches `absent`."""
+        key = repr((operation, request))
+        if key not in self._answers:
             try:
-                self._answers[question] = list(self.account.items(service, operation, key, **request))
+                self._answers[key] = list(self.account.items(service, operation, **request))
             except AwsError as error:
                 if not absent or not re.search(absent, error.code):
                     raise
-                self._answers[question] = []
-        return list(self._answers[question])
+                self._answers[key] = []
+        return list(self._answers[key])
 
-    def ec2(self, operation: str, key: str, **filters: str) -> list[Json]:
+    def ec2(self, operation: str, **filters: str) -> list[Any]:
         listed = [{"Name": name.replace("_", "-"), "Values": [value]} for name, value in filters.items()]
-        return self._items("ec2", operation, key, **({"Filters": listed} if listed else {}))  # type: ignore[arg-type]
+        return self._items("ec2", operation, **({"Filters": listed} if listed else {}))
 
     def _one(self, what: str, name: str, found: list[Json]) -> Json:
         if not found:
@@ -52,15 +53,15 @@ class Survey:
         return found[0]
 
     def subnet(self, name: str) -> Json:
-        return self._one("subnet", name, self.ec2("describe_subnets", "Subnets", subnet_id=name))
+        return self._one("subnet", name, self.ec2("describe_subnets", subnet_id=name))
 
     def security_group(self, name: str) -> Json:
-        return self._one("security group", name, self.ec2("describe_security_groups", "SecurityGroups", group_id=name))
+        return self._one("security group", name, self.ec2("describe_security_groups", group_id=name))
 
     def file_system(self, name: str) -> Json:
         absent = "NotFound|BadRequest|Validation"
         is_whole = len(name) >= 11  # boto3 refuses to ask for a shorter one
-        found = is_whole and self._items("fsx", "describe_file_systems", "FileSystems", absent, FileSystemIds=[name])
+        found = is_whole and self._items("fsx", "describe_file_systems", absent, FileSystemIds=[name])
         return self._one("file system", name, found or [])
 
     def training_plan(self, arn: str) -> Json:
@@ -73,15 +74,17 @@ class Survey:
     def plan_zones(self, arn: str) -> set[str]:
         capacities = self.training_plan(arn).get("ReservedCapacitySummaries", ())
         zones = {each.get("AvailabilityZoneId") or each.get("AvailabilityZone") for each in capacities}
-        known = self.ec2("describe_availability_zones", "AvailabilityZones")
-        return {each["ZoneId"] for each in known if zones & {each["ZoneId"], each["ZoneName"]}}
+        return {zone_id for zone_id, name in self._zone_names.items() if zones & {zone_id, name}}
+
+    @cached_property
+    def _zone_names(self) -> dict[str, str]:
+        zones = self.account.call("ec2", "describe_availability_zones")["AvailabilityZones"]
+        return {each["ZoneId"]: each["ZoneName"] for each in zones}
 
     def zones_offering(self, instance_type: str) -> set[str]:
-        request = {
-            "LocationType": "availability-zone-id",
-            "Filters": [{"Name": "instance-type", "Values": [instance_type.removeprefix("ml.")]}],
-        }
-        offerings = self._items("ec2", "describe_instance_type_offerings", "InstanceTypeOfferings", "", **request)
+        filters = [{"Name": "instance-type", "Values": [instance_type.removeprefix("ml.")]}]
+        request = {"LocationType": "availability-zone-id", "Filters": filters}
+        offerings = self._items("ec2", "describe_instance_type_offerings", **request)
         return {each["Location"] for each in offerings}
 
     @cached_property

@@ -46,7 +46,8 @@ def _send(context: Context, wanted: Json, has_new_role: bool) -> None:
                 return
             if error.code == "ResourceLimitExceeded":
                 raise HpslurmError(f"{error} See: {context.account.own_command('cluster quota')}") from None
-            if error.code != "ValidationException" or "role" not in str(error).lower() or time.monotonic() > deadline:
+            is_about_role = error.code == "ValidationException" and "role" in error.aws_message.lower()
+            if not is_about_role or time.monotonic() > deadline:
                 raise
         time.sleep(3)
 

@@ -75,7 +75,7 @@ def _nat_gateways(live: LiveCluster) -> list[str]:
     """Those that the cluster's VPC routes to."""
     try:
         subnets = live.described.get("VpcConfig", {}).get("Subnets", [])[:1]
-        found = list(live.account.items("ec2", "describe_subnets", "Subnets", SubnetIds=subnets)) if subnets else []
+        found = list(live.account.items("ec2", "describe_subnets", SubnetIds=subnets)) if subnets else []
         return sorted(
             {
                 route["NatGatewayId"]
@@ -83,7 +83,6 @@ def _nat_gateways(live: LiveCluster) -> list[str]:
                 for table in live.account.items(
                     "ec2",
                     "describe_route_tables",
-                    "RouteTables",
                     Filters=[{"Name": "vpc-id", "Values": [subnet["VpcId"]]}],
                 )
                 for route in table["Routes"]

@@ -56,7 +56,7 @@ def send(context: Context, before: LiveCluster, wanted: Json) -> LiveCluster:
 
 def _tags_to_set(context: Context, live: LiveCluster, tags: dict[str, str]) -> dict[str, str]:
     """Others stay, as an organisation may add its own."""
-    listed = context.account.items("sagemaker", "list_tags", "Tags", ResourceArn=live.arn) if tags else ()
+    listed = context.account.items("sagemaker", "list_tags", ResourceArn=live.arn) if tags else ()
     present = {tag["Key"]: tag["Value"] for tag in listed}
     return {key: value for key, value in tags.items() if present.get(key) != value}
 

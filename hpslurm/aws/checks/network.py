@@ -63,7 +63,7 @@ def security_group(survey: Survey) -> Problems:
 
 def _route_table(survey: Survey, subnet: str) -> Json:
     """The subnet's own, else its VPC's main one."""
-    tables = survey.ec2("describe_route_tables", "RouteTables", vpc_id=survey.subnet(subnet)["VpcId"])
+    tables: list[Json] = survey.ec2("describe_route_tables", vpc_id=survey.subnet(subnet)["VpcId"])
     links = [(link, table) for table in tables for link in table.get("Associations", ())]
     own = [table for link, table in links if link.get("SubnetId") == subnet]
     return (own + [table for link, table in links if link.get("Main")])[0]
@@ -88,7 +88,7 @@ def _has_endpoint(survey: Survey, subnet: str, service: str) -> bool:
         each["ServiceName"].endswith(f".{survey.account.region}.{service}")
         and each["State"].lower() == "available"
         and (table in each.get("RouteTableIds", ()) or each.get("PrivateDnsEnabled", False) is True)
-        for each in survey.ec2("describe_vpc_endpoints", "VpcEndpoints", vpc_id=survey.subnet(subnet)["VpcId"])
+        for each in survey.ec2("describe_vpc_endpoints", vpc_id=survey.subnet(subnet)["VpcId"])
     )
 
 

@@ -106,7 +106,7 @@ def fsx_ports(survey: Survey) -> Problems:
                 "Check its ports yourself.",
             )
             continue
-        found = survey.ec2("describe_network_interfaces", "NetworkInterfaces", network_interface_id=interfaces[0])
+        found = survey.ec2("describe_network_interfaces", network_interface_id=interfaces[0])
         guards = [group["GroupId"] for each in found for group in each["Groups"]]
         permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
         for subnet in node_subnets(survey):

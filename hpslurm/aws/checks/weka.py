@@ -12,7 +12,7 @@ _TO_BACKENDS, _TO_CLIENTS = ((14000, 14100), (15000, 15100)), ((14000, 14100),)
 
 def _interfaces(survey: Survey, address: str) -> list[Json]:
     """Several VPCs may have the same address."""
-    return survey.ec2("describe_network_interfaces", "NetworkInterfaces", private_ip_address=address)
+    return survey.ec2("describe_network_interfaces", private_ip_address=address)
 
 
 def _in_own_vpc(survey: Survey, address: str) -> Json | None:
