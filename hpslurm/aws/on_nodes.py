@@ -4,11 +4,13 @@ import base64
 import io
 import shlex
 import tarfile
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ..agent.core import hostlist
 from ..agent.core.errors import HpslurmError, UnreachableError
 from ..agent.core.wire import Json
+from ..spec.units import counted
 from . import bundle, ssm
 from .head_node import HeadNode
 from .live import SETTINGS_FILE, LiveCluster, address_in
@@ -18,6 +20,7 @@ _QUEUE = """PATH=$PATH:/opt/slurm/bin
 sinfo --all --noheader --Node --format='node %N %o' &&
   squeue --all --noheader --states=RUNNING,CONFIGURING,SUSPENDED --format='job %i %u %N %j' && echo answered
 """
+_MOST_NAMED = 20
 _USERS_AT_ONCE = 10  # a command may have 65,535 characters
 _STEP_SECONDS = 10  # a session that is silent for long counts as lost
 
@@ -69,6 +72,44 @@ def queue(live: LiveCluster, nodes: list[Json]) -> Queue:
             ],
         )
     raise problem
+
+
+def spare_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None = None) -> None:
+    """Raises if a job runs on one of these instances, or on any, or if that cannot be known."""
+    nodes = live.nodes()
+    at_stake: list[Json] = [
+        each
+        for each in nodes
+        if (instances is None or each["InstanceId"] in instances)
+        and live.roles.get(each["InstanceGroupName"]) != "controller"
+        and each["InstanceStatus"]["Status"] not in ("Pending", "ShuttingDown")
+    ]
+    if not at_stake:
+        return
+    try:
+        answer = queue(live, nodes)
+    except HpslurmError as error:
+        raise type(error)(
+            f"{error}\nSo it is not known whether {doing} would kill running jobs. Add --force to go on regardless."
+        ) from None
+    jobs = answer.jobs
+    if instances is not None and jobs:
+        # A job is safe only if each of its nodes is known to be another.
+        is_at_stake = {live.address_of(each): each in at_stake for each in nodes}
+        safe = {
+            name
+            for name, addresses in answer.addresses.items()
+            if {is_at_stake[each] for each in addresses if each in is_at_stake} == {False}
+        }
+        jobs = [job for job in jobs if not safe.issuperset(job.nodes)]
+    if jobs:
+        lines = [
+            f"  job {job.id} ({job.name}) of {job.user}, on {counted(len(job.nodes), 'node')} from {job.nodes[0]}"
+            for job in jobs[:_MOST_NAMED]
+        ]
+        lines += [f"  and {len(jobs) - _MOST_NAMED} more"] * (len(jobs) > _MOST_NAMED)
+        first = f"The cluster was not changed: {doing} could kill {counted(len(jobs), 'running job')}."
+        raise HpslurmError("\n".join([first, *lines, "Wait for them or cancel them, or add --force."]))
 
 
 def controller_log(live: LiveCluster, node: HeadNode, count: int) -> list[str]:

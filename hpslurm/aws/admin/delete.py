@@ -7,11 +7,11 @@ from ...spec.cluster import ClusterFile
 from .. import cloudwatch, s3, template
 from ..account import AwsError, DeniedError
 from ..live import LiveCluster, all_clusters
+from ..on_nodes import spare_jobs
 from ..stack import Stack, name_for
 from ..survey import FILE_SYSTEMS
 from ..waiting import Commentary, looks
 from . import steps
-from .jobs import spare_jobs
 from .steps import Context
 from .values import Removed
 

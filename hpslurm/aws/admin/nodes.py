@@ -1,7 +1,8 @@
-"""A cluster's nodes: list them, find them by any name, read their logs, replace and reboot them."""
+"""A cluster's nodes: list them, find them by any name, read their logs, repair them, and set users up on them."""
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from ...agent.core import hostlist
@@ -9,8 +10,8 @@ from ...agent.core.errors import HpslurmError, InputError
 from ...agent.core.wire import Json
 from ...spec.units import counted
 from .. import cloudwatch, on_nodes
+from ..head_node import HeadNode
 from ..live import LiveCluster
-from .jobs import spare_jobs
 from .steps import Context
 from .values import NodeInfo, NodeLog, NodeOutcome
 
@@ -18,6 +19,7 @@ LogKind = Literal["lifecycle", "health", "slurmctld"]
 
 INSTANCE_ID = r"i-[\da-f]{8,17}"
 _BATCH = 25
+_AT_ONCE = 6  # an account may start three sessions a second, and each lasts a few
 _MOST_LINES, _MOST_LOGS = 10_000, 10
 
 
@@ -88,7 +90,9 @@ def repair(
         action == "replace"
     )
     doing = "replacing" if action == "replace" else "rebooting"
-    context.agree(plan, question, (lambda: None) if force else lambda: spare_jobs(live, f"{doing} them", outcomes))
+    context.agree(
+        plan, question, (lambda: None) if force else lambda: on_nodes.spare_jobs(live, f"{doing} them", outcomes)
+    )
     instances = list(outcomes)
     for batch in (instances[start : start + _BATCH] for start in range(0, len(instances), _BATCH)):
         try:
@@ -130,3 +134,39 @@ def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[N
     if len(streams) > _MOST_LOGS:
         context.note(f"These are the newest {_MOST_LOGS} of {len(streams)} logs. Choose others with --node.")
     return [NodeLog(each.name, cloudwatch.tail(live, each, tail)) for each in streams[-_MOST_LOGS:]]
+
+
+def controller(live: LiveCluster, nodes: list[Json]) -> HeadNode:
+    if not (controllers := on_nodes.reachable(live, nodes, "controller")):
+        raise HpslurmError(f"{live.name} has no running controller. See: {live.command('nodes')}")
+    return controllers[0]
+
+
+def add_users(context: Context, live: LiveCluster, settings: Json, users: list[Json]) -> list[NodeOutcome]:
+    """The controller comes first, as it makes the homes. If it fails, no other node is touched."""
+    nodes = [each for each in live.nodes() if each["InstanceStatus"]["Status"] != "ShuttingDown"]
+    first = controller(live, nodes)
+    context.note(f"Setting up {', '.join(user['name'] for user in users)} on {counted(len(nodes), 'node')}.")
+
+    def set_up(node: Json) -> NodeOutcome:
+        outcome = NodeOutcome(node["InstanceId"], host_name(node))
+        if (status := node["InstanceStatus"]["Status"]) not in ("Running", "DeepHealthCheckInProgress"):
+            outcome.error = f"It is {status}."
+        elif node["InstanceId"] != first.instance_id:
+            try:
+                on_nodes.add_users(
+                    live, HeadNode(live.id, node["InstanceGroupName"], node["InstanceId"]), settings, users
+                )
+            except HpslurmError as error:
+                outcome.error = str(error)
+        return outcome
+
+    try:
+        on_nodes.add_users(live, first, settings, users)
+    except HpslurmError as error:
+        raise type(error)(f"On the controller: {error}\nNo other node was touched.") from None
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        return list(pool.map(set_up, nodes))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -7,9 +7,9 @@ from ...agent.core.wire import Json
 from ...spec.cluster import ClusterFile
 from .. import bundle, failures, request, s3
 from ..live import LiveCluster
+from ..on_nodes import spare_jobs
 from ..survey import Survey
-from . import running_users, steps
-from .jobs import spare_jobs
+from . import nodes, steps
 from .steps import Context
 from .values import Updated, info
 
@@ -118,18 +118,18 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
 
     def guard() -> None:
         if moved and not force:
-            nodes = [node["InstanceId"] for group in moved for node in live.nodes(group)]
-            spare_jobs(live, f"moving {' and '.join(moved)} to another partition", nodes)
+            ids = [node["InstanceId"] for group in moved for node in live.nodes(group)]
+            spare_jobs(live, f"moving {' and '.join(moved)} to another partition", ids)
         if shrinking and not force:
-            nodes = [node["InstanceId"] for group in shrinking for node in live.nodes(group)]
-            spare_jobs(live, f"taking nodes, which HyperPod picks at random, from {' and '.join(shrinking)}", nodes)
+            ids = [node["InstanceId"] for group in shrinking for node in live.nodes(group)]
+            spare_jobs(live, f"taking nodes, which HyperPod picks at random, from {' and '.join(shrinking)}", ids)
 
     context.agree(plan, f"Update {live.name}?" + " The disks of removed nodes are lost." * bool(shrinking), guard)
     with steps.under_way():
         has_waited = bool(steps.stack_changes(survey) or users)
         survey = steps.with_stack(context, survey)
         # Before the update, which is the only record that they were set up.
-        outcomes = running_users.add(context, live, live.settings, bundle.stored_users(users)) if users else []
+        outcomes = nodes.add_users(context, live, live.settings, bundle.stored_users(users)) if users else []
         if tags:
             context.account.call("sagemaker", "add_tags", ResourceArn=live.arn, Tags=request.tag_list(tags))
         if request.changes(live, wanted := wanted_request(survey)):

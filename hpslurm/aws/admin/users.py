@@ -12,7 +12,7 @@ from ...spec.cluster import FIRST_UID, LAST_UID, User
 from ...spec.cluster_file import checked_user
 from .. import bundle, on_nodes, request, s3
 from ..live import SETTINGS_FILE, LiveCluster
-from . import running_users, steps, update
+from . import nodes, steps, update
 from .steps import Context
 from .values import AddedUser
 
@@ -44,7 +44,7 @@ def _chosen_uid(live: LiveCluster, present: list[User], name: str) -> int:
     if name in taken:
         return taken[name]
     mounts = [each["path"] for each in live.settings["mounts"]]
-    owners = on_nodes.folder_owners(live, running_users.controller(live, live.nodes()), mounts)
+    owners = on_nodes.folder_owners(live, nodes.controller(live, live.nodes()), mounts)
     earlier = (uid for folder, uid in owners if folder == name and FIRST_UID <= uid <= LAST_UID)
     used = {*taken.values(), *(uid for _, uid in owners)}
     return next(earlier, None) or next(uid for uid in itertools.count(_FIRST_CHOSEN_UID) if uid not in used)
@@ -86,7 +86,7 @@ def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[st
     user = _merged(present, name, uid or _chosen_uid(live, present, name), ssh_keys)
     with steps.under_way():
         settings = live.settings or _settings_for_other_scripts(live)
-        outcomes = running_users.add(context, live, settings, bundle.stored_users([user]))
+        outcomes = nodes.add_users(context, live, settings, bundle.stored_users([user]))
         if not running_only and user not in present:
             _record(context, live, [each for each in present if each.name != name] + [user])
     return AddedUser(name, user.uid, outcomes, on_future_nodes=not running_only or user in present)
