@@ -75,35 +75,36 @@ def local_files(cluster: ClusterFile) -> Files:
     return files
 
 
-def as_json(value: Json) -> bytes:
+def as_json(value: object) -> bytes:
     return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def stored_users(users: list[User]) -> list[Json]:
+def stored_users(users: list[User]) -> list[dict[str, object]]:
     return [msgspec.to_builtins(user) for user in sorted(users, key=lambda user: user.uid)]
 
 
 def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[User]) -> Files:
     if cluster.lifecycle.directory:
         return local | _legacy_files(cluster, local, mounts)
-    settings: Json = {
+    sources = [
+        {"type": "lustre", "source": f"{each.dns_name}@tcp:/{each.mount_name}", "path": each.path}
+        if each.kind == "fsx_lustre"
+        else {"type": "nfs", "source": f"{each.dns_name}:/fsx", "path": each.path}
+        for each in mounts
+    ]
+    settings: dict[str, object] = {
         "format": FORMAT,
         "mode": cluster.lifecycle.mode or "extend",
         "step_seconds": round(units.seconds(cluster.lifecycle.step_timeout)),
         # Only these, so that a new compute group leaves the scripts of the others as they are.
         "roles": {name: group.role for name, group in cluster.groups.items() if group.role != "compute"},
-        "mounts": [
-            {"type": "lustre", "source": f"{each.dns_name}@tcp:/{each.mount_name}", "path": each.path}
-            if each.kind == "fsx_lustre"
-            else {"type": "nfs", "source": f"{each.dns_name}:/fsx", "path": each.path}
-            for each in mounts
-        ],
+        "mounts": sources,
         "users": stored_users(users),
         "hooks": [name for name in local if name.startswith("hooks/")],
     }
     if given := cluster.storage.weka:
         settings["weka"] = weka.node_settings(given)
-        settings["mounts"].append({"type": "wekafs", "path": given.mount})
+        sources.append({"type": "wekafs", "path": given.mount})
     return local | {SETTINGS_FILE: as_json(settings)}
 
 
@@ -119,11 +120,8 @@ def given_parameters(cluster: ClusterFile, local: Files) -> Json:
 
 def partition_of(cluster: ClusterFile, local: Files, group: str) -> str:
     workers = given_parameters(cluster, local).get("worker_groups")
-    theirs = (
-        each.get("partition_name")
-        for each in (workers if isinstance(workers, list) else ())
-        if isinstance(each, dict) and each.get("instance_group_name") == group
-    )
+    listed = [each for each in workers if isinstance(each, dict)] if isinstance(workers, list) else []
+    theirs = (each.get("partition_name") for each in listed if each.get("instance_group_name") == group)
     return cluster.groups[group].partition or str(next(theirs, None) or group)
 
 
@@ -137,12 +135,10 @@ def _legacy_files(cluster: ClusterFile, local: Files, mounts: list[Mount]) -> Fi
         for name in cluster.groups_of("compute")
     ]
     for each in mounts:
-        is_lustre = each.kind == "fsx_lustre"
-        parameters |= (
-            {"fsx_dns_name": each.dns_name, "fsx_mountname": each.mount_name}
-            if is_lustre
-            else {"fsx_openzfs_dns_name": each.dns_name}
-        )
+        if each.kind == "fsx_lustre":
+            parameters |= {"fsx_dns_name": each.dns_name, "fsx_mountname": each.mount_name}
+        else:
+            parameters["fsx_openzfs_dns_name"] = each.dns_name
     files = {LEGACY_FILE: as_json(parameters)}
     if cluster.users:  # as AWS's samples read them
         names = [user.name for user in cluster.users]

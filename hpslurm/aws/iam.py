@@ -1,11 +1,12 @@
 """What the nodes' role must allow, and whether a role allows it."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TypedDict, TypeVar
 
-from ..agent.core.wire import Json
 from .account import Account
+
+T = TypeVar("T")
 
 _INTERFACES = (
     "CreateNetworkInterface", "CreateNetworkInterfacePermission", "DeleteNetworkInterface",
@@ -15,7 +16,23 @@ _INTERFACES = (
 _CHANNELS = ("CreateControlChannel", "CreateDataChannel", "OpenControlChannel", "OpenDataChannel")
 
 
-def role_statements(account: Account, cluster: str, bucket: str) -> list[Json]:
+class Statement(TypedDict, total=False):
+    Effect: str
+    Principal: str | dict[str, str | list[str]]
+    Action: str | list[str]
+    Resource: str | list[str]
+    Condition: object
+
+
+SAGEMAKER = "sagemaker.amazonaws.com"
+TRUST = Statement(Effect="Allow", Principal={"Service": SAGEMAKER}, Action="sts:AssumeRole")
+
+
+def policy(*statements: Statement) -> dict[str, object]:
+    return {"Version": "2012-10-17", "Statement": list(statements)}
+
+
+def role_statements(account: Account, cluster: str, bucket: str) -> list[Statement]:
     """AWS's managed policy for nodes, narrowed to this cluster's logs and scripts, and what a VPC needs."""
     partition, number = account.identity
     logs = f"arn:{partition}:logs:{account.region}:{number}:log-group:/aws/sagemaker/Clusters/{cluster}/*"
@@ -29,12 +46,12 @@ def role_statements(account: Account, cluster: str, bucket: str) -> list[Json]:
         (["ec2:CreateTags"], f"arn:{partition}:ec2:{account.region}:{number}:network-interface/*"),
         (["cloudwatch:PutMetricData"], "*"),
     ]
-    statements: list[Json] = [{"Effect": "Allow", "Action": actions, "Resource": on} for actions, on in allowed]
+    statements: list[Statement] = [{"Effect": "Allow", "Action": actions, "Resource": on} for actions, on in allowed]
     statements[-1]["Condition"] = {"StringEqualsIfExists": {"cloudwatch:namespace": "/aws/sagemaker/Clusters"}}
     return statements
 
 
-def job_statements(account: Account, bucket: str) -> list[Json]:
+def job_statements(account: Account, bucket: str) -> list[Statement]:
     """For storage.sync_to under the bucket's results/, and for images in the account's own ECR."""
     partition, number = account.identity
     allowed = [
@@ -45,12 +62,12 @@ def job_statements(account: Account, bucket: str) -> list[Json]:
     return [{"Effect": "Allow", "Action": actions, "Resource": on} for actions, on in allowed]
 
 
-def listed(value: object) -> list[Any]:
+def listed(value: T | list[T] | None) -> list[T]:
     """A policy may give one value in the place of a list."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def statements_of(account: Account, role: str) -> Iterator[Json]:
+def statements_of(account: Account, role: str) -> Iterator[Statement]:
     for name in account.items("iam", "list_role_policies", RoleName=role):
         policy = account.call("iam", "get_role_policy", RoleName=role, PolicyName=name)
         yield from listed(policy["PolicyDocument"]["Statement"])
@@ -61,21 +78,18 @@ def statements_of(account: Account, role: str) -> Iterator[Json]:
         yield from listed(version["PolicyVersion"]["Document"]["Statement"])
 
 
-def covers(statement: Json, field: str, value: str) -> bool:
-    def fits(pattern: object) -> bool:
-        regex = re.escape(str(pattern)).replace(r"\*", ".*").replace(r"\?", ".")
-        return bool(re.fullmatch(regex, value, re.IGNORECASE if field == "Action" else 0))
-
-    if field in statement:
-        return any(map(fits, listed(statement[field])))
-    return not any(map(fits, listed(statement.get(f"Not{field}"))))
+def covers(statement: Mapping[str, object], field: str, value: str) -> bool:
+    """Whether `field`, or else its opposite such as NotAction, takes in the value."""
+    patterns = listed(statement.get(field if field in statement else f"Not{field}"))
+    regexes = (re.escape(str(each)).replace(r"\*", ".*").replace(r"\?", ".") for each in patterns)
+    matches = any(re.fullmatch(each, value, re.IGNORECASE if field == "Action" else 0) for each in regexes)
+    return matches if field in statement else not matches
 
 
-def allows(statements: list[Json], action: str, resource: str) -> bool:
+def allows(statements: list[Statement], action: str, resource: str) -> bool:
     """Conditions are taken to be in the role's favour, and so is any resource where `*` is asked for."""
     about = [each for each in statements if covers(each, "Action", action)]
-    if any(
-        each["Effect"] == "Deny" and "Condition" not in each and covers(each, "Resource", resource) for each in about
-    ):
+    denials = [each for each in about if each["Effect"] == "Deny" and "Condition" not in each]
+    if any(covers(each, "Resource", resource) for each in denials):
         return False
     return any(each["Effect"] == "Allow" and (resource == "*" or covers(each, "Resource", resource)) for each in about)

@@ -1,14 +1,16 @@
 """A cluster that exists, as HyperPod describes it."""
 
-import contextlib
 import json
 import re
 from functools import cached_property
 
+import msgspec
+
 from ..agent.core.errors import InputError
 from ..agent.core.wire import Json
-from . import s3
-from .account import Account, AwsError
+from ..spec.cluster import User
+from . import s3, shapes
+from .account import Account, AwsError, ignoring
 
 LEGACY_FILE = "provisioning_parameters.json"
 SETTINGS_FILE = "hpslurm.json"
@@ -32,13 +34,20 @@ def all_clusters(account: Account) -> "list[LiveCluster]":
 
 
 class LiveCluster:
-    def __init__(self, account: Account, name: str, described: Json) -> None:
+    def __init__(self, account: Account, name: str, described: shapes.Cluster) -> None:
         self.account, self.name, self.described = account, name, described
-        self.arn: str = described["ClusterArn"]
+        self.arn = described["ClusterArn"]
         self.id = self.arn.rpartition("/")[2]
-        self.status: str = described["ClusterStatus"]
+        self.status = described["ClusterStatus"]
         self.runs_eks = "Eks" in described.get("Orchestrator", ())
-        self.groups: dict[str, Json] = {each["InstanceGroupName"]: each for each in described["InstanceGroups"]}
+        self.groups = {each["InstanceGroupName"]: each for each in described["InstanceGroups"]}
+        self.failure_message = described.get("FailureMessage") or None
+        self.is_stable = self.status in ("InService", "Failed")
+        self.has_slurm_config = any("SlurmConfig" in group for group in self.groups.values())
+        self.node_count = sum(group.get("CurrentCount", 0) for group in self.groups.values())
+        self.never_started = self.status == "Failed" and not self.node_count
+        folders = (group.get("LifeCycleConfig", {}).get("SourceS3Uri") for group in self.groups.values())
+        self.script_folders = list(dict.fromkeys(filter(None, folders)))
 
     @classmethod
     def find(cls, account: Account, name: str) -> "LiveCluster | None":
@@ -49,10 +58,9 @@ class LiveCluster:
     def named(cls, account: Account, name: str) -> "LiveCluster":
         """One that must exist, and run Slurm."""
         if not (live := cls.find(account, name)):
-            try:
+            others = ""
+            with ignoring(AwsError, "listing the other clusters"):
                 others = f", which has {', '.join(cluster_names(account)[:10]) or 'none'}"
-            except AwsError:
-                others = ""
             raise InputError(
                 f"There is no HyperPod cluster {name!r} in {account.region}{others}. "
                 "Check the name, --region and --profile."
@@ -65,71 +73,53 @@ class LiveCluster:
         """For the user to run on this cluster."""
         return self.account.own_command(f"cluster {verb} {self.name} {rest}".strip())
 
-    def nodes(self, group: str | None = None) -> list[Json]:
+    def nodes(self, group: str | None = None) -> list[shapes.Node]:
         # The filter takes any group whose name holds this one's.
-        request = {"ClusterName": self.name, "MaxResults": 100} | (
-            {"InstanceGroupNameContains": group} if group else {}
-        )
-        listed = self.account.items("sagemaker", "list_cluster_nodes", **request)
+        request = {"InstanceGroupNameContains": group} if group else {}
+        listed = self.account.items("sagemaker", "list_cluster_nodes", ClusterName=self.name, MaxResults=100, **request)
         return [each for each in listed if group in (None, each["InstanceGroupName"])]
 
-    def address_of(self, node: Json) -> str | None:
+    def address_of(self, node: shapes.Node) -> str | None:
         if found := address_in(node.get("PrivateDnsHostname", "")):
             return found
         request = {"ClusterName": self.name, "NodeId": node["InstanceId"]}
         details = self.account.find("sagemaker", "describe_cluster_node", "ResourceNotFound", **request)
         return details["NodeDetails"].get("PrivatePrimaryIp") if details else None
 
-    @property
-    def has_slurm_config(self) -> bool:
-        return any("SlurmConfig" in group for group in self.groups.values())
-
-    @property
-    def never_started(self) -> bool:
-        return self.status == "Failed" and not any(group.get("CurrentCount") for group in self.groups.values())
-
     @cached_property
     def roles(self) -> dict[str, str]:
         """By SlurmConfig, else by the file that older clusters have beside their scripts, else by name."""
         if self.has_slurm_config:
-            return {
-                name: group.get("SlurmConfig", {}).get("NodeType", "Compute").lower()
-                for name, group in self.groups.items()
-            }
+            configs = {name: group.get("SlurmConfig", {}) for name, group in self.groups.items()}
+            return {name: config.get("NodeType", "Compute").lower() for name, config in configs.items()}
         stated = {self.legacy_parameters.get(f"{role}_group"): role for role in _USUAL_NAMES}
         if len(self.groups) == 1:
             stated = dict.fromkeys(self.groups, "controller")
         elif not any(stated):
-            stated = {
-                name: role
-                for role, usual in _USUAL_NAMES.items()
-                for name in self.groups
-                if re.search(usual, name, re.I)
-            }
+            for role, pattern in _USUAL_NAMES.items():
+                stated |= {name: role for name in self.groups if re.search(pattern, name, re.IGNORECASE)}
         return {name: stated.get(name, "compute") for name in self.groups}
-
-    @property
-    def script_folders(self) -> list[str]:
-        found = (group.get("LifeCycleConfig", {}).get("SourceS3Uri") for group in self.groups.values())
-        return list(dict.fromkeys(filter(None, found)))
 
     def _beside_scripts(self, name: str) -> Json:
         data = s3.read(self.account, self.script_folders[0], name) if self.script_folders else None
-        with contextlib.suppress(ValueError):
+        with ignoring(ValueError, f"reading {name}"):
             return dict(json.loads(data or "{}"))
         return {}
 
     @cached_property
     def legacy_parameters(self) -> Json:
-        try:
+        with ignoring(AwsError, f"fetching {LEGACY_FILE}"):  # one who only logs in need not be allowed to read it
             return {} if self.has_slurm_config or self.runs_eks else self._beside_scripts(LEGACY_FILE)
-        except AwsError:
-            return {}  # one who only logs in need not be allowed to read it
+        return {}
 
     @cached_property
     def settings(self) -> Json:
         """Those of hpslurm's lifecycle scripts. Empty if the cluster runs others."""
         return self._beside_scripts(SETTINGS_FILE) if len(self.script_folders) == 1 else {}
+
+    @property
+    def users(self) -> list[User]:
+        return msgspec.convert(self.settings.get("users", []), list[User])
 
     def partition_of(self, group: str) -> str | None:
         workers = self.legacy_parameters.get("worker_groups", ())
@@ -138,11 +128,8 @@ class LiveCluster:
 
     @property
     def file_system_ids(self) -> list[str]:
-        declared = [
-            config.get("DnsName")
-            for group in self.groups.values()
-            for each in group.get("InstanceStorageConfigs", ())
-            for config in each.values()
-        ]
+        configs = (each for group in self.groups.values() for each in group.get("InstanceStorageConfigs", ()))
+        mounted = (each.get("FsxLustreConfig") or each.get("FsxOpenZfsConfig") for each in configs)
+        declared = [each["DnsName"] for each in mounted if each]
         legacy = [self.legacy_parameters.get(key) for key in ("fsx_dns_name", "fsx_openzfs_dns_name")]
         return list(dict.fromkeys(name.partition(".")[0] for name in declared + legacy if name))

@@ -4,14 +4,14 @@ import base64
 import io
 import shlex
 import tarfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..agent.core import hostlist
 from ..agent.core.errors import HpslurmError, UnreachableError
-from ..agent.core.wire import Json
+from ..spec.cluster import User
 from ..spec.units import counted
-from . import bundle, ssm
+from . import bundle, shapes, ssm
 from .head_node import HeadNode
 from .live import SETTINGS_FILE, LiveCluster, address_in
 
@@ -37,7 +37,7 @@ class Queue(NamedTuple):
     jobs: list[RunningJob]
 
 
-def reachable(live: LiveCluster, nodes: list[Json], *roles: str) -> list[HeadNode]:
+def reachable(live: LiveCluster, nodes: list[shapes.Node], *roles: str) -> list[HeadNode]:
     """The running nodes of these roles, in that order."""
     return [
         HeadNode(live.id, each["InstanceGroupName"], each["InstanceId"])
@@ -47,7 +47,7 @@ def reachable(live: LiveCluster, nodes: list[Json], *roles: str) -> list[HeadNod
     ]
 
 
-def queue(live: LiveCluster, nodes: list[Json]) -> Queue:
+def queue(live: LiveCluster, nodes: list[shapes.Node]) -> Queue:
     problem: HpslurmError = UnreachableError(f"{live.name} has no running controller or login node.")
     for node in reachable(live, nodes, "controller", "login")[:2]:
         try:
@@ -77,7 +77,7 @@ def queue(live: LiveCluster, nodes: list[Json]) -> Queue:
 def spare_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None = None) -> None:
     """Raises if a job runs on one of these instances, or on any, or if that cannot be known."""
     nodes = live.nodes()
-    at_stake: list[Json] = [
+    at_stake = [
         each
         for each in nodes
         if (instances is None or each["InstanceId"] in instances)
@@ -130,11 +130,12 @@ def folder_owners(live: LiveCluster, node: HeadNode, mounts: list[str]) -> list[
     return [(row[2], int(row[1])) for row in rows if row[0] == "owner" and len(row) == 3 and row[1].isdecimal()]
 
 
-def add_users(live: LiveCluster, node: HeadNode, settings: Json, users: list[Json]) -> None:
+def add_users(live: LiveCluster, node: HeadNode, settings: Mapping[str, object], users: list[User]) -> None:
     """Runs the same step as a new node would."""
     for start in range(0, len(users), _USERS_AT_ONCE):
-        own = {"mode": "users", "users": users[start : start + _USERS_AT_ONCE], "step_seconds": _STEP_SECONDS}
-        files = bundle.own_scripts() | {SETTINGS_FILE: bundle.as_json(settings | own)}
+        batch = bundle.stored_users(users[start : start + _USERS_AT_ONCE])
+        own = {**settings, "mode": "users", "users": batch, "step_seconds": _STEP_SECONDS}
+        files = bundle.own_scripts() | {SETTINGS_FILE: bundle.as_json(own)}
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w:gz") as archive:
             for name, data in files.items():

@@ -1,11 +1,11 @@
 """The requests that create and update a cluster, and how one differs from the cluster that exists."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from ..agent.core.wire import Json
 from ..spec import instances
 from ..spec.cluster import DEEP_HEALTH_CHECKS
-from . import bundle
+from . import bundle, shapes
 from .live import LiveCluster
 from .survey import Survey
 
@@ -37,72 +37,71 @@ class Change(NamedTuple):
         return f"{self.key}: {old} -> {new}"
 
 
-def _network(survey: Survey, group: str | None = None) -> Json:
+def _network(survey: Survey, group: str | None = None) -> dict[str, list[str]]:
     return {
         "SecurityGroupIds": survey.security_group_ids or [survey.or_awaited(None, "security group")],
         "Subnets": [survey.or_awaited(survey.subnet_id(group), "subnet")],
     }
 
 
-def _volume(group: Json, *, is_root: bool) -> Json:
+def storage_configs(*groups: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """By their kind, such as FsxLustreConfig."""
+    configs = (each for group in groups for each in group.get("InstanceStorageConfigs", ()))
+    return {kind: each for config in configs for kind, each in config.items()}
+
+
+def _volume(group: Mapping[str, Any], *, is_root: bool) -> dict[str, object]:
     volumes = (each.get("EbsVolumeConfig") for each in group.get("InstanceStorageConfigs", ()))
     return next((each for each in volumes if each and bool(each.get("RootVolume")) == is_root), {})
 
 
-def _least_count(group: Json, count: int) -> Json:
+def _least_count(group: shapes.Group, count: int) -> dict[str, int]:
     return {"MinInstanceCount": min(group["MinCount"], count)} if group.get("MinCount") else {}
 
 
-def _group(survey: Survey, name: str) -> Json:
+def _group(survey: Survey, name: str) -> dict[str, object]:
     cluster, group, scripts = survey.cluster, survey.cluster.groups[name], survey.cluster.lifecycle
-    present = survey.live.groups.get(name, {}) if survey.live else {}
+    present: shapes.Group = survey.live.groups.get(name, {}) if survey.live else {}
     when = "OnCreate" if scripts.directory or scripts.mode == "full" else "OnInitComplete"
+    entry = scripts.entry if scripts.directory else bundle.ENTRY
     # A cluster file has no word for a volume's key, or for the root volume.
     root, second = _volume(present, is_root=True), _volume(present, is_root=False)
     volumes = [root, second | {"VolumeSizeInGB": group.ebs_gib} if group.ebs_gib else {}]
-    storage: list[Json] = [{"EbsVolumeConfig": each} for each in volumes if each]
-    slurm: Json = {}
+    storage = [{"EbsVolumeConfig": each} for each in volumes if each]
+    slurm: dict[str, object] = {}
     # Someone's own scripts take all this from provisioning_parameters.json, and HyperPod refuses to have both.
     if not scripts.directory:
         slurm = {"NodeType": group.role.capitalize()}
         slurm |= {"PartitionNames": [survey.partition_of(name)]} if group.role == "compute" else {}
         for mount in survey.mounts:
-            place: Json = {"DnsName": mount.dns_name, "MountPath": mount.path}
-            is_lustre = mount.kind == "fsx_lustre"
-            storage.append(
-                {"FsxLustreConfig": place | {"MountName": mount.mount_name}}
-                if is_lustre
-                else {"FsxOpenZfsConfig": place}
-            )
+            place: dict[str, object] = {"DnsName": mount.dns_name, "MountPath": mount.path}
+            lustre = {"FsxLustreConfig": place | {"MountName": mount.mount_name}}
+            storage.append(lustre if mount.kind == "fsx_lustre" else {"FsxOpenZfsConfig": place})
     checks = DEEP_HEALTH_CHECKS if group.deep_health_checks is True else group.deep_health_checks or ()
     usual_threads = present.get("ThreadsPerCore") or instances.most_threads_per_core(group.instance_type)
-    optional = (
-        {
-            "SlurmConfig": slurm,
-            "InstanceStorageConfigs": storage,
-            "OnStartDeepHealthChecks": [api for word, api in DEEP_HEALTH_CHECKS.items() if word in checks],
-            "TrainingPlanArn": group.training_plan,
-            "OverrideVpcConfig": group.subnet not in (None, cluster.network.subnet) and _network(survey, name),
-        }
-        | {key: present.get(key) for key in _CARRIED_OVER}
-        | _least_count(present, group.count)
-    )
+    optional = {
+        "SlurmConfig": slurm,
+        "InstanceStorageConfigs": storage,
+        "OnStartDeepHealthChecks": [api for word, api in DEEP_HEALTH_CHECKS.items() if word in checks],
+        "TrainingPlanArn": group.training_plan,
+        "OverrideVpcConfig": group.subnet not in (None, cluster.network.subnet) and _network(survey, name),
+        **{key: present.get(key) for key in _CARRIED_OVER},
+        **_least_count(present, group.count),
+    }
     return {
         "InstanceGroupName": name,
         "InstanceType": group.instance_type,
         "InstanceCount": group.count,
         "ThreadsPerCore": group.threads_per_core or usual_threads,
         "ExecutionRole": survey.or_awaited(survey.role, "role"),
-        "LifeCycleConfig": {
-            "SourceS3Uri": survey.script_folder,
-            when: scripts.entry if scripts.directory else bundle.ENTRY,
-        },
-    } | {key: value for key, value in optional.items() if value}
+        "LifeCycleConfig": {"SourceS3Uri": survey.script_folder, when: entry},
+        **{key: value for key, value in optional.items() if value},
+    }
 
 
-def to_create(survey: Survey) -> Json:
+def to_create(survey: Survey) -> dict[str, object]:
     cluster = survey.cluster
-    request = {
+    request: dict[str, object] = {
         "ClusterName": cluster.name,
         "InstanceGroups": [_group(survey, name) for name in cluster.groups],
         "VpcConfig": _network(survey),
@@ -114,11 +113,11 @@ def to_create(survey: Survey) -> Json:
     return request | ({"Tags": tag_list(cluster.tags)} if cluster.tags else {})
 
 
-def tag_list(tags: dict[str, str]) -> list[Json]:
+def tag_list(tags: dict[str, str]) -> list[dict[str, str]]:
     return [{"Key": key, "Value": value} for key, value in tags.items()]
 
 
-def to_update(live: LiveCluster, groups: list[Json], node_recovery: str | None = None) -> Json:
+def _update(live: LiveCluster, groups: list[dict[str, object]], node_recovery: str | None = None) -> dict[str, object]:
     """Every group is sent, since AWS does not say what becomes of one that is left out."""
     slurm = dict(live.described.get("Orchestrator", {}).get("Slurm", {}))
     if live.described.get("NodeProvisioningMode") == "Continuous":
@@ -128,28 +127,34 @@ def to_update(live: LiveCluster, groups: list[Json], node_recovery: str | None =
         "NodeRecovery": node_recovery,
         "Orchestrator": slurm and {"Slurm": slurm},
     }
-    return {"ClusterName": live.name, "InstanceGroups": groups} | {key: each for key, each in optional.items() if each}
+    return {"ClusterName": live.name, "InstanceGroups": groups, **{key: each for key, each in optional.items() if each}}
 
 
-def as_it_is(group: Json) -> Json:
-    """A described group in the form of a request."""
-    count = group["TargetCount"]
-    return (
-        {key: group[key] for key in _RESENT if group.get(key)} | {"InstanceCount": count} | _least_count(group, count)
-    )
+def to_update(survey: Survey) -> dict[str, object]:
+    assert survey.live
+    groups = [_group(survey, name) for name in survey.cluster.groups]
+    return _update(survey.live, groups, survey.cluster.node_recovery.capitalize())
 
 
-def _network_in_words(config: Json | None) -> str | None:
-    return (
-        f"{', '.join(sorted(config['Subnets']))} with {', '.join(sorted(config['SecurityGroupIds']))}"
-        if config
-        else None
-    )
+def to_move_scripts(live: LiveCluster, folder: str) -> dict[str, object]:
+    """An update that changes only the folder of the lifecycle scripts."""
+    groups = []
+    for group in live.groups.values():
+        resent = {key: value for key in _RESENT if (value := group.get(key))}
+        if scripts := group.get("LifeCycleConfig"):
+            resent["LifeCycleConfig"] = scripts | {"SourceS3Uri": folder}
+        groups.append(resent | {"InstanceCount": group["TargetCount"]} | _least_count(group, group["TargetCount"]))
+    return _update(live, groups)
 
 
-def _facts(group: Json) -> Json:
+def _network_in_words(config: Mapping[str, Any] | None) -> str | None:
+    parts = (config["Subnets"], config["SecurityGroupIds"]) if config else ()
+    return " with ".join(", ".join(sorted(ids)) for ids in parts) or None
+
+
+def _facts(group: Mapping[str, Any]) -> dict[str, object]:
     """Of a group as it is asked for, or as it is described."""
-    storage = {kind: each for config in group.get("InstanceStorageConfigs", ()) for kind, each in config.items()}
+    storage = storage_configs(group)
     slurm, scripts = group.get("SlurmConfig", {}), group.get("LifeCycleConfig", {})
 
     def mounted(kind: str, usual: str) -> str | None:
@@ -174,7 +179,7 @@ def _facts(group: Json) -> Json:
     }
 
 
-def changes(live: LiveCluster, request: Json) -> list[Change]:
+def changes(live: LiveCluster, request: Mapping[str, Any]) -> list[Change]:
     """What the request, of either kind, has that the cluster has not."""
     found = []
     if "VpcConfig" in request:
@@ -189,9 +194,7 @@ def changes(live: LiveCluster, request: Json) -> list[Change]:
         if name in old and name in new:
             found += [Change(name, what, old[name][what], value) for what, value in new[name].items()]
         else:
-            sizes = (
-                f"{each[name]['count']} x {each[name]['instance_type']}" if name in each else None
-                for each in (old, new)
-            )
-            found.append(Change(name, "group", *sizes))
+            only = old.get(name) or new[name]
+            size = f"{only['count']} x {only['instance_type']}"
+            found.append(Change(name, "group", size, None) if name in old else Change(name, "group", None, size))
     return [change for change in found if change.old != change.new]

@@ -3,9 +3,11 @@
 import itertools
 import json
 from functools import cached_property
+from typing import TypedDict
 
 from ..agent.core.errors import HpslurmError
 from ..agent.core.wire import Json
+from . import shapes
 from .account import Account, AwsError
 from .waiting import Commentary, Note, looks
 
@@ -19,19 +21,30 @@ _LIKELY_FIXES = {
 }
 
 
+class Resource(TypedDict, total=False):
+    Type: str
+    Properties: Json
+    DependsOn: str | list[str]
+    DeletionPolicy: str
+    UpdateReplacePolicy: str
+
+
+Resources = dict[str, Resource]  # by logical id
+
+
 def name_for(cluster: str) -> str:
     return f"hpslurm-{cluster}"
 
 
 class Stack:
-    def __init__(self, account: Account, described: Json) -> None:
+    def __init__(self, account: Account, described: shapes.Stack) -> None:
         self.account = account
-        self.name: str = described["StackName"]
-        self.id: str = described["StackId"]
-        self.status: str = described["StackStatus"]
+        self.name = described["StackName"]
+        self.id = described["StackId"]
+        self.status = described["StackStatus"]
         self.is_busy = self.status.endswith("_IN_PROGRESS")
         self.is_own = any(tag["Key"] == TAG for tag in described.get("Tags", ()))
-        self.outputs: dict[str, str] = {each["OutputKey"]: each["OutputValue"] for each in described.get("Outputs", ())}
+        self.outputs = {each["OutputKey"]: each["OutputValue"] for each in described.get("Outputs", ())}
 
     @classmethod
     def find(cls, account: Account, name_or_id: str) -> "Stack | None":
@@ -43,16 +56,16 @@ class Stack:
             return None
 
     @cached_property
-    def resources(self) -> dict[str, Json]:
+    def resources(self) -> Resources:
         if self.status in NEVER_MADE or not self.is_own:
             return {}
         body = self.account.call("cloudformation", "get_template", StackName=self.id)["TemplateBody"]
         return dict(json.loads(body if isinstance(body, str) else json.dumps(body))["Resources"])
 
-    def _latest_events(self) -> list[Json]:
+    def _latest_events(self) -> list[shapes.StackEvent]:
         """Those of the last operation, oldest first."""
 
-        def is_later(event: Json) -> bool:
+        def is_later(event: shapes.StackEvent) -> bool:
             begins = event["ResourceStatus"] in ("CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS")
             return not (begins and event["LogicalResourceId"] == self.name)
 
@@ -60,7 +73,7 @@ class Stack:
         later = itertools.takewhile(is_later, events)
         return [event for event in later if event["LogicalResourceId"] != self.name][::-1]
 
-    def _standing(self) -> dict[str, Json]:
+    def _standing(self) -> dict[str, shapes.StackEvent]:
         return {event["LogicalResourceId"]: event for event in self._latest_events()}
 
     def settled(self, note: Note) -> "Stack | None":
@@ -93,7 +106,7 @@ class Stack:
         if left := self.settled(note):
             raise left.failure()
 
-    def update(self, template: Json, note: Note) -> "Stack":
+    def update(self, template: object, note: Note) -> "Stack":
         self.account.call("cloudformation", "update_stack", StackName=self.id, **_body(template))
         return self._made(note)
 
@@ -113,7 +126,7 @@ class Stack:
         ]
 
     @classmethod
-    def create(cls, account: Account, cluster: str, template: Json, tags: dict[str, str], note: Note) -> "Stack":
+    def create(cls, account: Account, cluster: str, template: object, tags: dict[str, str], note: Note) -> "Stack":
         # CloudFormation takes no tag without a value.
         listed = [{"Key": key, "Value": value} for key, value in (tags | {TAG: cluster}).items() if value]
         name = name_for(cluster)
@@ -121,5 +134,5 @@ class Stack:
         return cls(account, made | {"StackName": name, "StackStatus": "CREATE_IN_PROGRESS"})._made(note)
 
 
-def _body(template: Json) -> Json:
+def _body(template: object) -> dict[str, object]:
     return {"TemplateBody": json.dumps(template, indent=1), "Capabilities": ["CAPABILITY_IAM"]}

@@ -3,19 +3,17 @@
 import hashlib
 import re
 from functools import cached_property
-from typing import Any
-
-import msgspec
+from typing import Any, TypeVar
 
 from ..agent.core.errors import InputError
-from ..agent.core.wire import Json
 from ..spec.cluster import ClusterFile, User
-from . import bundle
+from . import bundle, shapes
 from .account import Account, AwsError, DeniedError
 from .live import LiveCluster, all_clusters
 from .quotas import Quotas
-from .stack import Stack, name_for
+from .stack import Resources, Stack, name_for
 
+T = TypeVar("T")
 FILE_SYSTEMS = {"fsx_lustre": "FsxLustre", "fsx_openzfs": "FsxOpenzfs"}  # by their names in the stack
 
 
@@ -29,7 +27,8 @@ class Survey:
     def __init__(self, account: Account, cluster: ClusterFile, *, updating: bool) -> None:
         self.account, self.cluster, self.updating = account, cluster, updating
         self.quotas = Quotas(account)
-        self._answers: dict[str, Any] = {}
+        self._answers: dict[str, list[object]] = {}
+        self._plans: dict[str, list[shapes.TrainingPlan]] = {}
 
     def _items(self, service: str, operation: str, absent: str = "", /, **request: object) -> list[Any]:
         """Empty where AWS answers with an error code that matches `absent`."""
@@ -47,29 +46,34 @@ class Survey:
         listed = [{"Name": name.replace("_", "-"), "Values": [value]} for name, value in filters.items()]
         return self._items("ec2", operation, **({"Filters": listed} if listed else {}))
 
-    def _one(self, what: str, name: str, found: list[Json]) -> Json:
+    def _one(self, what: str, name: str, found: list[T]) -> T:
         if not found:
             raise MissingError(f"There is no {what} {name} in {self.account.region} of this account.")
         return found[0]
 
-    def subnet(self, name: str) -> Json:
-        return self._one("subnet", name, self.ec2("describe_subnets", subnet_id=name))
+    def subnet(self, name: str) -> shapes.Subnet:
+        found: list[shapes.Subnet] = self.ec2("describe_subnets", subnet_id=name)
+        return self._one("subnet", name, found)
 
-    def security_group(self, name: str) -> Json:
-        return self._one("security group", name, self.ec2("describe_security_groups", group_id=name))
+    def security_group(self, name: str) -> shapes.SecurityGroup:
+        found: list[shapes.SecurityGroup] = self.ec2("describe_security_groups", group_id=name)
+        return self._one("security group", name, found)
 
-    def file_system(self, name: str) -> Json:
-        absent = "NotFound|BadRequest|Validation"
-        is_whole = len(name) >= 11  # boto3 refuses to ask for a shorter one
-        found = is_whole and self._items("fsx", "describe_file_systems", absent, FileSystemIds=[name])
-        return self._one("file system", name, found or [])
+    def interfaces(self, **filters: str) -> list[shapes.Interface]:
+        return self.ec2("describe_network_interfaces", **filters)
 
-    def training_plan(self, arn: str) -> Json:
+    def file_system(self, name: str) -> shapes.FileSystem:
+        found: list[shapes.FileSystem] = []
+        if len(name) >= 11:  # boto3 refuses to ask for a shorter one
+            found = self._items("fsx", "describe_file_systems", "NotFound|BadRequest|Validation", FileSystemIds=[name])
+        return self._one("file system", name, found)
+
+    def training_plan(self, arn: str) -> shapes.TrainingPlan:
         name = arn.rpartition("/")[2]
-        if arn not in self._answers:
+        if arn not in self._plans:
             found = self.account.find("sagemaker", "describe_training_plan", "ResourceNotFound", TrainingPlanName=name)
-            self._answers[arn] = [found] if found and found["TrainingPlanArn"] == arn else []
-        return self._one("training plan", name, self._answers[arn])
+            self._plans[arn] = [found] if found and found["TrainingPlanArn"] == arn else []
+        return self._one("training plan", name, self._plans[arn])
 
     def plan_zones(self, arn: str) -> set[str]:
         capacities = self.training_plan(arn).get("ReservedCapacitySummaries", ())
@@ -105,11 +109,9 @@ class Survey:
     def other_clusters(self) -> list[LiveCluster]:
         return [each for each in all_clusters(self.account) if each.name != self.cluster.name]
 
-    def present_count(self, group: str) -> int:
-        return int(self.live.groups.get(group, {}).get("TargetCount", 0)) if self.live else 0
-
     def added_count(self, group: str) -> int:
-        return max(0, self.cluster.groups[group].count - self.present_count(group))
+        present = self.live.groups.get(group, {}).get("TargetCount", 0) if self.live else 0
+        return max(0, self.cluster.groups[group].count - present)
 
     @property
     def needs_stack(self) -> bool:
@@ -122,7 +124,7 @@ class Survey:
         return Stack.find(self.account, name_for(self.cluster.name)) if self.needs_stack else None
 
     @property
-    def stack_resources(self) -> dict[str, Json]:
+    def stack_resources(self) -> Resources:
         return self.stack.resources if self.stack else {}
 
     def made(self, name: str) -> str | None:
@@ -163,7 +165,7 @@ class Survey:
 
     def zone_of(self, group: str) -> str:
         given = self.cluster.groups[group].subnet or self.cluster.network.subnet
-        return str(self.subnet(given)["AvailabilityZoneId"]) if given else self.new_zone
+        return self.subnet(given)["AvailabilityZoneId"] if given else self.new_zone
 
     @property
     def settled_zone(self) -> str | None:
@@ -194,12 +196,12 @@ class Survey:
         if not name:
             return bundle.Mount(kind, path, self.or_awaited(None, "DNS name"), self.or_awaited(None, "mount name"))
         stated = self.cluster.file_systems[kind].mount_name
+        described: shapes.FileSystem = {}
         try:
             described = self.file_system(name)
         except DeniedError as denial:
             if kind == "fsx_lustre" and not stated:
                 raise DeniedError(f"{denial} Or give storage.{kind}.mount_name yourself.") from None
-            described = {}
         mount_name = described.get("LustreConfiguration", {}).get("MountName") or stated
         if kind == "fsx_lustre" and not mount_name:
             raise MissingError(f"FSx gives no mount name for {name}.")
@@ -208,12 +210,7 @@ class Survey:
 
     @property
     def present_users(self) -> list[User]:
-        return msgspec.convert(self.live.settings.get("users", []) if self.live else [], list[User])
-
-    @property
-    def users(self) -> list[User]:
-        """The file's, and those that 'add-user' has added since."""
-        return list({user.name: user for user in self.present_users + self.cluster.users}.values())
+        return self.live.users if self.live else []
 
     @cached_property
     def local_files(self) -> bundle.Files:
@@ -228,7 +225,9 @@ class Survey:
 
     @cached_property
     def scripts(self) -> bundle.Files:
-        return bundle.build(self.cluster, self.local_files, self.mounts, self.users)
+        """With the file's users, and those that 'add-user' has added since."""
+        users = {user.name: user for user in self.present_users + self.cluster.users}
+        return bundle.build(self.cluster, self.local_files, self.mounts, list(users.values()))
 
     @property
     def script_folder(self) -> str:

@@ -2,19 +2,17 @@
 
 import copy
 
-from ..agent.core.wire import Json
 from ..spec.cluster import FileSystem
 from ..spec.cluster_file import THROUGHPUTS
-from .iam import job_statements, role_statements
+from . import iam
+from .stack import Resource, Resources
 from .survey import FILE_SYSTEMS, Survey
-
-Resources = dict[str, Json]
 
 DATA = ("Bucket", *FILE_SYSTEMS.values())
 BILLED = ("Nat", *FILE_SYSTEMS.values())
 # Where a kept file system lives. None of it costs anything.
 _UNDER_FILE_SYSTEMS = ("Vpc", "Subnet", "SecurityGroup", "SelfIn", "SelfOut")
-_KEPT = {"DeletionPolicy": "RetainExceptOnCreate", "UpdateReplacePolicy": "Retain"}
+_KEPT: Resource = {"DeletionPolicy": "RetainExceptOnCreate", "UpdateReplacePolicy": "Retain"}
 IN_WORDS = {
     "Vpc": "a VPC", "Subnet": "a private subnet", "Nat": "a NAT gateway", "S3Endpoint": "an S3 endpoint",
     "SecurityGroup": "a security group", "Role": "a role", "Bucket": "a bucket", "FsxLustre": "FSx for Lustre",
@@ -22,21 +20,22 @@ IN_WORDS = {
 }  # fmt: skip
 
 
-def _resource(kind: str, after: str | list[str] = "", **properties: object) -> Json:
-    return {"Type": f"AWS::{kind}", "Properties": properties} | ({"DependsOn": after} if after else {})
+def _resource(kind: str, after: str | list[str] = "", /, **properties: object) -> Resource:
+    resource = Resource(Type=f"AWS::{kind}", Properties=properties)
+    return resource | {"DependsOn": after} if after else resource
 
 
-def _ref(name: str) -> Json:
+def _ref(name: str) -> dict[str, object]:
     return {"Ref": name}
 
 
 def _network(cluster: str, region: str, zone: str) -> Resources:
     vpc, named = _ref("Vpc"), [{"Key": "Name", "Value": f"hpslurm-{cluster}"}]
 
-    def default_route(table: str, after: str = "", **target: Json) -> Json:
+    def default_route(table: str, after: str = "", **target: object) -> Resource:
         return _resource("EC2::Route", after, RouteTableId=_ref(table), DestinationCidrBlock="0.0.0.0/0", **target)
 
-    def association(subnet: str, table: str) -> Json:
+    def association(subnet: str, table: str) -> Resource:
         return _resource("EC2::SubnetRouteTableAssociation", SubnetId=_ref(subnet), RouteTableId=_ref(table))
 
     return {
@@ -68,7 +67,7 @@ def _network(cluster: str, region: str, zone: str) -> Resources:
     }
 
 
-def _security_group(vpc: Json | str) -> Resources:
+def _security_group(vpc: object) -> Resources:
     """EFA needs all traffic within the group, both ways. The rule to the internet does not cover that."""
     own = _ref("SecurityGroup")
     return {
@@ -98,22 +97,18 @@ def _open_to_weka(backends: str) -> Resources:
     }
 
 
-def _role(survey: Survey) -> Json:
-    trust = {"Effect": "Allow", "Principal": {"Service": "sagemaker.amazonaws.com"}, "Action": "sts:AssumeRole"}
-    statements = role_statements(survey.account, survey.cluster.name, survey.bucket)
-    statements += job_statements(survey.account, survey.bucket)
+def _role(survey: Survey) -> Resource:
+    statements = iam.role_statements(survey.account, survey.cluster.name, survey.bucket)
+    statements += iam.job_statements(survey.account, survey.bucket)
     if made := survey.stack_resources.get("Role"):
         # An earlier bucket stays readable: after a rollback, new nodes look there again.
         before = made["Properties"]["Policies"][0]["PolicyDocument"]["Statement"]
         statements += [each for each in before if each not in statements and each["Action"][0].startswith("s3:")]
-    return _resource(
-        "IAM::Role",
-        AssumeRolePolicyDocument={"Version": "2012-10-17", "Statement": [trust]},
-        Policies=[{"PolicyName": "nodes", "PolicyDocument": {"Version": "2012-10-17", "Statement": statements}}],
-    )
+    policies = [{"PolicyName": "nodes", "PolicyDocument": iam.policy(*statements)}]
+    return _resource("IAM::Role", AssumeRolePolicyDocument=iam.policy(iam.TRUST), Policies=policies)
 
 
-def _bucket(name: str) -> Json:
+def _bucket(name: str) -> Resource:
     blocks = ("BlockPublicAcls", "BlockPublicPolicy", "IgnorePublicAcls", "RestrictPublicBuckets")
     encryption = {"ServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}
     return _KEPT | _resource(
@@ -124,31 +119,29 @@ def _bucket(name: str) -> Json:
     )
 
 
-def _file_system(survey: Survey, kind: str, wanted: FileSystem, before: Json | None) -> Json:
+def _file_system(survey: Survey, kind: str, wanted: FileSystem, before: Resource | None) -> Resource:
     network = survey.cluster.network
     if kind == "fsx_lustre":
         section, throughput = "LustreConfiguration", "PerUnitStorageThroughput"
-        own: Json = {"FileSystemType": "LUSTRE", "FileSystemTypeVersion": "2.15"}
-        own[section] = {"DeploymentType": "PERSISTENT_2", "DataCompressionType": "LZ4"}
+        own = {"FileSystemType": "LUSTRE", "FileSystemTypeVersion": "2.15"}
+        config: dict[str, object] = {"DeploymentType": "PERSISTENT_2", "DataCompressionType": "LZ4"}
     else:
         section, throughput = "OpenZFSConfiguration", "ThroughputCapacity"
+        own = {"FileSystemType": "OPENZFS"}
         # Root on the controller makes the homes.
         clients = {"Clients": "*", "Options": ["rw", "crossmnt", "no_root_squash"]}
         volume = {"NfsExports": [{"ClientConfigurations": [clients]}]}
-        own = {
-            "FileSystemType": "OPENZFS",
-            section: {"DeploymentType": "SINGLE_AZ_1", "RootVolumeConfiguration": volume},
-        }
-    own[section][throughput] = THROUGHPUTS[kind][1]
+        config = {"DeploymentType": "SINGLE_AZ_1", "RootVolumeConfiguration": volume}
     new = _KEPT | _resource(
         "FSx::FileSystem",
         [] if network.security_groups else ["SelfIn"],  # FSx checks its ports as it is made
         SubnetIds=[network.subnet or _ref("Subnet")],
         SecurityGroupIds=network.security_groups or [_ref("SecurityGroup")],
         **own,
+        **{section: config | {throughput: THROUGHPUTS[kind][1]}},
     )
     # A change to anything but these two would put an empty file system in its place.
-    resource: Json = copy.deepcopy(before or new)
+    resource = copy.deepcopy(before or new)
     resource["Properties"]["StorageCapacity"] = wanted.size_gib
     if wanted.throughput:
         resource["Properties"][section][throughput] = wanted.throughput
@@ -178,10 +171,11 @@ def wanted_resources(survey: Survey) -> Resources:
 def kept_resources(resources: Resources) -> Resources:
     """What stays when the cluster goes."""
     has_file_system = any(name in resources for name in FILE_SYSTEMS.values())
-    return {name: each for name, each in resources.items() if name in DATA + _UNDER_FILE_SYSTEMS * has_file_system}
+    kept = DATA + _UNDER_FILE_SYSTEMS if has_file_system else DATA
+    return {name: each for name, each in resources.items() if name in kept}
 
 
-def template_of(resources: Resources) -> Json:
+def template_of(resources: Resources) -> dict[str, object]:
     outputs = {name: _ref(name) for name in ("Subnet", "SecurityGroup", *DATA)}
     outputs["Role"] = {"Fn::GetAtt": ["Role", "Arn"]}
     return {

@@ -120,7 +120,7 @@ class ClusterAdmin:
     def rehearse_update(self, *, skip_checks: Sequence[str] = ()) -> Rehearsal:
         survey = self._survey(True)
         survey.namesake = self._context.live()
-        return steps.rehearse(survey, skip_checks, update.wanted_request)
+        return steps.rehearse(survey, skip_checks, request.to_update)
 
     def create(self, *, skip_checks: Sequence[str] = ()) -> ClusterInfo:
         return create.create(self._context, self._cluster, skip_checks)

@@ -4,7 +4,6 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from ..agent.core.wire import Json
 from . import instances
 from .cluster import ClusterFile, Weka
 from .findings import shown
@@ -18,14 +17,14 @@ _KNOWN_LAYOUTS = {
 }
 
 
-def node_settings(weka: Weka) -> Json:
+def node_settings(weka: Weka) -> dict[str, object]:
     """For the lifecycle scripts. Layouts go by type, so that the controller knows those of later groups."""
     given = {
         instances.full_name(kind): {"cores": sorted(each.cores), "nics": [[nic] for nic in each.nics]}
         for kind, each in weka.dpdk.items()
     }
     place = {"backends": weka.backends, "filesystem": weka.filesystem, "path": weka.mount}
-    return place | {"memory_mib": weka.memory_gib * 1024, "dpdk": _KNOWN_LAYOUTS | given}
+    return {**place, "memory_mib": weka.memory_gib * 1024, "dpdk": _KNOWN_LAYOUTS | given}
 
 
 def is_address(text: str) -> bool:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 
 from ...agent.core.errors import HpslurmError
-from ...agent.core.wire import Json
 from ...spec.cluster import ClusterFile
 from .. import request, s3, template
 from ..account import AwsError
@@ -33,7 +32,7 @@ def _plan(survey: Survey) -> list[str]:
     ]
 
 
-def _send(context: Context, wanted: Json, has_new_role: bool) -> None:
+def _send(context: Context, wanted: dict[str, object], has_new_role: bool) -> None:
     deadline = time.monotonic() + _NEW_ROLE_SECONDS * has_new_role
     while True:
         try:

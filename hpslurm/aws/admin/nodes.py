@@ -1,15 +1,15 @@
 """A cluster's nodes: list them, find them by any name, read their logs, repair them, and set users up on them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from ...agent.core import hostlist
 from ...agent.core.errors import HpslurmError, InputError
-from ...agent.core.wire import Json
+from ...spec.cluster import User
 from ...spec.units import counted
-from .. import cloudwatch, on_nodes
+from .. import cloudwatch, on_nodes, shapes
 from ..head_node import HeadNode
 from ..live import LiveCluster
 from .steps import Context
@@ -23,7 +23,7 @@ _AT_ONCE = 6  # an account may start three sessions a second, and each lasts a f
 _MOST_LINES, _MOST_LOGS = 10_000, 10
 
 
-def host_name(node: Json) -> str | None:
+def host_name(node: shapes.Node) -> str | None:
     """Which is Slurm's name for it too, on most clusters."""
     return node.get("PrivateDnsHostname", "").partition(".")[0] or None
 
@@ -52,7 +52,7 @@ def _expanded(names: Sequence[str]) -> list[str]:
         raise InputError(f"That is not a list of nodes: {error}. Write one as 'ip-10-1-2-[21-24]'.") from None
 
 
-def find(live: LiveCluster, names: Sequence[str]) -> list[Json]:
+def find(live: LiveCluster, names: Sequence[str]) -> list[shapes.Node]:
     """By instance id, host name, address or Slurm's name. Slurm is asked only for a name that is none of the others."""
     nodes, wanted = live.nodes(), _expanded(names)
     known = {
@@ -136,19 +136,22 @@ def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[N
     return [NodeLog(each.name, cloudwatch.tail(live, each, tail)) for each in streams[-_MOST_LOGS:]]
 
 
-def controller(live: LiveCluster, nodes: list[Json]) -> HeadNode:
+def controller(live: LiveCluster, nodes: list[shapes.Node]) -> HeadNode:
     if not (controllers := on_nodes.reachable(live, nodes, "controller")):
         raise HpslurmError(f"{live.name} has no running controller. See: {live.command('nodes')}")
     return controllers[0]
 
 
-def add_users(context: Context, live: LiveCluster, settings: Json, users: list[Json]) -> list[NodeOutcome]:
+def add_users(
+    context: Context, live: LiveCluster, settings: Mapping[str, object], users: list[User]
+) -> list[NodeOutcome]:
     """The controller comes first, as it makes the homes. If it fails, no other node is touched."""
     nodes = [each for each in live.nodes() if each["InstanceStatus"]["Status"] != "ShuttingDown"]
     first = controller(live, nodes)
-    context.note(f"Setting up {', '.join(user['name'] for user in users)} on {counted(len(nodes), 'node')}.")
+    users = sorted(users, key=lambda user: user.uid)
+    context.note(f"Setting up {', '.join(user.name for user in users)} on {counted(len(nodes), 'node')}.")
 
-    def set_up(node: Json) -> NodeOutcome:
+    def set_up(node: shapes.Node) -> NodeOutcome:
         outcome = NodeOutcome(node["InstanceId"], host_name(node))
         if (status := node["InstanceStatus"]["Status"]) not in ("Running", "DeepHealthCheckInProgress"):
             outcome.error = f"It is {status}."

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...agent.core.errors import HpslurmError, InputError, UnreachableError
-from ...agent.core.wire import Json
 from ...spec.cluster import ClusterFile
 from ...spec.findings import Finding
 from ...spec.units import counted
@@ -67,7 +66,7 @@ def passed(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], *
     return survey
 
 
-def rehearse(survey: Survey, skip_checks: Sequence[str], build: Callable[[Survey], Json]) -> Rehearsal:
+def rehearse(survey: Survey, skip_checks: Sequence[str], build: Callable[[Survey], dict[str, object]]) -> Rehearsal:
     findings = checks.run(survey, skip_checks)
     try:
         resources = template.wanted_resources(survey) if survey.needs_stack else None

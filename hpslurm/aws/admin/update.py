@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ...agent.core.errors import HpslurmError
-from ...agent.core.wire import Json
 from ...spec.cluster import ClusterFile
 from .. import bundle, failures, request, s3
 from ..live import LiveCluster
@@ -17,13 +16,7 @@ _SECONDS_TO_BEGIN = 60  # HyperPod may describe a cluster as it was, for a while
 _SOFTWARE_FAILURES = ("Failed", "RollbackInProgress", "RollbackComplete", "PartiallySucceeded")
 
 
-def wanted_request(survey: Survey) -> Json:
-    assert survey.live
-    whole = request.to_create(survey)
-    return request.to_update(survey.live, whole["InstanceGroups"], whole["NodeRecovery"])
-
-
-def send(context: Context, before: LiveCluster, wanted: Json) -> LiveCluster:
+def send(context: Context, before: LiveCluster, wanted: dict[str, object]) -> LiveCluster:
     """A failed update ends as InService too, so what counts is whether the cluster has become what was asked for."""
     changes, known = request.changes(before, wanted), failures.instances_with_logs(before)
     asked, resizes = {change.key for change in changes}, any(change.what in ("count", "group") for change in changes)
@@ -101,7 +94,7 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
     steps.settled(context)
     survey = steps.passed(context, cluster, skip_checks, updating=True)
     live = survey.live or context.live()
-    changes, tags = request.changes(live, wanted_request(survey)), _tags_to_set(context, live, cluster.tags)
+    changes, tags = request.changes(live, request.to_update(survey)), _tags_to_set(context, live, cluster.tags)
     users = [user for user in cluster.users if user not in survey.present_users] if live.settings else []
     plan = steps.stack_changes(survey) + _in_words(changes) + _for_own_scripts(survey, live)
     plan += [f"users: set up {user.name} ({user.uid}), on running nodes too" for user in users]
@@ -129,10 +122,10 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
         has_waited = bool(steps.stack_changes(survey) or users)
         survey = steps.with_stack(context, survey)
         # Before the update, which is the only record that they were set up.
-        outcomes = nodes.add_users(context, live, live.settings, bundle.stored_users(users)) if users else []
+        outcomes = nodes.add_users(context, live, live.settings, users) if users else []
         if tags:
             context.account.call("sagemaker", "add_tags", ResourceArn=live.arn, Tags=request.tag_list(tags))
-        if request.changes(live, wanted := wanted_request(survey)):
+        if request.changes(live, wanted := request.to_update(survey)):
             s3.upload(context.account, survey.script_folder, survey.scripts)
             if has_waited:  # for the stack or the users, which can take many minutes
                 guard()

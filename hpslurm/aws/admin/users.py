@@ -3,11 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-import msgspec
-
 from ...agent.core.errors import InputError
 from ...agent.core.store import FORMAT
-from ...agent.core.wire import Json
 from ...spec.cluster import FIRST_UID, LAST_UID, User
 from ...spec.cluster_file import checked_user
 from .. import bundle, on_nodes, request, s3
@@ -19,14 +16,9 @@ from .values import AddedUser
 _FIRST_CHOSEN_UID = 2001
 
 
-def _settings_for_other_scripts(live: LiveCluster) -> Json:
+def _settings_for_other_scripts(live: LiveCluster) -> dict[str, object]:
     """AWS's samples mount the file systems in these places, and so does HyperPod unless it is told otherwise."""
-    declared = {
-        kind: each
-        for group in live.groups.values()
-        for config in group.get("InstanceStorageConfigs", ())
-        for kind, each in config.items()
-    }
+    declared = request.storage_configs(*live.groups.values())
     mounts = [
         {"type": kind, "path": declared.get(api, {}).get("MountPath", usual)}
         for kind, api, legacy, usual in (
@@ -66,16 +58,12 @@ def _record(context: Context, live: LiveCluster, users: list[User]) -> LiveClust
     files[SETTINGS_FILE] = bundle.as_json(live.settings | {"users": bundle.stored_users(users)})
     new_folder = bundle.folder_for(s3.split(folder)[0], live.name, files)
     s3.upload(context.account, new_folder, files)
-    groups = [request.as_it_is(group) for group in live.groups.values()]
-    for group in groups:
-        if "LifeCycleConfig" in group:
-            group["LifeCycleConfig"] = group["LifeCycleConfig"] | {"SourceS3Uri": new_folder}
-    return update.send(context, live, request.to_update(live, groups))
+    return update.send(context, live, request.to_move_scripts(live, new_folder))
 
 
 def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[str], running_only: bool) -> AddedUser:
     live = steps.settled(context)
-    present = msgspec.convert(live.settings.get("users", []), list[User])
+    present = live.users
     checked_user(User(name=name, uid=_FIRST_CHOSEN_UID if uid is None else uid, ssh_key=list(ssh_keys)))
     if not live.settings and not (running_only and uid):
         raise InputError(
@@ -86,7 +74,7 @@ def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[st
     user = _merged(present, name, uid or _chosen_uid(live, present, name), ssh_keys)
     with steps.under_way():
         settings = live.settings or _settings_for_other_scripts(live)
-        outcomes = nodes.add_users(context, live, settings, bundle.stored_users([user]))
+        outcomes = nodes.add_users(context, live, settings, [user])
         if not running_only and user not in present:
             _record(context, live, [each for each in present if each.name != name] + [user])
     return AddedUser(name, user.uid, outcomes, on_future_nodes=not running_only or user in present)

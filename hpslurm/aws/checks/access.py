@@ -3,25 +3,23 @@
 import json
 import shlex
 
-from ...agent.core.wire import Json
 from .. import iam
 from ..survey import MissingError, Survey
 from .rule import Problems, rule
 
 
-def _role(survey: Survey, arn: str) -> Json:
-    if (owner := arn.split(":")[4]) != survey.account.identity.number:
-        raise MissingError(
-            f"The role is in account {owner}, but these credentials are for {survey.account.identity.number}."
-        )
+def _role(survey: Survey, arn: str) -> tuple[str, list[iam.Statement]]:
+    """Its name, and the statements of its trust policy."""
+    if (owner := arn.split(":")[4]) != (caller := survey.account.identity.number):
+        raise MissingError(f"The role is in account {owner}, but these credentials are for {caller}.")
     found = survey.account.find("iam", "get_role", "NoSuchEntity", RoleName=arn.rpartition("/")[2])
     if not found or found["Role"]["Arn"] != arn:
         raise MissingError(f"There is no role {arn}." + (f" There is {found['Role']['Arn']}." if found else ""))
-    return dict(found["Role"])
+    return found["Role"]["RoleName"], iam.listed(found["Role"]["AssumeRolePolicyDocument"]["Statement"])
 
 
-def _policy(statements: list[Json]) -> str:
-    return shlex.quote(json.dumps({"Version": "2012-10-17", "Statement": statements}, separators=(",", ":")))
+def _policy(statements: list[iam.Statement]) -> str:
+    return shlex.quote(json.dumps(iam.policy(*statements), separators=(",", ":")))
 
 
 @rule("The role exists, and SageMaker may take it.")
@@ -29,36 +27,27 @@ def role(survey: Survey) -> Problems:
     if not survey.cluster.role:
         return
     try:
-        found = _role(survey, survey.cluster.role)
+        name, statements = _role(survey, survey.cluster.role)
     except MissingError as error:
         yield "error", "role", str(error), "Correct it, or leave role out to have one made."
         return
-    statements = iam.listed(found["AssumeRolePolicyDocument"]["Statement"])
-    principal = {"Service": "sagemaker.amazonaws.com"}
-    trusted = [
-        each.get("Principal")
-        for each in statements
-        if each["Effect"] == "Allow" and iam.covers(each, "Action", "sts:AssumeRole")
-    ]
-    if not any(isinstance(each, dict) and principal["Service"] in iam.listed(each.get("Service")) for each in trusted):
-        trust = {"Effect": "Allow", "Principal": principal, "Action": "sts:AssumeRole"}
-        command = f"iam update-assume-role-policy --role-name {found['RoleName']}"
-        command += f" --policy-document {_policy([*statements, trust])}"
-        message = f"Role {found['RoleName']} does not trust {principal['Service']}."
-        yield "error", "role", message, f"Run: {survey.account.command(command)}"
+    allowing = [each for each in statements if each["Effect"] == "Allow"]
+    trusted = [each.get("Principal") for each in allowing if iam.covers(each, "Action", "sts:AssumeRole")]
+    if not any(isinstance(each, dict) and iam.SAGEMAKER in iam.listed(each.get("Service")) for each in trusted):
+        document = _policy([*statements, iam.TRUST])
+        command = f"iam update-assume-role-policy --role-name {name} --policy-document {document}"
+        yield "error", "role", f"Role {name} does not trust {iam.SAGEMAKER}.", f"Run: {survey.account.command(command)}"
 
 
 @rule("The role allows what the nodes need.")
 def role_permissions(survey: Survey) -> Problems:
     if not survey.cluster.role:
         return
-    name = _role(survey, survey.cluster.role)["RoleName"]
+    name, _ = _role(survey, survey.cluster.role)
     granted = list(iam.statements_of(survey.account, name))
     needed = iam.role_statements(survey.account, survey.cluster.name, survey.bucket)
-    lacking = [
-        action for each in needed for action in each["Action"] if not iam.allows(granted, action, each["Resource"])
-    ]
-    if lacking:
+    wanted = [(action, str(each["Resource"])) for each in needed for action in iam.listed(each["Action"])]
+    if lacking := [action for action, resource in wanted if not iam.allows(granted, action, resource)]:
         # The whole policy, since it replaces an earlier one of the same name.
         command = f"iam put-role-policy --role-name {name} --policy-name hpslurm-{survey.cluster.name}"
         command += f" --policy-document {_policy(needed)}"

@@ -78,7 +78,7 @@ def added_interfaces(survey: Survey, group: str) -> int:
 @rule("The quota of network interfaces leaves room.")
 def interface_quota(survey: Survey) -> Problems:
     if added := sum(added_interfaces(survey, name) for name in survey.cluster.groups):
-        present = len(survey.ec2("describe_network_interfaces"))
+        present = len(survey.interfaces())
         yield from _within(survey, "Network interfaces per Region", present + added, "groups", "vpc")
 
 

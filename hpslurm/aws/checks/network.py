@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ...agent.core.wire import Json
 from ...spec import instances
+from .. import shapes
 from ..survey import MissingError, Survey
 from .capacity import added_interfaces
 from .rule import Problems, rule
@@ -14,13 +14,12 @@ _NEW_SUBNET_ADDRESSES = 32_763
 
 @rule("The subnets and security groups exist, in one VPC.")
 def vpc(survey: Survey) -> Problems:
-    named = [(key, name, survey.subnet, "subnets") for name, key in reversed(survey.given_subnets.items())]
-    key = "network.security_groups"
-    named += [(key, name, survey.security_group, "security-groups") for name in survey.cluster.network.security_groups]
+    named = [(key, name, "subnets") for name, key in reversed(survey.given_subnets.items())]
+    named += [("network.security_groups", name, "security-groups") for name in survey.cluster.network.security_groups]
     first = None
-    for key, name, look_up, listing in named:
+    for key, name, listing in named:
         try:
-            own = look_up(name)["VpcId"]
+            own = (survey.subnet(name) if listing == "subnets" else survey.security_group(name))["VpcId"]
         except MissingError as error:
             yield "error", key, str(error), f"See: {survey.account.command(f'ec2 describe-{listing}')}"
             continue
@@ -49,11 +48,11 @@ def one_zone(survey: Survey) -> Problems:
 def security_group(survey: Survey) -> Problems:
     has_efa = any(instances.efa_devices(group.instance_type) for group in survey.cluster.groups.values())
     for name in survey.cluster.network.security_groups:
-        for field, way, words in (("IpPermissions", "ingress", "from"), ("IpPermissionsEgress", "egress", "to")):
-            permissions = [each for each in survey.security_group(name).get(field, ()) if each["IpProtocol"] == "-1"]
-            if not any(
-                pair.get("GroupId") == name for each in permissions for pair in each.get("UserIdGroupPairs", ())
-            ):
+        group = survey.security_group(name)
+        ingress, egress = group.get("IpPermissions", []), group.get("IpPermissionsEgress", [])
+        for rules, way, words in ((ingress, "ingress", "from"), (egress, "egress", "to")):
+            pairs = [pair for each in rules if each["IpProtocol"] == "-1" for pair in each.get("UserIdGroupPairs", ())]
+            if not any(pair.get("GroupId") == name for pair in pairs):
                 permission = f"'IpProtocol=-1,UserIdGroupPairs=[{{GroupId={name}}}]'"
                 command = f"ec2 authorize-security-group-{way} --group-id {name} --ip-permissions {permission}"
                 why = "EFA's health check fails without it" if has_efa else "the nodes must reach each other"
@@ -61,9 +60,9 @@ def security_group(survey: Survey) -> Problems:
                 yield "error", "network.security_groups", message, f"Run: {survey.account.command(command)}"
 
 
-def _route_table(survey: Survey, subnet: str) -> Json:
+def _route_table(survey: Survey, subnet: str) -> shapes.RouteTable:
     """The subnet's own, else its VPC's main one."""
-    tables: list[Json] = survey.ec2("describe_route_tables", vpc_id=survey.subnet(subnet)["VpcId"])
+    tables: list[shapes.RouteTable] = survey.ec2("describe_route_tables", vpc_id=survey.subnet(subnet)["VpcId"])
     links = [(link, table) for table in tables for link in table.get("Associations", ())]
     own = [table for link, table in links if link.get("SubnetId") == subnet]
     return (own + [table for link, table in links if link.get("Main")])[0]
@@ -73,7 +72,7 @@ def _way_out(survey: Survey, subnet: str) -> str | None:
     """What the default route leads to."""
     for route in _route_table(survey, subnet)["Routes"]:
         if route.get("DestinationCidrBlock") == "0.0.0.0/0" and route.get("State") != "blackhole":
-            return next((value for key, value in route.items() if key.endswith("Id") and value), "a gateway")
+            return next((str(value) for key, value in route.items() if key.endswith("Id") and value), "a gateway")
     return None
 
 

@@ -2,9 +2,8 @@
 
 import ipaddress
 
-from ...agent.core.wire import Json
 from ...spec import weka
-from .. import bundle
+from .. import bundle, shapes
 from ..survey import MissingError, Survey
 from .rule import Problems, rule
 
@@ -75,11 +74,13 @@ def _placement(survey: Survey, key: str, name: str, its_subnet: str) -> Problems
         yield "warning", key, message, "Keep both in one zone if you can."
 
 
-def node_subnets(survey: Survey) -> list[Json]:
+def node_subnets(survey: Survey) -> list[shapes.Subnet]:
     return [survey.subnet(each) for each in sorted({survey.subnet_id(name) or "" for name in survey.cluster.groups})]
 
 
-def admits(permission: Json, protocol: str, ports: tuple[int, int], groups: list[str], subnet: Json) -> bool:
+def admits(
+    permission: shapes.IpPermission, protocol: str, ports: tuple[int, int], groups: list[str], subnet: shapes.Subnet
+) -> bool:
     is_its = permission["IpProtocol"] in (protocol, {"tcp": "6", "udp": "17"}[protocol])
     if permission["IpProtocol"] != "-1" and not (
         is_its and permission["FromPort"] <= ports[0] <= ports[1] <= permission["ToPort"]
@@ -106,7 +107,7 @@ def fsx_ports(survey: Survey) -> Problems:
                 "Check its ports yourself.",
             )
             continue
-        found = survey.ec2("describe_network_interfaces", network_interface_id=interfaces[0])
+        found = survey.interfaces(network_interface_id=interfaces[0])
         guards = [group["GroupId"] for each in found for group in each["Groups"]]
         permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
         for subnet in node_subnets(survey):

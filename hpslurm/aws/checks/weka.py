@@ -1,7 +1,7 @@
 """Rules on WEKA's backends, which are the user's own and must be running."""
 
-from ...agent.core.wire import Json
 from ...spec.weka import is_address
+from .. import shapes
 from ..survey import Survey
 from .rule import Problems, rule
 from .storage import admits, node_subnets
@@ -10,14 +10,10 @@ _KEY = "storage.weka.backends"
 _TO_BACKENDS, _TO_CLIENTS = ((14000, 14100), (15000, 15100)), ((14000, 14100),)
 
 
-def _interfaces(survey: Survey, address: str) -> list[Json]:
+def _in_own_vpc(survey: Survey, address: str) -> shapes.Interface | None:
     """Several VPCs may have the same address."""
-    return survey.ec2("describe_network_interfaces", private_ip_address=address)
-
-
-def _in_own_vpc(survey: Survey, address: str) -> Json | None:
     vpc = node_subnets(survey)[0]["VpcId"]
-    return next((each for each in _interfaces(survey, address) if each["VpcId"] == vpc), None)
+    return next((each for each in survey.interfaces(private_ip_address=address) if each["VpcId"] == vpc), None)
 
 
 @rule("WEKA's backends are beside the nodes.")
@@ -29,7 +25,7 @@ def weka(survey: Survey) -> Problems:
             if far := [name for name in survey.cluster.groups if survey.subnet_id(name) != found["SubnetId"]]:
                 message = f"Backend {backend} is in {found['SubnetId']}, and group {far[0]} is not."
                 yield "error", _KEY, message, "WEKA wants its clients in the backends' subnet. Put the nodes there."
-        elif elsewhere := _interfaces(survey, backend):
+        elif elsewhere := survey.interfaces(private_ip_address=backend):
             message = f"Backend {backend} is in {elsewhere[0]['VpcId']}, and the nodes would be in another VPC."
             yield "error", _KEY, message, f"Give network its subnet, {elsewhere[0]['SubnetId']}."
         else:
@@ -38,7 +34,12 @@ def weka(survey: Survey) -> Problems:
 
 
 def _closed(
-    survey: Survey, guards: list[str], spans: tuple[tuple[int, int], ...], peers: list[str], subnet: Json, whom: str
+    survey: Survey,
+    guards: list[str],
+    spans: tuple[tuple[int, int], ...],
+    peers: list[str],
+    subnet: shapes.Subnet,
+    whom: str,
 ) -> Problems:
     permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
     for protocol in ("tcp", "udp") if guards else ():

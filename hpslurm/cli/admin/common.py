@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from ...agent.core.wire import Json
 from .. import output
 from ..common import AWS_FLAGS, confirm
 
@@ -49,5 +49,5 @@ def open_admin(cluster: str | Path | None, yes: bool = False) -> "ClusterAdmin":
     from ...client.admin import ClusterAdmin
 
     cluster = cluster or os.environ.get("HPSLURM_CLUSTER") or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
-    ways: Json = {"profile": AWS_FLAGS.get("profile"), "note": output.note, "confirm": None if yes else confirm}
-    return with_a_region(lambda region: ClusterAdmin(cluster, region=region, **ways), str(cluster))
+    admin = partial(ClusterAdmin, cluster, profile=AWS_FLAGS.get("profile"), note=output.note)
+    return with_a_region(lambda region: admin(region=region, confirm=None if yes else confirm), str(cluster))
