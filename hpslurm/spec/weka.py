@@ -40,11 +40,8 @@ def mistakes(cluster: ClusterFile, weka: Weka) -> Iterator[tuple[str, str, str]]
         yield f"{key}.backends", "is missing.", "List the private addresses of WEKA's backends, such as [10.1.0.5]."
     for each in weka.backends:
         if not is_address(each) and not re.fullmatch(r"(?=.*[A-Za-z])[A-Za-z\d][A-Za-z\d.-]{0,252}", each, re.ASCII):
-            yield (
-                f"{key}.backends",
-                f"{shown(each)} is not an address or a host's name.",
-                "Give one each, with no port.",
-            )
+            problem = f"{shown(each)} is not an address or a host's name."
+            yield f"{key}.backends", problem, "Give one each, with no port."
     if not re.fullmatch(r"\w[\w.-]{0,31}", weka.filesystem, re.ASCII):
         yield f"{key}.filesystem", f"{shown(weka.filesystem)} is not a valid name.", "Write it as 'weka fs' shows it."
     if not cluster.network.subnet:
@@ -56,17 +53,11 @@ def mistakes(cluster: ClusterFile, weka: Weka) -> Iterator[tuple[str, str, str]]
         groups = [cluster.groups[name] for name in cluster.groups_of("compute")]
         if instances.full_name(kind) not in [group.instance_type for group in groups]:
             yield place, "no compute group has this type.", "Name an instance type, such as ml.p5e.48xlarge."
-        if len(layout.cores) != len(layout.nics) or any(
-            len(set(each)) < len(each) for each in (layout.cores, layout.nics)
-        ):
-            yield (
-                place,
-                "needs a NIC of its own for each core.",
-                "Give as many different nics as cores; for UDP, neither.",
-            )
-        if known and max(layout.cores, default=0) >= (
-            count := known.vcpus // instances.most_threads_per_core(known.name)
-        ):
+        if not len(layout.cores) == len(set(layout.cores)) == len(layout.nics) == len(set(layout.nics)):
+            fix = "Give as many different nics as cores; for UDP, neither."
+            yield place, "needs a NIC of its own for each core.", fix
+        count = known.vcpus // instances.most_threads_per_core(known.name) if known else 0
+        if known and max(layout.cores, default=0) >= count:
             yield f"{place}.cores", f"{known.name} has {count} cores.", f"Use numbers from 1 to {count - 1}."
         for nic in (nic for nic in layout.nics if not re.fullmatch(r"\w[\w.-]{0,14}", nic, re.ASCII)):
             yield f"{place}.nics", f"{shown(nic)} is not an interface's name.", "Write one such as enp72s0."

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ...agent.core.errors import InputError
 from ...spec.findings import Finding, closest
-from ..account import AwsError
+from ..account import AwsError, ignoring
 from ..survey import MissingError, Survey
 from . import access, capacity, definition, network, storage, weka
 from .rule import Rule
@@ -17,36 +17,26 @@ RULES: dict[str, Rule] = {
 }
 
 
-def known_names(names: Iterable[str]) -> set[str]:
-    wanted = {name.strip().lower().replace("_", "-") for each in names for name in each.split(",")}
-    for name in sorted(wanted - set(RULES)):
+def run(survey: Survey, skip_checks: Iterable[str] = ()) -> list[Finding]:
+    skipped = {name.strip().lower().replace("_", "-") for each in skip_checks for name in each.split(",")}
+    for name in sorted(skipped - set(RULES)):
         meant = closest(name, RULES)
         fix = f"Did you mean {meant}?" if meant else f"The checks are {', '.join(RULES)}."
         raise InputError(f"--skip-check {name}: there is no such check. {fix}")
-    return wanted
+    return [finding for rule in RULES.values() for finding in _apply(rule, survey, rule.name in skipped)]
 
 
-def run(survey: Survey, skipped: Iterable[str] = ()) -> list[Finding]:
-    skipped = known_names(skipped)
-    return [
-        finding
-        for name, rule in RULES.items()
-        for finding in (
-            [Finding(name, "warning", "This check was skipped.")] if name in skipped else _apply(rule, survey)
-        )
-    ]
-
-
-def _apply(rule: Rule, survey: Survey) -> Iterator[Finding]:
+def _apply(rule: Rule, survey: Survey, is_skipped: bool) -> Iterator[Finding]:
+    if is_skipped:
+        yield Finding(rule.name, "warning", "This check was skipped.")
+        return
     has_passed = True
     try:
-        for level, key, message, fix in rule.problems(survey):
-            has_passed = False
-            yield Finding(rule.name, level, message, fix, survey.cluster.place(key))
-    except MissingError:
-        return
+        with ignoring(MissingError, f"running check {rule.name}"):  # another check reports it
+            for level, key, message, fix in rule.problems(survey):
+                has_passed = False
+                yield Finding(rule.name, level, message, fix, survey.cluster.place(key))
+            if has_passed:
+                yield Finding(rule.name, "ok", rule.passed)
     except AwsError as error:
         yield Finding(rule.name, "warning", f"This could not be checked. {error}")
-        return
-    if has_passed:
-        yield Finding(rule.name, "ok", rule.passed)

@@ -45,7 +45,7 @@ def _within(survey: Survey, name: str, needed: int, key: str, service: str = "sa
 def _size(survey: Survey) -> int:
     """0 if no node is added."""
     groups = survey.cluster.groups
-    return sum(group.count for group in groups.values()) * any(map(survey.added_count, groups))
+    return sum(group.count for group in groups.values()) if any(map(survey.added_count, groups)) else 0
 
 
 @rule("A cluster may have this many nodes.")
@@ -58,9 +58,8 @@ def cluster_size_quota(survey: Survey) -> Problems:
 def total_quota(survey: Survey) -> Problems:
     if size := _size(survey):
         size += sum(group.get("TargetCount", 0) for live in survey.other_clusters for group in live.groups.values())
-        yield from _within(
-            survey, "Total number of instances allowed across SageMaker HyperPod clusters", size, "groups"
-        )
+        limit = "Total number of instances allowed across SageMaker HyperPod clusters"
+        yield from _within(survey, limit, size, "groups")
 
 
 @rule("No EBS volume is over the quota.")
@@ -115,12 +114,8 @@ def training_plan(survey: Survey) -> Problems:
         kinds = {each["InstanceType"] for each in plan.get("ReservedCapacitySummaries", ())}
         wanted = sum(each.count for each in groups.values() if each.training_plan == arn)
         if plan["Status"] in ("Expired", "Failed"):
-            yield (
-                "error" if survey.added_count(name) else "warning",
-                key,
-                f"{title} is {plan['Status']}.",
-                "Use another.",
-            )
+            message = f"{title} is {plan['Status']}."
+            yield "error" if survey.added_count(name) else "warning", key, message, "Use another."
         elif kinds and group.instance_type not in kinds:
             yield "error", key, f"{title} is for {', '.join(sorted(kinds))}.", "Use that type."
         elif wanted > plan.get("TotalInstanceCount", wanted):

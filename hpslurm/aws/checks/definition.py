@@ -72,12 +72,8 @@ def scripts(survey: Survey) -> Problems:
         yield "error", "lifecycle", str(error), ""
     if cluster.lifecycle.directory and any(user.ssh_key for user in cluster.users):
         message = "Your own scripts get the users in shared_users.txt, which has no place for keys."
-        yield (
-            "warning",
-            "users",
-            message,
-            f"Have each run: {survey.account.own_command(f'connect {cluster.name} --user NAME')}",
-        )
+        command = survey.account.own_command(f"connect {cluster.name} --user NAME")
+        yield "warning", "users", message, f"Have each run: {command}"
     for kind, given in cluster.file_systems.items():
         if cluster.lifecycle.directory and given.mount:
             yield "error", f"storage.{kind}.mount", "Your own scripts choose the mount point.", "Remove mount."

@@ -1,14 +1,16 @@
 """Rules on the file systems."""
 
 import ipaddress
+from collections.abc import Iterator
 
 from ...spec import weka
 from .. import bundle, shapes
 from ..survey import MissingError, Survey
 from .rule import Problems, rule
 
+Ports = tuple[int, int]  # the first and the last of a range
 _TYPES = {"fsx_lustre": "LUSTRE", "fsx_openzfs": "OPENZFS"}
-_PORTS = {"fsx_lustre": ((988, 988), (1018, 1023)), "fsx_openzfs": ((2049, 2049),)}
+_PORTS = {"fsx_lustre": [(988, 988), (1018, 1023)], "fsx_openzfs": [(2049, 2049)]}
 
 
 @rule("The nodes share a file system.")
@@ -30,12 +32,8 @@ def new_storage(survey: Survey) -> Problems:
         news.append("get WEKA's new settings")
     for each in news:
         message = f"Only new nodes will {each}. The running ones will not, and the controller is never replaced."
-        yield (
-            "warning",
-            "storage",
-            message,
-            f"After this update, provision all again: {live.command('update', '--software')}",
-        )
+        fix = f"After this update, provision all again: {live.command('update', '--software')}"
+        yield "warning", "storage", message, fix
 
 
 @rule("No file system is missing, unready or in another VPC.")
@@ -64,13 +62,12 @@ def fsx(survey: Survey) -> Problems:
 
 def _placement(survey: Survey, key: str, name: str, its_subnet: str) -> Problems:
     its, own = survey.subnet(its_subnet), survey.subnet_id()
+    zone = its["AvailabilityZoneId"]
     if not own or survey.subnet(own)["VpcId"] != its["VpcId"]:
         message = f"{name} is in {its['VpcId']}, and the nodes would be in another VPC."
         yield "error", key, message, f"Give network a subnet of that VPC, such as {its_subnet}."
-    elif far := [
-        each for each in survey.cluster.groups_of("compute") if survey.zone_of(each) != its["AvailabilityZoneId"]
-    ]:
-        message = f"{name} is in {its['AvailabilityZoneId']} and group {far[0]} is not, which is slower and is billed."
+    elif far := [each for each in survey.cluster.groups_of("compute") if survey.zone_of(each) != zone]:
+        message = f"{name} is in {zone} and group {far[0]} is not, which is slower and is billed."
         yield "warning", key, message, "Keep both in one zone if you can."
 
 
@@ -78,20 +75,29 @@ def node_subnets(survey: Survey) -> list[shapes.Subnet]:
     return [survey.subnet(each) for each in sorted({survey.subnet_id(name) or "" for name in survey.cluster.groups})]
 
 
-def admits(
-    permission: shapes.IpPermission, protocol: str, ports: tuple[int, int], groups: list[str], subnet: shapes.Subnet
-) -> bool:
-    is_its = permission["IpProtocol"] in (protocol, {"tcp": "6", "udp": "17"}[protocol])
-    if permission["IpProtocol"] != "-1" and not (
-        is_its and permission["FromPort"] <= ports[0] <= ports[1] <= permission["ToPort"]
-    ):
+def _admits(entry: shapes.IpPermission, protocol: str, ports: Ports, peers: list[str], subnet: shapes.Subnet) -> bool:
+    is_its = entry["IpProtocol"] in (protocol, {"tcp": "6", "udp": "17"}[protocol])
+    if entry["IpProtocol"] != "-1" and not (is_its and entry["FromPort"] <= ports[0] <= ports[1] <= entry["ToPort"]):
         return False
     nodes = ipaddress.IPv4Network(subnet["CidrBlock"])
     return (
-        any(pair.get("GroupId") in groups for pair in permission.get("UserIdGroupPairs", ()))
-        or any(nodes.subnet_of(ipaddress.IPv4Network(each["CidrIp"], False)) for each in permission.get("IpRanges", ()))
-        or bool(permission.get("PrefixListIds"))
+        any(pair.get("GroupId") in peers for pair in entry.get("UserIdGroupPairs", ()))
+        or any(nodes.subnet_of(ipaddress.IPv4Network(each["CidrIp"], False)) for each in entry.get("IpRanges", ()))
+        or bool(entry.get("PrefixListIds"))
     )
+
+
+def closed_ports(
+    survey: Survey, groups: list[str], protocol: str, ranges: list[Ports], peers: list[str], subnet: shapes.Subnet
+) -> Iterator[tuple[str, str]]:
+    """Each range that the security `groups` open neither to the groups `peers` nor to the subnet, with its fix."""
+    permissions = [each for group in groups for each in survey.security_group(group)["IpPermissions"]]
+    for ports in ranges:
+        if groups and not any(_admits(each, protocol, ports, peers, subnet) for each in permissions):
+            span = "-".join(map(str, dict.fromkeys(ports)))
+            command = f"ec2 authorize-security-group-ingress --group-id {groups[0]} --protocol {protocol}"
+            command += f" --port {span} --cidr {subnet['CidrBlock']}"
+            yield f"{protocol.upper()} {span}", f"Run: {survey.account.command(command)}"
 
 
 @rule("No file system's ports are closed to the nodes.")
@@ -99,22 +105,12 @@ def fsx_ports(survey: Survey) -> Problems:
     for kind, given in survey.cluster.file_systems.items():
         if not given.id or not survey.subnet_id():
             continue
+        key = f"storage.{kind}"
         if not (interfaces := survey.file_system(given.id).get("NetworkInterfaceIds")):
-            yield (
-                "warning",
-                f"storage.{kind}",
-                f"FSx lists no network interface of {given.id}.",
-                "Check its ports yourself.",
-            )
+            yield "warning", key, f"FSx lists no network interface of {given.id}.", "Check its ports yourself."
             continue
         found = survey.interfaces(network_interface_id=interfaces[0])
-        guards = [group["GroupId"] for each in found for group in each["Groups"]]
-        permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
+        groups = [group["GroupId"] for each in found for group in each["Groups"]]
         for subnet in node_subnets(survey):
-            for ports in _PORTS[kind] if guards else ():
-                if not any(admits(each, "tcp", ports, survey.security_group_ids, subnet) for each in permissions):
-                    span = "-".join(map(str, dict.fromkeys(ports)))
-                    command = f"ec2 authorize-security-group-ingress --group-id {guards[0]} --protocol tcp"
-                    command += f" --port {span} --cidr {subnet['CidrBlock']}"
-                    message = f"TCP {span} of {given.id} is closed to the nodes in {subnet['SubnetId']}."
-                    yield "error", f"storage.{kind}", message, f"Run: {survey.account.command(command)}"
+            for ports, fix in closed_ports(survey, groups, "tcp", _PORTS[kind], survey.security_group_ids, subnet):
+                yield "error", key, f"{ports} of {given.id} is closed to the nodes in {subnet['SubnetId']}.", fix

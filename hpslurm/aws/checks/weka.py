@@ -1,13 +1,15 @@
 """Rules on WEKA's backends, which are the user's own and must be running."""
 
+import itertools
+
 from ...spec.weka import is_address
 from .. import shapes
 from ..survey import Survey
 from .rule import Problems, rule
-from .storage import admits, node_subnets
+from .storage import closed_ports, node_subnets
 
 _KEY = "storage.weka.backends"
-_TO_BACKENDS, _TO_CLIENTS = ((14000, 14100), (15000, 15100)), ((14000, 14100),)
+_TO_BACKENDS, _TO_CLIENTS = [(14000, 14100), (15000, 15100)], [(14000, 14100)]
 
 
 def _in_own_vpc(survey: Survey, address: str) -> shapes.Interface | None:
@@ -33,37 +35,16 @@ def weka(survey: Survey) -> Problems:
             yield "error", _KEY, message, "Start the backends, and give their private addresses."
 
 
-def _closed(
-    survey: Survey,
-    guards: list[str],
-    spans: tuple[tuple[int, int], ...],
-    peers: list[str],
-    subnet: shapes.Subnet,
-    whom: str,
-) -> Problems:
-    permissions = [each for guard in guards for each in survey.security_group(guard)["IpPermissions"]]
-    for protocol in ("tcp", "udp") if guards else ():
-        for ports in (
-            each for each in spans if not any(admits(one, protocol, each, peers, subnet) for one in permissions)
-        ):
-            span = f"{ports[0]}-{ports[1]}"
-            command = f"ec2 authorize-security-group-ingress --group-id {guards[0]} --protocol {protocol}"
-            command += f" --port {span} --cidr {subnet['CidrBlock']}"
-            yield "error", _KEY, f"{protocol.upper()} {span} {whom}.", f"Run: {survey.account.command(command)}"
-
-
 @rule("WEKA's ports are open both ways.")
 def weka_ports(survey: Survey) -> Problems:
     backends = filter(is_address, survey.cluster.storage.weka.backends if survey.cluster.storage.weka else ())
     found = filter(None, (_in_own_vpc(survey, each) for each in backends))
     own = survey.security_group_ids
-    for guards, its_subnet in sorted(
-        {(tuple(group["GroupId"] for group in each["Groups"]), each["SubnetId"]) for each in found}
-    ):
-        for subnet in node_subnets(survey):
-            yield from _closed(
-                survey, list(guards), _TO_BACKENDS, own, subnet, "of the backends is closed to the nodes"
-            )
-        if survey.cluster.network.security_groups:  # else the stack opens them
-            whom = "of the nodes is closed to the backends"
-            yield from _closed(survey, own, _TO_CLIENTS, list(guards), survey.subnet(its_subnet), whom)
+    places = {(tuple(group["GroupId"] for group in each["Groups"]), each["SubnetId"]) for each in found}
+    for theirs, their_subnet in ((list(groups), subnet) for groups, subnet in sorted(places)):
+        for subnet, protocol in itertools.product(node_subnets(survey), ("tcp", "udp")):
+            for ports, fix in closed_ports(survey, theirs, protocol, _TO_BACKENDS, own, subnet):
+                yield "error", _KEY, f"{ports} of the backends is closed to the nodes.", fix
+        for protocol in ("tcp", "udp") if survey.cluster.network.security_groups else ():  # else the stack opens them
+            for ports, fix in closed_ports(survey, own, protocol, _TO_CLIENTS, theirs, survey.subnet(their_subnet)):
+                yield "error", _KEY, f"{ports} of the nodes is closed to the backends.", fix
