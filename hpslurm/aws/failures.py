@@ -6,7 +6,7 @@ import msgspec
 
 from ..agent.core.errors import HpslurmError
 from . import cloudwatch
-from .account import AwsError
+from .account import AwsError, ignoring
 from .live import LiveCluster
 
 _LINES, _MOST_STREAMS_READ = 25, 30
@@ -56,10 +56,9 @@ class ClusterFailedError(HpslurmError):
 
 
 def instances_with_logs(live: LiveCluster) -> set[str]:
-    try:
+    with ignoring(AwsError, "listing the nodes' logs"):
         return {each.instance_id for each in cloudwatch.streams(live, "lifecycle")}
-    except AwsError:
-        return set()
+    return set()
 
 
 def _failing_log(live: LiveCluster, message: str, known: set[str]) -> tuple[str | None, list[str]]:
@@ -78,7 +77,7 @@ def _failing_log(live: LiveCluster, message: str, known: set[str]) -> tuple[str 
 
 def explain(live: LiveCluster, headline: str, known: set[str], advice: str) -> ClusterFailedError:
     """`known` are the instances that had logs before, which say nothing of this."""
-    message = live.described.get("FailureMessage") or "HyperPod gives no reason."
+    message = live.failure_message or "HyperPod gives no reason."
     try:
         stream, lines = _failing_log(live, message, known)
         log = [f"The end of {stream}:", *(f"  {line}" for line in lines)]

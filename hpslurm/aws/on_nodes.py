@@ -59,18 +59,11 @@ def queue(live: LiveCluster, nodes: list[shapes.Node]) -> Queue:
             said = [line for line in lines if line and not line.startswith(("node ", "Starting session"))]
             raise UnreachableError(f"Slurm does not answer on {node}: {' '.join(said)[-300:]}")
         rows = [line.split(" ", 4) for line in lines]
-        return Queue(
-            {
-                row[1]: list(filter(None, map(address_in, (row[2], row[1]))))
-                for row in rows
-                if row[0] == "node" and len(row) == 3
-            },
-            [
-                RunningJob(row[1], row[2], hostlist.expand(row[3]), " ".join(row[4:]))
-                for row in rows
-                if row[0] == "job" and len(row) > 3
-            ],
-        )
+        named = [row[1:] for row in rows if row[0] == "node" and len(row) == 3]
+        addresses = {name: list(filter(None, map(address_in, (address, name)))) for name, address in named}
+        running = [row for row in rows if row[0] == "job" and len(row) > 3]
+        jobs = [RunningJob(row[1], row[2], hostlist.expand(row[3]), " ".join(row[4:])) for row in running]
+        return Queue(addresses, jobs)
     raise problem
 
 
@@ -107,7 +100,8 @@ def spare_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None 
             f"  job {job.id} ({job.name}) of {job.user}, on {counted(len(job.nodes), 'node')} from {job.nodes[0]}"
             for job in jobs[:_MOST_NAMED]
         ]
-        lines += [f"  and {len(jobs) - _MOST_NAMED} more"] * (len(jobs) > _MOST_NAMED)
+        if len(jobs) > _MOST_NAMED:
+            lines.append(f"  and {len(jobs) - _MOST_NAMED} more")
         first = f"The cluster was not changed: {doing} could kill {counted(len(jobs), 'running job')}."
         raise HpslurmError("\n".join([first, *lines, "Wait for them or cancel them, or add --force."]))
 
@@ -144,7 +138,7 @@ def add_users(live: LiveCluster, node: HeadNode, settings: Mapping[str, object],
                 archive.addfile(entry, io.BytesIO(data))
         script = f"""{_AS_ROOT}folder=$(mktemp -d) && trap 'rm -rf "$folder"' EXIT &&
             echo {base64.b64encode(packed.getvalue()).decode()} | base64 -d | tar -xzmf - -C "$folder" &&
-            as_root bash "$folder/{bundle.ENTRY}" """
+            as_root bash "$folder/{bundle.ENTRY}" && echo succeeded"""
         last = next((line for line in reversed(ssm.run_script(live.account, node, script)) if line), "no answer")
-        if last != "[hpslurm] all steps are done":
+        if last != "succeeded":
             raise HpslurmError(last.removeprefix("[hpslurm] "))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from ..agent.core.errors import HpslurmError
@@ -19,20 +20,15 @@ class Quota(NamedTuple):
 
 
 class Quotas:
-    """Each list is read once, as it has no filter and runs to many pages."""
-
     def __init__(self, account: Account) -> None:
         self._account = account
-        self._lists: dict[tuple[str, str], dict[str, Quota]] = {}
+        self._list = cache(self._read)  # since a list has no filter, and runs to many pages
 
-    def _list(self, operation: str, service: str) -> dict[str, Quota]:
-        if (operation, service) not in self._lists:
-            listed = self._account.items("service-quotas", operation, ServiceCode=service, MaxResults=100)
-            self._lists[operation, service] = {
-                each["QuotaName"]: Quota(service, each["QuotaName"], each["QuotaCode"], int(each.get("Value", 0)))
-                for each in listed
-            }
-        return self._lists[operation, service]
+    def _read(self, operation: str, service: str) -> dict[str, Quota]:
+        return {
+            each["QuotaName"]: Quota(service, each["QuotaName"], each["QuotaCode"], int(each.get("Value", 0)))
+            for each in self._account.items("service-quotas", operation, ServiceCode=service, MaxResults=100)
+        }
 
     def applied(self, service: str = "sagemaker") -> dict[str, Quota]:
         """Leaves out those that have only their default."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ..agent.core.errors import HpslurmError, UnreachableError
 from ..transport import ssm_plugin
-from .account import Account, AwsError
+from .account import Account, AwsError, ignoring
 from .head_node import HeadNode
 
 
@@ -18,7 +18,7 @@ class NotConnectedError(UnreachableError):
 
 @contextlib.contextmanager
 def _session(account: Account, node: HeadNode, document: str, **parameters: str) -> Iterator[ssm_plugin.Session]:
-    values = {name: [value] for name, value in parameters.items()}
+    values, profile = {name: [value] for name, value in parameters.items()}, account.given_profile or ""
     request = {"Target": node.target, "DocumentName": document, "Parameters": values}
     try:
         response = account.call("ssm", "start_session", **request)
@@ -30,12 +30,10 @@ def _session(account: Account, node: HeadNode, document: str, **parameters: str)
             "Else check that its subnet reaches SSM, through NAT or endpoints, and that its role allows ssmmessages."
         ) from None
     try:
-        yield ssm_plugin.Session(
-            request, response, account.region, account.given_profile or "", account.endpoint("ssm")
-        )
+        yield ssm_plugin.Session(request, response, account.region, profile, account.endpoint("ssm"))
     finally:
         # The plugin leaves the session open. If this fails too, AWS ends it when it has been idle.
-        with contextlib.suppress(HpslurmError), _undisturbed():
+        with ignoring(HpslurmError, "ending an SSM session"), _undisturbed():
             account.call("ssm", "terminate_session", SessionId=response["SessionId"])
 
 

@@ -1,6 +1,7 @@
 """A cluster file beside the account: what it names, what its stack has made, and what is still to be made."""
 
 import hashlib
+import logging
 import re
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from .account import Account, AwsError, DeniedError
 from .live import LiveCluster, all_clusters
 from .quotas import Quotas
 from .stack import Resources, Stack, name_for
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 FILE_SYSTEMS = {"fsx_lustre": "FsxLustre", "fsx_openzfs": "FsxOpenzfs"}  # by their names in the stack
@@ -202,6 +205,7 @@ class Survey:
         except DeniedError as denial:
             if kind == "fsx_lustre" and not stated:
                 raise DeniedError(f"{denial} Or give storage.{kind}.mount_name yourself.") from None
+            logger.debug("File system %s may not be described, so it is taken to have the usual DNS name.", name)
         mount_name = described.get("LustreConfiguration", {}).get("MountName") or stated
         if kind == "fsx_lustre" and not mount_name:
             raise MissingError(f"FSx gives no mount name for {name}.")

@@ -1,11 +1,14 @@
 """Follow something slow at AWS, which has no waiters for clusters."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ..agent.core.errors import UnreachableError
 from .account import DeniedError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Note = Callable[[str], None]
@@ -23,6 +26,7 @@ def looks(look: Callable[[], T]) -> Iterator[T]:
         except UnreachableError as error:
             if isinstance(error, DeniedError) or (failures := failures + 1) > _FAILURES_BORNE:
                 raise
+            logger.debug("Polling goes on after %s, failure %d in a row.", type(error).__name__, failures)
         else:
             failures = 0
             yield seen

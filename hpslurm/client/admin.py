@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ..agent.core.errors import InputError
 from ..agent.core.hyperpod import CLUSTER_NAME
 from ..aws import checks, request
-from ..aws.account import Account, AwsError
+from ..aws.account import Account, AwsError, ignoring
 from ..aws.admin import create, delete, nodes, quota, steps, update, users, values
 from ..aws.admin.nodes import LogKind
 from ..aws.admin.values import (
@@ -99,11 +99,9 @@ class ClusterAdmin:
         """Without `updating`, a cluster that exists is checked as an update."""
         survey = Survey(self._context.account, self._cluster, updating=bool(updating))
         if updating is None:
-            try:
-                found = survey.namesake
-            except AwsError:
-                found = None  # the rules say so
-            survey.updating = bool(found and not (found.runs_eks or found.never_started or found.status == "Deleting"))
+            with ignoring(AwsError, "looking for the cluster"):  # the rules report it
+                if found := survey.namesake:
+                    survey.updating = not (found.runs_eks or found.never_started or found.status == "Deleting")
         return survey
 
     def command(self, words: str) -> str:

@@ -23,17 +23,13 @@ def _plan(survey: Survey) -> list[str]:
         + (f"partition {survey.partition_of(name)}" if group.role == "compute" else group.role)
         for name, group in cluster.groups.items()
     ]
-    return [
-        *[f"delete the earlier {cluster.name}, which failed and has no nodes"] * bool(survey.namesake),
-        *steps.stack_changes(survey),
-        f"upload the lifecycle scripts to bucket {survey.bucket}",
-        f"create cluster {cluster.name}:",
-        *groups,
-    ]
+    lines = [f"delete the earlier {cluster.name}, which failed and has no nodes"] if survey.namesake else []
+    lines += [*steps.stack_changes(survey), f"upload the lifecycle scripts to bucket {survey.bucket}"]
+    return [*lines, f"create cluster {cluster.name}:", *groups]
 
 
 def _send(context: Context, wanted: dict[str, object], has_new_role: bool) -> None:
-    deadline = time.monotonic() + _NEW_ROLE_SECONDS * has_new_role
+    deadline = time.monotonic() + (_NEW_ROLE_SECONDS if has_new_role else 0)
     while True:
         try:
             context.account.call("sagemaker", "create_cluster", **wanted)
@@ -49,12 +45,6 @@ def _send(context: Context, wanted: dict[str, object], has_new_role: bool) -> No
             if not is_about_role or time.monotonic() > deadline:
                 raise
         time.sleep(3)
-
-
-def _made(context: Context) -> LiveCluster:
-    live = next(live for live, _ in steps.watch_living(context) if live.status in ("InService", "Failed"))
-    steps.require_whole(live)
-    return live
 
 
 def create(context: Context, cluster: ClusterFile, skip_checks: Sequence[str]) -> ClusterInfo:
@@ -77,7 +67,9 @@ def create(context: Context, cluster: ClusterFile, skip_checks: Sequence[str]) -
                 s3.upload(context.account, survey.script_folder, survey.scripts)
                 _send(context, request.to_create(survey), has_new_role)
                 context.note("HyperPod usually takes 10 to 25 minutes.")
-            return info(_made(context))
+            live = next(live for live, _ in steps.watch_living(context) if live.is_stable)
+            steps.require_whole(live)
+            return info(live)
         except HpslurmError:
             if billed := [template.IN_WORDS[each] for each in template.BILLED if each in survey.stack_resources]:
                 removal = context.account.own_command(f"cluster delete {cluster.name} --with-data")

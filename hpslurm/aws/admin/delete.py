@@ -5,7 +5,7 @@ from functools import partial
 from ...agent.core.errors import HpslurmError, InputError
 from ...spec.cluster import ClusterFile
 from .. import cloudwatch, s3, template
-from ..account import AwsError, DeniedError
+from ..account import AwsError, DeniedError, ignoring
 from ..live import LiveCluster, all_clusters
 from ..on_nodes import spare_jobs
 from ..stack import Stack, name_for
@@ -73,34 +73,23 @@ def _delete_data(context: Context, stack: Stack) -> None:
 
 def _nat_gateways(live: LiveCluster) -> list[str]:
     """Those that the cluster's VPC routes to."""
-    try:
-        subnets = live.described.get("VpcConfig", {}).get("Subnets", [])[:1]
-        found = list(live.account.items("ec2", "describe_subnets", SubnetIds=subnets)) if subnets else []
-        return sorted(
-            {
-                route["NatGatewayId"]
-                for subnet in found
-                for table in live.account.items(
-                    "ec2",
-                    "describe_route_tables",
-                    Filters=[{"Name": "vpc-id", "Values": [subnet["VpcId"]]}],
-                )
-                for route in table["Routes"]
-                if "NatGatewayId" in route and route.get("State") != "blackhole"
-            }
-        )
-    except AwsError:
-        return []  # a denied look-up must not keep a cluster alive
+    with ignoring(AwsError, "looking for NAT gateways"):  # a denied look-up must not keep a cluster alive
+        for name in live.described.get("VpcConfig", {}).get("Subnets", [])[:1]:
+            for subnet in live.account.items("ec2", "describe_subnets", SubnetIds=[name]):
+                filters = [{"Name": "vpc-id", "Values": [subnet["VpcId"]]}]
+                tables = live.account.items("ec2", "describe_route_tables", Filters=filters)
+                routes = [route for table in tables for route in table["Routes"] if route.get("State") != "blackhole"]
+                return sorted({route["NatGatewayId"] for route in routes if "NatGatewayId" in route})
+    return []
 
 
 def _users_beside(live: LiveCluster, cluster: ClusterFile | None) -> list[str]:
-    """Those whom the file lacks, and whose homes stay."""
-    try:
-        users = live.settings.get("users", []) if live.file_system_ids else []
-    except AwsError:
-        return []
+    """The users whom the file lacks, and whose homes stay."""
     named = [user.name for user in cluster.users] if cluster else []
-    return [f"{user['name']} ({user['uid']})" for user in users if user["name"] not in named]
+    with ignoring(AwsError, "reading the cluster's users"):
+        users = live.settings.get("users", [])
+        return [f"{user['name']} ({user['uid']})" for user in users if user["name"] not in named]
+    return []
 
 
 def _refuse_named_data(cluster: ClusterFile, data: dict[str, str]) -> None:
@@ -132,21 +121,17 @@ def delete(context: Context, cluster: ClusterFile | None, with_data: bool, force
         _refuse_named_data(cluster, data)
     resources = stack.resources if stack else {}
     kept = resources if tenants else template.kept_resources(resources) if data and not with_data else {}
-    going = [
-        words for each, words in template.IN_WORDS.items() if each in resources and each not in (*kept, *template.DATA)
-    ]
-    nodes = sum(group.get("CurrentCount", 0) for group in live.groups.values()) if live else 0
-    deleted = [f"cluster {name}, with its {nodes} nodes and their disks"] if live else []
+    going = [words for each, words in template.IN_WORDS.items() if each in set(resources) - {*kept, *template.DATA}]
+    deleted = [f"cluster {name}, with its {live.node_count} nodes and their disks"] if live else []
     if stack and not kept:
-        deleted += [f"stack {stack.name}" + f": {', '.join(going)}" * bool(going)]
+        deleted.append(f"stack {stack.name}: {', '.join(going)}" if going else f"stack {stack.name}")
         deleted += [f"{words}, with all that is in it" for words in data.values()]
     elif stack and kept != resources:
         deleted.append(f"from stack {stack.name}: {', '.join(going)}")
     billed = (_others_billed(live) if live else {}) | data
     still_billed = [words for each, words in billed.items() if kept or each not in data] + unseen
-    still_billed += [f"the NAT gateway of stack {name_for(name)}, as {', '.join(tenants)} uses the stack"] * (
-        "Nat" in kept
-    )
+    if "Nat" in kept:
+        still_billed.append(f"the NAT gateway of stack {name_for(name)}, as {', '.join(tenants)} uses the stack")
     if live and "Nat" not in resources:
         still_billed += [f"NAT gateway {each}, which is not this cluster's own" for each in _nat_gateways(live)]
     staying = name_for(name) if kept else None
@@ -158,9 +143,10 @@ def delete(context: Context, cluster: ClusterFile | None, with_data: bool, force
             spare_jobs(live, "deleting the cluster")
 
     plan = [f"delete {each}" for each in deleted] + [f"keep {each}" for each in still_billed]
-    if live and (kept or not data) and (users := _users_beside(live, cluster)):
+    if live and live.file_system_ids and (kept or not data) and (users := _users_beside(live, cluster)):
         plan.append(f"a later cluster on these file systems needs the same uids for {', '.join(users)}")
-    context.agree(plan, f"Delete {name}{' and its data' * bool(with_data and data)}? This cannot be undone.", guard)
+    what = f"{name} and its data" if with_data and data else name
+    context.agree(plan, f"Delete {what}? This cannot be undone.", guard)
     with steps.under_way():
         if live:
             steps.remove_cluster(context, live)

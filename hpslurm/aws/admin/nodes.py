@@ -16,6 +16,7 @@ from .steps import Context
 from .values import NodeInfo, NodeLog, NodeOutcome
 
 LogKind = Literal["lifecycle", "health", "slurmctld"]
+Repair = Literal["replace", "reboot"]
 
 INSTANCE_ID = r"i-[\da-f]{8,17}"
 _BATCH = 25
@@ -55,9 +56,8 @@ def _expanded(names: Sequence[str]) -> list[str]:
 def find(live: LiveCluster, names: Sequence[str]) -> list[shapes.Node]:
     """By instance id, host name, address or Slurm's name. Slurm is asked only for a name that is none of the others."""
     nodes, wanted = live.nodes(), _expanded(names)
-    known = {
-        key: each for each in nodes for key in (each["InstanceId"], host_name(each), each.get("PrivateDnsHostname"))
-    }
+    known = {key: node for node in nodes for key in (node["InstanceId"], host_name(node))}
+    known |= {node.get("PrivateDnsHostname"): node for node in nodes}
     hint = ""
     if others := [name for name in wanted if name not in known and not re.fullmatch(INSTANCE_ID, name)]:
         at = {address: each for each in nodes if (address := live.address_of(each))}
@@ -74,31 +74,24 @@ def find(live: LiveCluster, names: Sequence[str]) -> list[shapes.Node]:
     return list({known[name]["InstanceId"]: known[name] for name in wanted}.values())
 
 
-def repair(
-    context: Context, action: Literal["replace", "reboot"], names: Sequence[str], force: bool
-) -> list[NodeOutcome]:
+def repair(context: Context, action: Repair, names: Sequence[str], force: bool) -> list[NodeOutcome]:
     live = context.live()
     if not (nodes := find(live, names)):
         raise InputError(f"Name the nodes to {action}, by Slurm's name or by instance id.")
     if action == "replace" and any(live.roles.get(each["InstanceGroupName"]) == "controller" for each in nodes):
-        raise InputError(
-            f"HyperPod does not replace a controller. Reboot it, or run: {live.command('update', '--software')}"
-        )
+        command = live.command("update", "--software")
+        raise InputError(f"HyperPod does not replace a controller. Reboot it, or run: {command}")
     outcomes = {each["InstanceId"]: NodeOutcome(each["InstanceId"], host_name(each)) for each in nodes}
     plan = [f"{action} {each['InstanceId']} ({host_name(each)}) of group {each['InstanceGroupName']}" for each in nodes]
-    question = f"{action.capitalize()} {counted(len(nodes), 'node')}?" + " Their disks are lost." * (
-        action == "replace"
-    )
-    doing = "replacing" if action == "replace" else "rebooting"
+    doing, warning = ("replacing", " Their disks are lost.") if action == "replace" else ("rebooting", "")
+    question = f"{action.capitalize()} {counted(len(nodes), 'node')}?{warning}"
     context.agree(
         plan, question, (lambda: None) if force else lambda: on_nodes.spare_jobs(live, f"{doing} them", outcomes)
     )
-    instances = list(outcomes)
+    instances, operation = list(outcomes), f"batch_{action}_cluster_nodes"
     for batch in (instances[start : start + _BATCH] for start in range(0, len(instances), _BATCH)):
         try:
-            answer = live.account.call(
-                "sagemaker", f"batch_{action}_cluster_nodes", ClusterName=live.name, NodeIds=batch
-            )
+            answer = live.account.call("sagemaker", operation, ClusterName=live.name, NodeIds=batch)
             errors = {each["NodeId"]: f"{each['ErrorCode']}: {each['Message']}" for each in answer.get("Failed", ())}
         except HpslurmError as error:
             answer, errors = {}, dict.fromkeys(batch, str(error))
@@ -114,9 +107,8 @@ def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[N
     if kind == "slurmctld":
         controllers = on_nodes.reachable(live, find(live, [node]) if node else live.nodes(), "controller")
         if not controllers:
-            raise HpslurmError(
-                f"{node} is not a running controller." if node else f"{live.name} has no running controller."
-            )
+            problem = f"{node} is not a running controller." if node else f"{live.name} has no running controller."
+            raise HpslurmError(problem)
         return [
             NodeLog(f"slurmctld/{each.group}/{each.instance_id}", on_nodes.controller_log(live, each, tail))
             for each in controllers
@@ -128,9 +120,8 @@ def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[N
         instances = [node] if re.fullmatch(INSTANCE_ID, node) else [each["InstanceId"] for each in find(live, [node])]
         streams = [each for each in streams if each.instance_id in instances]
     if not streams:
-        raise HpslurmError(
-            f"{cloudwatch.log_group(live)} has no {kind} log{f' of {node}' if node else ''}, or not yet."
-        )
+        whose = f" of {node}" if node else ""
+        raise HpslurmError(f"{cloudwatch.log_group(live)} has no {kind} log{whose}, or not yet.")
     if len(streams) > _MOST_LOGS:
         context.note(f"These are the newest {_MOST_LOGS} of {len(streams)} logs. Choose others with --node.")
     return [NodeLog(each.name, cloudwatch.tail(live, each, tail)) for each in streams[-_MOST_LOGS:]]
@@ -156,10 +147,9 @@ def add_users(
         if (status := node["InstanceStatus"]["Status"]) not in ("Running", "DeepHealthCheckInProgress"):
             outcome.error = f"It is {status}."
         elif node["InstanceId"] != first.instance_id:
+            target = HeadNode(live.id, node["InstanceGroupName"], node["InstanceId"])
             try:
-                on_nodes.add_users(
-                    live, HeadNode(live.id, node["InstanceGroupName"], node["InstanceId"]), settings, users
-                )
+                on_nodes.add_users(live, target, settings, users)
             except HpslurmError as error:
                 outcome.error = str(error)
         return outcome

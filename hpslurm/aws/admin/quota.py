@@ -37,18 +37,13 @@ def quota(
     named = [*map(instances.full_name, types), *wanted, *asked]
     found = {kind: _find(context, quotas, kind) for kind in named}
     if not named:
-        listed = {
-            name.removesuffix(FOR_CLUSTERS): each
-            for name, each in (quotas.defaults() | quotas.applied()).items()
-            if name.endswith(FOR_CLUSTERS)
-        }
+        every = quotas.defaults() | quotas.applied()
+        listed = {name.removesuffix(FOR_CLUSTERS): each for name, each in every.items() if name.endswith(FOR_CLUSTERS)}
         found = {kind: each for kind, each in sorted(listed.items()) if each.value or used[kind]}
     rows = {kind: QuotaInfo(kind, each.value, used[kind], each.code, wanted.get(kind)) for kind, each in found.items()}
     for kind, value in asked.items():
-        if value <= rows[kind].quota:
-            raise InputError(
-                f"The quota for {kind} is {rows[kind].quota} already. Ask for the new total, not the increase."
-            )
+        if value <= (limit := rows[kind].quota):
+            raise InputError(f"The quota for {kind} is {limit} already. Ask for the new total, not the increase.")
     if asked:
         plan = [f"ask AWS for {value} x {kind}, in place of {rows[kind].quota}" for kind, value in asked.items()]
         context.agree(plan, "Send the request? It costs nothing, and may open a support case.")

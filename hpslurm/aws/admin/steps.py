@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ...agent.core.errors import HpslurmError, InputError, UnreachableError
 from ...spec.cluster import ClusterFile
-from ...spec.findings import Finding
 from ...spec.units import counted
 from .. import checks, failures, template
 from ..account import Account, AwsError, DeniedError
@@ -48,21 +47,17 @@ def under_way() -> Iterator[None]:
         raise (HpslurmError if is_refusal else UnreachableError)(f"{error}\n{again}") from None
 
 
-def finding_in_words(finding: Finding) -> str:
-    return f"{finding.level} [{finding.check}]: {finding}"
-
-
 def passed(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], *, updating: bool) -> Survey:
     survey = Survey(context.account, cluster, updating=updating)
-    if survey.needs_stack and survey.stack and survey.stack.is_busy:
+    if survey.stack and survey.stack.is_busy:
         survey.stack = survey.stack.settled(context.note)
     findings = checks.run(survey, skip_checks)
     for finding in findings:
         if finding.level == "warning":
-            context.note(finding_in_words(finding))
+            context.note(checks.format_finding(finding))
     if errors := [each for each in findings if each.level == "error"]:
         last = f"{counted(len(errors), 'error')}; nothing was changed. If a check is mistaken, add --skip-check NAME."
-        raise HpslurmError("\n".join([*map(finding_in_words, errors), last]))
+        raise HpslurmError("\n".join([*map(checks.format_finding, errors), last]))
     return survey
 
 
@@ -86,18 +81,15 @@ def stack_changes(survey: Survey) -> list[str]:
     if old != new and not added and not changed:
         added = [name for name in new if name not in old]
     zone = f", in zone {survey.new_zone}" if "Subnet" in new and "Subnet" not in old else ""
-    sizes = [
-        f"storage.{kind}: {each.size_gib} GiB"
-        + f", throughput {each.throughput}" * bool(each.throughput)
-        + "; it may not answer for some minutes" * (FILE_SYSTEMS[kind] in old)
-        for kind, each in survey.cluster.file_systems.items()
-        if each.size_gib and new[FILE_SYSTEMS[kind]] != old.get(FILE_SYSTEMS[kind])
-    ]
-    return [
-        *[f"stack: make {', '.join(added)}{zone}"] * bool(added),
-        *[f"stack: change {', '.join(changed)}"] * bool(changed),
-        *sizes,
-    ]
+    lines = [f"stack: make {', '.join(added)}{zone}"] if added else []
+    if changed:
+        lines.append(f"stack: change {', '.join(changed)}")
+    for kind, each in survey.cluster.file_systems.items():
+        if each.size_gib and new[FILE_SYSTEMS[kind]] != old.get(FILE_SYSTEMS[kind]):
+            throughput = f", throughput {each.throughput}" if each.throughput else ""
+            outage = "; it may not answer for some minutes" if FILE_SYSTEMS[kind] in old else ""
+            lines.append(f"storage.{kind}: {each.size_gib} GiB{throughput}{outage}")
+    return lines
 
 
 def with_stack(context: Context, survey: Survey) -> Survey:
@@ -120,10 +112,8 @@ def watch(context: Context) -> Iterator[tuple[LiveCluster | None, int]]:
     say = Commentary(context.note)
     for live in looks(lambda: LiveCluster.find(context.account, context.name)):
         if live:
-            counts = (
-                f"{name} {each.get('CurrentCount', 0)}/{each.get('TargetCount', 0)}"
-                for name, each in live.groups.items()
-            )
+            groups = live.groups.items()
+            counts = (f"{name} {each.get('CurrentCount', 0)}/{each.get('TargetCount', 0)}" for name, each in groups)
             say(f"{live.name} is {live.status}: {', '.join(counts)}")
         yield live, say.seconds
 
@@ -137,9 +127,8 @@ def watch_living(context: Context) -> Iterator[tuple[LiveCluster, int]]:
 
 def settled(context: Context) -> LiveCluster:
     """Waits for whatever HyperPod is doing to the cluster."""
-    if (live := context.live()).status in ("InService", "Failed"):
-        return live
-    return next(live for live, _ in watch_living(context) if live.status in ("InService", "Failed"))
+    live = context.live()
+    return live if live.is_stable else next(live for live, _ in watch_living(context) if live.is_stable)
 
 
 def has_all_nodes(live: LiveCluster) -> bool:
@@ -167,6 +156,6 @@ def remove_cluster(context: Context, live: LiveCluster) -> None:
         if not seen:
             return
         if has_begun and seen.status != "Deleting":
-            reason = seen.described.get("FailureMessage") or "HyperPod gives no reason."
+            reason = seen.failure_message or "HyperPod gives no reason."
             raise HpslurmError(f"{live.name} was not deleted, and is {seen.status}: {reason}")
         has_begun = seen.status == "Deleting"

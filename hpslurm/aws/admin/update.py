@@ -24,7 +24,7 @@ def send(context: Context, before: LiveCluster, wanted: dict[str, object]) -> Li
     has_begun = rolled_back = False
     for live, seconds in steps.watch_living(context):
         rolled_back |= live.status == "RollingBack"
-        if live.status not in ("InService", "Failed"):
+        if not live.is_stable:
             has_begun = True
             continue
         is_as_asked = not asked & {change.key for change in request.changes(live, wanted)}
@@ -33,16 +33,13 @@ def send(context: Context, before: LiveCluster, wanted: dict[str, object]) -> Li
                 return live
             if live.described.get("NodeProvisioningMode") == "Continuous":
                 continue  # it stays InService while nodes come and go
-        is_news = live.described.get("FailureMessage") != before.described.get("FailureMessage")
-        if has_begun or (is_news and live.described.get("FailureMessage")) or seconds > _SECONDS_TO_BEGIN:
+        has_new_failure = live.failure_message not in (None, before.failure_message)
+        if has_begun or has_new_failure or seconds > _SECONDS_TO_BEGIN:
             break
-    outcome = (
-        "failed"
-        if live.status == "Failed"
-        else "is incomplete"
-        if is_as_asked and not rolled_back
-        else "was rolled back"
-    )
+    if live.status == "Failed":
+        outcome = "failed"
+    else:
+        outcome = "is incomplete" if is_as_asked and not rolled_back else "was rolled back"
     advice = f"{live.name} is {live.status}. {steps.advice_after_failure(live)}"
     raise failures.explain(live, f"The update {outcome}", known, advice)
 
@@ -56,7 +53,7 @@ def _tags_to_set(context: Context, live: LiveCluster, tags: dict[str, str]) -> d
 
 def _in_words(changes: list[request.Change]) -> list[str]:
     lines = [
-        f"{change}{' (on new nodes only)' * (change.what in request.ONLY_FOR_NEW_NODES)}"
+        f"{change} (on new nodes only)" if change.what in request.ONLY_FOR_NEW_NODES else str(change)
         for change in changes
         if change.what != "scripts"
     ]
@@ -65,22 +62,19 @@ def _in_words(changes: list[request.Change]) -> list[str]:
     return lines
 
 
-def _for_own_scripts(survey: Survey, live: LiveCluster) -> list[str]:
+def _old_partitions(survey: Survey, live: LiveCluster) -> dict[str, str]:
+    """Of the groups that would move to another partition."""
+    old = {name: live.partition_of(name) for name in survey.cluster.groups_of("compute") if name in live.groups}
+    return {name: partition for name, partition in old.items() if partition and partition != survey.partition_of(name)}
+
+
+def _for_own_scripts(survey: Survey, live: LiveCluster, moved: dict[str, str]) -> list[str]:
     """What changes in the files that hpslurm writes for someone's own scripts."""
     if not survey.cluster.lifecycle.directory or not live.script_folders:
         return []
-    lines = [
-        f"groups.{name}.partition: {before} -> {survey.partition_of(name)}"
-        for name in survey.cluster.groups_of("compute")
-        if name in live.groups and (before := live.partition_of(name)) not in (None, survey.partition_of(name))
-    ]
-    old, new = (
-        set(each.splitlines())
-        for each in (
-            s3.read(live.account, live.script_folders[0], bundle.USERS_FILE) or b"",
-            survey.scripts.get(bundle.USERS_FILE, b""),
-        )
-    )
+    lines = [f"groups.{name}.partition: {before} -> {survey.partition_of(name)}" for name, before in moved.items()]
+    old = set((s3.read(live.account, live.script_folders[0], bundle.USERS_FILE) or b"").splitlines())
+    new = set(survey.scripts.get(bundle.USERS_FILE, b"").splitlines())
     if names := sorted(line.partition(b",")[0].decode(errors="replace") for line in new - old):
         lines.append(f"users: {', '.join(names)}, on new nodes only. For running ones, use add-user --running-only")
     return lines
@@ -96,18 +90,14 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
     live = survey.live or context.live()
     changes, tags = request.changes(live, request.to_update(survey)), _tags_to_set(context, live, cluster.tags)
     users = [user for user in cluster.users if user not in survey.present_users] if live.settings else []
-    plan = steps.stack_changes(survey) + _in_words(changes) + _for_own_scripts(survey, live)
+    moved = _old_partitions(survey, live)
+    plan = steps.stack_changes(survey) + _in_words(changes) + _for_own_scripts(survey, live, moved)
     plan += [f"users: set up {user.name} ({user.uid}), on running nodes too" for user in users]
     plan += [f"tags.{key}: set to {value!r}" for key, value in tags.items()]
     if not plan or live.status == "Failed":
         steps.require_whole(live)
         return Updated(info(live), [])
     shrinking = [change.group for change in changes if _shrinks(change)]
-    moved = [
-        name
-        for name in cluster.groups_of("compute")
-        if name in live.groups and live.partition_of(name) not in (None, survey.partition_of(name))
-    ]
 
     def guard() -> None:
         if moved and not force:
@@ -117,7 +107,8 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
             ids = [node["InstanceId"] for group in shrinking for node in live.nodes(group)]
             spare_jobs(live, f"taking nodes, which HyperPod picks at random, from {' and '.join(shrinking)}", ids)
 
-    context.agree(plan, f"Update {live.name}?" + " The disks of removed nodes are lost." * bool(shrinking), guard)
+    warning = " The disks of removed nodes are lost." if shrinking else ""
+    context.agree(plan, f"Update {live.name}?{warning}", guard)
     with steps.under_way():
         has_waited = bool(steps.stack_changes(survey) or users)
         survey = steps.with_stack(context, survey)
@@ -153,9 +144,8 @@ def update_software(context: Context, force: bool) -> Updated:
         has_begun = rolled_back = False
         for live, seconds in steps.watch_living(context):
             rolled_back |= live.status == "RollingBack"
-            is_over = live.status in ("InService", "Failed")
-            has_begun |= not is_over or _images(live) != _images(before)
-            if is_over and (has_begun or seconds > _SECONDS_TO_BEGIN):
+            has_begun |= not live.is_stable or _images(live) != _images(before)
+            if live.is_stable and (has_begun or seconds > _SECONDS_TO_BEGIN):
                 break
         has_failed = has_begun and any(status in _SOFTWARE_FAILURES for _, status in _images(live))
         if rolled_back or has_failed or live.status == "Failed":

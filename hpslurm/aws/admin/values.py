@@ -57,7 +57,7 @@ def info(live: LiveCluster) -> ClusterInfo:
         status=live.status,
         orchestrator="eks" if live.runs_eks else "slurm",
         created_at=described.get("CreationTime"),
-        failure_message=described.get("FailureMessage") or None,
+        failure_message=live.failure_message,
         node_recovery=described.get("NodeRecovery", "").lower() or None,
         subnets=network.get("Subnets", []),
         security_groups=network.get("SecurityGroupIds", []),

@@ -26,6 +26,10 @@ def run(survey: Survey, skip_checks: Iterable[str] = ()) -> list[Finding]:
     return [finding for rule in RULES.values() for finding in _apply(rule, survey, rule.name in skipped)]
 
 
+def format_finding(finding: Finding) -> str:
+    return f"{finding.level} [{finding.check}]: {finding}"
+
+
 def _apply(rule: Rule, survey: Survey, is_skipped: bool) -> Iterator[Finding]:
     if is_skipped:
         yield Finding(rule.name, "warning", "This check was skipped.")

@@ -57,7 +57,7 @@ def check(file: FileArgument = DEFAULT_FILE, skip: SkipOption = None, as_json: J
     \b
     hpslurm cluster check cluster.yaml --skip-check quota
     """
-    from ...aws.admin.steps import finding_in_words
+    from ...aws.checks import format_finding
     from ...spec.findings import JobError
 
     try:
@@ -69,18 +69,18 @@ def check(file: FileArgument = DEFAULT_FILE, skip: SkipOption = None, as_json: J
     else:
         for finding in sorted(findings, key=lambda each: each.level):
             if finding.level != "ok":
-                print(output.coloured(finding.level) + finding_in_words(finding).removeprefix(finding.level))
+                print(output.coloured(finding.level) + format_finding(finding).removeprefix(finding.level))
         if passed := [each.check for each in findings if each.level == "ok"]:
             print(f"{output.coloured('ok')}: {', '.join(passed)}")
     raise typer.Exit(any(finding.level == "error" for finding in findings))
 
 
 def _show_rehearsal(rehearsal: "Rehearsal", template: bool) -> None:
-    from ...aws.admin.steps import finding_in_words
+    from ...aws.checks import format_finding
 
     for finding in rehearsal.findings:
         if finding.level != "ok":
-            output.note(finding_in_words(finding))
+            output.note(format_finding(finding))
     if shown := rehearsal.template if template else rehearsal.request:
         output.as_json(shown)
     elif rehearsal.request:

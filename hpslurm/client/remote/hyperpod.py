@@ -1,13 +1,12 @@
 """The way in to a HyperPod cluster: find its head node, know that node's host keys, carry SSH to it."""
 
-import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
 from ...agent.core.errors import HpslurmError, InputError
 from ...agent.core.store import write_text
 from ...aws import head_node, node_keys, ssm
-from ...aws.account import Account, DeniedError
+from ...aws.account import Account, DeniedError, ignoring
 from ...aws.head_node import HeadNode
 from ...transport import known_hosts, ssm_plugin
 from .. import settings
@@ -22,10 +21,8 @@ def on_head_node(account: Account, remote: Remote, action: Callable[[HeadNode], 
     ssm_plugin.find()
     *nodes, last = head_node.find(account, remote.host, remote.group)
     for node in nodes:
-        try:
+        with ignoring(ssm.NotConnectedError, f"trying node {node}"):
             return action(node)
-        except ssm.NotConnectedError:
-            continue
     return action(last)
 
 
@@ -48,7 +45,7 @@ def proxy(remote: Remote) -> None:
         known = known_hosts.entries_for(routes.host_key_alias(remote), [str(routes.known_hosts_file())])
         if not any(entry.comment == node.target for entry in known):
             # That document is root on the node, so many may not use it. ssh then checks the key as for any host.
-            with contextlib.suppress(DeniedError):
+            with ignoring(DeniedError, "reading the node's host keys"):
                 remember_host_keys(remote, node, node_keys.inspect(account, node).host_keys)
         ssm.carry_ssh(account, node)
 
