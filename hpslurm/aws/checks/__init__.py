@@ -6,12 +6,12 @@ from ...agent.core.errors import InputError
 from ...spec.findings import Finding, closest
 from ..account import AwsError, ignoring
 from ..survey import MissingError, Survey
-from . import access, capacity, definition, network, storage, weka
+from . import access, capacity, definition, network, storage
 from .rule import Rule
 
 RULES: dict[str, Rule] = {
     each.name: each
-    for module in (definition, capacity, network, access, storage, weka)
+    for module in (definition, capacity, network, access, storage)
     for each in vars(module).values()
     if isinstance(each, Rule)
 }

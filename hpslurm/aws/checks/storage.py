@@ -1,9 +1,10 @@
-"""Rules on the file systems."""
+"""Rules on the file systems. WEKA's backends are the user's own, and must be running."""
 
 import ipaddress
+import itertools
 from collections.abc import Iterator
 
-from ...spec import weka
+from ...spec.weka import is_address, node_settings
 from .. import bundle, shapes
 from ..survey import MissingError, Survey
 from .rule import Problems, rule
@@ -11,6 +12,8 @@ from .rule import Problems, rule
 Ports = tuple[int, int]  # the first and the last of a range
 _TYPES = {"fsx_lustre": "LUSTRE", "fsx_openzfs": "OPENZFS"}
 _PORTS = {"fsx_lustre": [(988, 988), (1018, 1023)], "fsx_openzfs": [(2049, 2049)]}
+_WEKA_KEY = "storage.weka.backends"
+_BACKEND_PORTS, _CLIENT_PORTS = [(14000, 14100), (15000, 15100)], [(14000, 14100)]  # of WEKA
 
 
 @rule("The nodes share a file system.")
@@ -28,7 +31,7 @@ def new_storage(survey: Survey) -> Problems:
         return
     present = [each["path"] for each in live.settings["mounts"]]
     news = [f"mount {path}" for path in survey.cluster.mount_points.values() if path not in present]
-    if (given := survey.cluster.storage.weka) and live.settings.get("weka") not in (None, weka.node_settings(given)):
+    if (given := survey.cluster.storage.weka) and live.settings.get("weka") not in (None, node_settings(given)):
         news.append("get WEKA's new settings")
     for each in news:
         message = f"Only new nodes will {each}. The running ones will not, and the controller is never replaced."
@@ -71,7 +74,7 @@ def _placement(survey: Survey, key: str, name: str, its_subnet: str) -> Problems
         yield "warning", key, message, "Keep both in one zone if you can."
 
 
-def node_subnets(survey: Survey) -> list[shapes.Subnet]:
+def _node_subnets(survey: Survey) -> list[shapes.Subnet]:
     return [survey.subnet(each) for each in sorted({survey.subnet_id(name) or "" for name in survey.cluster.groups})]
 
 
@@ -87,7 +90,7 @@ def _admits(entry: shapes.IpPermission, protocol: str, ports: Ports, peers: list
     )
 
 
-def closed_ports(
+def _closed_ports(
     survey: Survey, groups: list[str], protocol: str, ranges: list[Ports], peers: list[str], subnet: shapes.Subnet
 ) -> Iterator[tuple[str, str]]:
     """Each range that the security `groups` open neither to the groups `peers` nor to the subnet, with its fix."""
@@ -111,6 +114,46 @@ def fsx_ports(survey: Survey) -> Problems:
             continue
         found = survey.interfaces(network_interface_id=interfaces[0])
         groups = [group["GroupId"] for each in found for group in each["Groups"]]
-        for subnet in node_subnets(survey):
-            for ports, fix in closed_ports(survey, groups, "tcp", _PORTS[kind], survey.security_group_ids, subnet):
+        for subnet in _node_subnets(survey):
+            for ports, fix in _closed_ports(survey, groups, "tcp", _PORTS[kind], survey.security_group_ids, subnet):
                 yield "error", key, f"{ports} of {given.id} is closed to the nodes in {subnet['SubnetId']}.", fix
+
+
+def _in_own_vpc(survey: Survey, address: str) -> shapes.Interface | None:
+    """Several VPCs may have the same address."""
+    vpc = _node_subnets(survey)[0]["VpcId"]
+    return next((each for each in survey.interfaces(private_ip_address=address) if each["VpcId"] == vpc), None)
+
+
+@rule("WEKA's backends are beside the nodes.")
+def weka(survey: Survey) -> Problems:
+    for backend in survey.cluster.storage.weka.backends if survey.cluster.storage.weka else ():
+        if not is_address(backend):
+            message = f"{backend} is a name, so it was not checked."
+            yield "warning", _WEKA_KEY, message, "Give addresses to have that done."
+        elif found := _in_own_vpc(survey, backend):
+            if far := [name for name in survey.cluster.groups if survey.subnet_id(name) != found["SubnetId"]]:
+                message = f"Backend {backend} is in {found['SubnetId']}, and group {far[0]} is not."
+                fix = "WEKA wants its clients in the backends' subnet. Put the nodes there."
+                yield "error", _WEKA_KEY, message, fix
+        elif elsewhere := survey.interfaces(private_ip_address=backend):
+            message = f"Backend {backend} is in {elsewhere[0]['VpcId']}, and the nodes would be in another VPC."
+            yield "error", _WEKA_KEY, message, f"Give network its subnet, {elsewhere[0]['SubnetId']}."
+        else:
+            message = f"Nothing in {survey.account.region} of this account has the address {backend}."
+            yield "error", _WEKA_KEY, message, "Start the backends, and give their private addresses."
+
+
+@rule("WEKA's ports are open both ways.")
+def weka_ports(survey: Survey) -> Problems:
+    backends = filter(is_address, survey.cluster.storage.weka.backends if survey.cluster.storage.weka else ())
+    found = filter(None, (_in_own_vpc(survey, each) for each in backends))
+    own = survey.security_group_ids
+    places = {(tuple(group["GroupId"] for group in each["Groups"]), each["SubnetId"]) for each in found}
+    for theirs, their_subnet in ((list(groups), subnet) for groups, subnet in sorted(places)):
+        for subnet, protocol in itertools.product(_node_subnets(survey), ("tcp", "udp")):
+            for ports, fix in _closed_ports(survey, theirs, protocol, _BACKEND_PORTS, own, subnet):
+                yield "error", _WEKA_KEY, f"{ports} of the backends is closed to the nodes.", fix
+        for protocol in ("tcp", "udp") if survey.cluster.network.security_groups else ():  # else the stack opens them
+            for ports, fix in _closed_ports(survey, own, protocol, _CLIENT_PORTS, theirs, survey.subnet(their_subnet)):
+                yield "error", _WEKA_KEY, f"{ports} of the nodes is closed to the backends.", fix
