@@ -14,7 +14,6 @@ from botocore import exceptions
 from botocore.config import Config
 
 from ..agent.core.errors import HpslurmError, InputError, UnreachableError
-from ..agent.core.wire import Json
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +22,7 @@ _THROTTLED = ("ThrottlingException", "Throttling", "TooManyRequestsException", "
 _MAX_THROTTLED_ATTEMPTS = 30  # about half a minute, since a whole account may start only three SSM sessions a second
 _EXPIRED = ("ExpiredToken", "ExpiredTokenException", "RequestExpired", "TokenRefreshRequired")
 _INVALID = ("UnrecognizedClientException", "InvalidClientTokenId", "InvalidSignatureException", "AuthFailure")
+_RENEW = "The AWS credentials {} have expired. Renew them ('aws sso login', for SSO)."
 _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
 
 
@@ -56,15 +56,17 @@ def ignoring(kind: type[Exception], doing: str) -> Iterator[None]:
         logger.debug("Ignored %s while %s.", type(error).__name__, doing)
 
 
-def _retry_throttled(response: tuple[object, Json] | None, attempts: int, **_: object) -> float | None:
+def _retry_throttled(
+    response: tuple[object, dict[str, dict[str, str]]] | None, attempts: int, **_: object
+) -> float | None:
     """Tells botocore how long to wait. Its max_attempts would also repeat writes whose answer was lost."""
     is_throttled = response and response[1].get("Error", {}).get("Code") in _THROTTLED
     return random.uniform(0.2, 2) if is_throttled and attempts < _MAX_THROTTLED_ATTEMPTS else None
 
 
-def _log_call(event_name: str, context: dict[str, float], parsed: Json | None = None, **_: object) -> None:
+def _log_call(event_name: str, context: dict[str, float], **details: dict[str, dict[str, str]]) -> None:
     """Requests and answers stay out of the log, since some hold tokens."""
-    outcome = parsed.get("Error", {}).get("Code", "ok") if parsed else "no answer"
+    outcome = details["parsed"].get("Error", {}).get("Code", "ok") if "parsed" in details else "no answer"
     logger.debug("aws %s %s: %s, %.3f s", *event_name.split(".")[1:], outcome, time.monotonic() - context["began"])
 
 
@@ -138,32 +140,26 @@ class Account:
         from_variables = os.environ.get("AWS_ACCESS_KEY_ID") and not self.given_profile
         return "in AWS_ACCESS_KEY_ID" if from_variables else f"of profile {self._session.profile_name}"
 
-    def _expired(self) -> UnreachableError:
-        return UnreachableError(
-            f"The AWS credentials {self.whose} have expired. Renew them ('aws sso login', for SSO)."
-        )
-
     def _refusal(self, service: str, error: exceptions.ClientError) -> HpslurmError:
         code, said = error.response["Error"]["Code"], error.response["Error"].get("Message", "").rstrip(".")
         action = f"{service.replace('-', '')}:{error.operation_name}"
         if code in _EXPIRED:
-            return self._expired()
+            return UnreachableError(_RENEW.format(self.whose))
         if code in _INVALID:
             return UnreachableError(
                 f"AWS does not accept the credentials {self.whose} in {self.region}: {said}. "
                 "Check them and this machine's clock, and that the region is enabled for the account."
             )
         if code in _DENIED:
-            return DeniedError(
-                f"AWS denies {action}: {said}. Ask your administrator to allow it, or use another --profile."
-            )
+            fix = "Ask your administrator to allow it, or use another --profile."
+            return DeniedError(f"AWS denies {action}: {said}. {fix}")
         if code in _THROTTLED:
             return AwsError(f"AWS keeps throttling {action}. Try again in a minute.", code)
         return AwsError(f"AWS refused {action} ({code}): {said}.", code, said)
 
     def _failure(self, error: exceptions.BotoCoreError) -> HpslurmError:
         if isinstance(error, exceptions.SSOError | exceptions.TokenRetrievalError):
-            return self._expired()
+            return UnreachableError(_RENEW.format(self.whose))
         if isinstance(error, exceptions.NoCredentialsError):
             return UnreachableError("No AWS credentials were found. Add --profile, or set AWS_PROFILE.")
         if isinstance(error, exceptions.ParamValidationError):

@@ -11,7 +11,6 @@ import msgspec
 
 from ..agent.core.errors import InputError
 from ..agent.core.store import FORMAT
-from ..agent.core.wire import Json
 from ..spec import units, weka
 from ..spec.cluster import ClusterFile, User
 from ..spec.text import read_text, shipped_folder
@@ -68,9 +67,8 @@ def local_files(cluster: ClusterFile) -> Files:
     files = _read_folder(Path(scripts.directory))
     if scripts.entry not in files:
         found = ", ".join(sorted(name for name in files if name.endswith(".sh") and "/" not in name)[:10]) or "none"
-        raise InputError(
-            f"{scripts.directory} has no {scripts.entry}. Set lifecycle.entry to one of its scripts: {found}."
-        )
+        fix = f"Set lifecycle.entry to one of its scripts: {found}."
+        raise InputError(f"{scripts.directory} has no {scripts.entry}. {fix}")
     given_parameters(cluster, files)  # a broken one shows among the checks
     return files
 
@@ -108,14 +106,13 @@ def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[U
     return local | {SETTINGS_FILE: as_json(settings)}
 
 
-def given_parameters(cluster: ClusterFile, local: Files) -> Json:
+def given_parameters(cluster: ClusterFile, local: Files) -> dict[str, object]:
     """Those that someone's own set brings."""
     try:
         return dict(json.loads(local.get(LEGACY_FILE, "{}")))
     except (ValueError, TypeError) as error:
-        raise InputError(
-            f"{cluster.lifecycle.directory}/{LEGACY_FILE} is not a JSON object ({error}). Remove it."
-        ) from None
+        path = f"{cluster.lifecycle.directory}/{LEGACY_FILE}"
+        raise InputError(f"{path} is not a JSON object ({error}). Remove it.") from None
 
 
 def partition_of(cluster: ClusterFile, local: Files, group: str) -> str:

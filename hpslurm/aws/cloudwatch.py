@@ -12,7 +12,6 @@ class Stream(NamedTuple):
     name: str
     group: str
     instance_id: str
-    created: float
 
 
 def log_group(live: LiveCluster) -> str:
@@ -24,11 +23,11 @@ def streams(live: LiveCluster, kind: str) -> list[Stream]:
     request = {"logGroupName": log_group(live), "logStreamNamePrefix": PREFIXES[kind]}
     if not live.account.find("logs", "describe_log_streams", "ResourceNotFoundException", limit=1, **request):
         return []
-    found = []
-    for each in live.account.items("logs", "describe_log_streams", **request):
+    found, listed = [], live.account.items("logs", "describe_log_streams", **request)
+    for each in sorted(listed, key=lambda each: each.get("creationTime", 0)):
         group, _, instance = each["logStreamName"].removeprefix(PREFIXES[kind]).partition("/")
-        found.append(Stream(each["logStreamName"], group, instance, each.get("creationTime", 0) / 1000))
-    return sorted(found, key=lambda stream: stream.created)
+        found.append(Stream(each["logStreamName"], group, instance))
+    return found
 
 
 def tail(live: LiveCluster, stream: Stream, count: int) -> list[str]:

@@ -23,17 +23,13 @@ def hugging_face_id(model_id: str, profile: str | None, region: str | None) -> s
         raise InputError(f"--model-id: {model_id!r} is not a JumpStart id. For an id at Hugging Face, use --model.")
     account = Account(profile, region)
     if not (found := account.find("sagemaker", "describe_hub_content", "ResourceNotFound", **request)):
-        raise InputError(
-            f"--model-id: {request['HubName']} has no {request['HubContentName']} in {account.region}. Check the id."
-        )
+        hub, model = request["HubName"], request["HubContentName"]
+        raise InputError(f"--model-id: {hub} has no {model} in {account.region}. Check the id.")
     document = json.loads(found["HubContentDocument"])
     page = re.fullmatch(r"https://huggingface\.co/([\w.-]+(?:/[\w.-]+)?)/?", document.get("Url") or "")
-    keywords = (
-        each.removeprefix(_KEYWORD) for each in found.get("HubContentSearchKeywords", ()) if each.startswith(_KEYWORD)
-    )
+    keywords = found.get("HubContentSearchKeywords", ())
+    keyword = next((each.removeprefix(_KEYWORD) for each in keywords if each.startswith(_KEYWORD)), None)
     # The keyword comes last, as it is in small letters.
-    if not (name := document.get("HuggingfaceId") or (page and page[1]) or next(keywords, None)):
-        raise InputError(
-            f"--model-id: the hub names no weights of {model_id} at Hugging Face, so a recipe cannot use it."
-        )
-    return str(name)
+    if name := document.get("HuggingfaceId") or (page and page[1]) or keyword:
+        return str(name)
+    raise InputError(f"--model-id: the hub names no weights of {model_id} at Hugging Face, so a recipe cannot use it.")

@@ -29,17 +29,14 @@ cd / && $switch sh -c "$task" - "$home/.ssh" "$@" && echo done
 """
 _HAS_KEY = r"""has() { grep -sv '^[[:space:]]*#' "$folder/authorized_keys" | grep -qF -- "$1"; }; folder=$1; shift
 """
-_FIND = _HAS_KEY + r"""for key; do if has "$key"; then echo "authorized $key"; fi; done"""
-_INSTALL = (
-    _HAS_KEY
-    + r"""set -e; umask 077; mkdir -p "$folder"; file=$folder/authorized_keys
+_FIND = r"""for key; do if has "$key"; then echo "authorized $key"; fi; done"""
+_INSTALL = r"""set -e; umask 077; mkdir -p "$folder"; file=$folder/authorized_keys
 if ! has "$1"; then
   if [ -s "$file" ] && [ -n "$(tail -c 1 "$file")" ]; then echo >>"$file"; fi
   printf '%s\n' "$2" >>"$file"
 fi
 has "$1"
 """
-)
 
 
 class Found(NamedTuple):
@@ -48,7 +45,7 @@ class Found(NamedTuple):
 
 
 def _as_user(user: str, task: str, *arguments: str) -> str:
-    return f"user={shlex.quote(user)} task={shlex.quote(task)}\nset -- {shlex.join(arguments)}{_AS_USER}"
+    return f"user={shlex.quote(user)} task={shlex.quote(_HAS_KEY + task)}\nset -- {shlex.join(arguments)}{_AS_USER}"
 
 
 def _values(lines: list[str], label: str) -> list[str]:

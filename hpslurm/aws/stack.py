@@ -1,6 +1,5 @@
 """The cluster's one CloudFormation stack. It outlives the cluster for as long as it holds data."""
 
-import itertools
 import json
 from functools import cached_property
 from typing import TypedDict
@@ -63,15 +62,14 @@ class Stack:
         return dict(json.loads(body if isinstance(body, str) else json.dumps(body))["Resources"])
 
     def _latest_events(self) -> list[shapes.StackEvent]:
-        """Those of the last operation, oldest first."""
-
-        def is_later(event: shapes.StackEvent) -> bool:
-            begins = event["ResourceStatus"] in ("CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS")
-            return not (begins and event["LogicalResourceId"] == self.name)
-
-        events = self.account.items("cloudformation", "describe_stack_events", StackName=self.id)
-        later = itertools.takewhile(is_later, events)
-        return [event for event in later if event["LogicalResourceId"] != self.name][::-1]
+        """Those of the last operation's resources, oldest first."""
+        events = []
+        for event in self.account.items("cloudformation", "describe_stack_events", StackName=self.id):
+            if event["LogicalResourceId"] != self.name:
+                events.append(event)
+            elif event["ResourceStatus"] in ("CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS"):
+                break
+        return events[::-1]
 
     def _standing(self) -> dict[str, shapes.StackEvent]:
         return {event["LogicalResourceId"]: event for event in self._latest_events()}
@@ -97,9 +95,8 @@ class Stack:
         lines = list(dict.fromkeys(failed))
         fixes = [fix for words, fix in _LIKELY_FIXES.items() if words in " ".join(lines).lower()]
         advice = " ".join([*fixes, "When that is mended, run the same command again."])
-        return HpslurmError(
-            "\n".join([f"Stack {self.name} did not change as asked, and is {self.status}.", *lines, advice])
-        )
+        headline = f"Stack {self.name} did not change as asked, and is {self.status}."
+        return HpslurmError("\n".join([headline, *lines, advice]))
 
     def delete(self, note: Note) -> None:
         self.account.call("cloudformation", "delete_stack", StackName=self.id)

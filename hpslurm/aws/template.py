@@ -31,6 +31,7 @@ def _ref(name: str) -> dict[str, object]:
 
 def _network(cluster: str, region: str, zone: str) -> Resources:
     vpc, named = _ref("Vpc"), [{"Key": "Name", "Value": f"hpslurm-{cluster}"}]
+    dns = {"EnableDnsSupport": True, "EnableDnsHostnames": True}
 
     def default_route(table: str, after: str = "", **target: object) -> Resource:
         return _resource("EC2::Route", after, RouteTableId=_ref(table), DestinationCidrBlock="0.0.0.0/0", **target)
@@ -39,9 +40,7 @@ def _network(cluster: str, region: str, zone: str) -> Resources:
         return _resource("EC2::SubnetRouteTableAssociation", SubnetId=_ref(subnet), RouteTableId=_ref(table))
 
     return {
-        "Vpc": _resource(
-            "EC2::VPC", CidrBlock="10.0.0.0/16", EnableDnsSupport=True, EnableDnsHostnames=True, Tags=named
-        ),
+        "Vpc": _resource("EC2::VPC", CidrBlock="10.0.0.0/16", **dns, Tags=named),
         # A p5 takes 32 addresses, so this holds a thousand.
         "Subnet": _resource("EC2::Subnet", VpcId=vpc, CidrBlock="10.0.128.0/17", AvailabilityZoneId=zone, Tags=named),
         "NatSubnet": _resource("EC2::Subnet", VpcId=vpc, CidrBlock="10.0.0.0/24", AvailabilityZoneId=zone),

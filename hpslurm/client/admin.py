@@ -10,17 +10,6 @@ from ..aws import checks, request
 from ..aws.account import Account, AwsError, ignoring
 from ..aws.admin import create, delete, nodes, quota, steps, update, users, values
 from ..aws.admin.nodes import LogKind
-from ..aws.admin.values import (
-    AddedUser,
-    ClusterInfo,
-    NodeInfo,
-    NodeLog,
-    NodeOutcome,
-    QuotaInfo,
-    Rehearsal,
-    Removed,
-    Updated,
-)
 from ..aws.live import all_clusters
 from ..aws.survey import Survey
 from ..spec.cluster import ClusterFile
@@ -31,7 +20,7 @@ from .remote import routes
 from .values import as_list
 
 
-def list_clusters(*, profile: str | None = None, region: str | None = None) -> list[ClusterInfo]:
+def list_clusters(*, profile: str | None = None, region: str | None = None) -> list[values.ClusterInfo]:
     return [values.info(live) for live in all_clusters(Account(profile, region))]
 
 
@@ -44,7 +33,7 @@ def quotas(
     region: str | None = None,
     note: Callable[[str], None] = lambda _: None,
     confirm: Callable[[str], None] | None = None,
-) -> list[QuotaInfo]:
+) -> list[values.QuotaInfo]:
     """Of these instance types and the cluster file's. `request` asks AWS for new totals."""
     cluster = load_cluster(file) if file else None
     account = Account(profile, _region_of(cluster, region) if cluster else region)
@@ -111,45 +100,45 @@ class ClusterAdmin:
     def check(self, *, skip_checks: Sequence[str] = ()) -> list[Finding]:
         return checks.run(self._survey(None), skip_checks)
 
-    def rehearse_create(self, *, skip_checks: Sequence[str] = ()) -> Rehearsal:
+    def rehearse_create(self, *, skip_checks: Sequence[str] = ()) -> values.Rehearsal:
         """The checks, the CreateCluster request and the stack's template. Nothing is written."""
         return steps.rehearse(self._survey(False), skip_checks, request.to_create)
 
-    def rehearse_update(self, *, skip_checks: Sequence[str] = ()) -> Rehearsal:
+    def rehearse_update(self, *, skip_checks: Sequence[str] = ()) -> values.Rehearsal:
         survey = self._survey(True)
         survey.namesake = self._context.live()
         return steps.rehearse(survey, skip_checks, request.to_update)
 
-    def create(self, *, skip_checks: Sequence[str] = ()) -> ClusterInfo:
+    def create(self, *, skip_checks: Sequence[str] = ()) -> values.ClusterInfo:
         return create.create(self._context, self._cluster, skip_checks)
 
-    def update(self, *, skip_checks: Sequence[str] = (), force: bool = False) -> Updated:
+    def update(self, *, skip_checks: Sequence[str] = (), force: bool = False) -> values.Updated:
         """Here and below, `force` goes on although running jobs may be killed."""
         return update.update(self._context, self._cluster, skip_checks, force)
 
-    def update_software(self, *, force: bool = False) -> Updated:
+    def update_software(self, *, force: bool = False) -> values.Updated:
         return update.update_software(self._context, force)
 
-    def delete(self, *, with_data: bool = False, force: bool = False) -> Removed:
+    def delete(self, *, with_data: bool = False, force: bool = False) -> values.Removed:
         return delete.delete(self._context, self._file, with_data, force)
 
-    def describe(self) -> ClusterInfo:
+    def describe(self) -> values.ClusterInfo:
         return values.info(self._context.live())
 
-    def nodes(self) -> list[NodeInfo]:
+    def nodes(self) -> list[values.NodeInfo]:
         return nodes.listed(self._context.live())
 
-    def logs(self, kind: LogKind = "lifecycle", *, node: str | None = None, tail: int = 50) -> list[NodeLog]:
+    def logs(self, kind: LogKind = "lifecycle", *, node: str | None = None, tail: int = 50) -> list[values.NodeLog]:
         return nodes.logs(self._context, kind, node, tail)
 
-    def replace(self, names: Sequence[str], *, force: bool = False) -> list[NodeOutcome]:
+    def replace(self, names: Sequence[str], *, force: bool = False) -> list[values.NodeOutcome]:
         """Returns when HyperPod has taken the request. Look at each outcome's `error`."""
         return nodes.repair(self._context, "replace", as_list(names), force)
 
-    def reboot(self, names: Sequence[str], *, force: bool = False) -> list[NodeOutcome]:
+    def reboot(self, names: Sequence[str], *, force: bool = False) -> list[values.NodeOutcome]:
         return nodes.repair(self._context, "reboot", as_list(names), force)
 
     def add_user(
         self, name: str, *, uid: int | None = None, ssh_keys: Sequence[str] = (), running_only: bool = False
-    ) -> AddedUser:
+    ) -> values.AddedUser:
         return users.add_user(self._context, name, uid, as_list(ssh_keys), running_only)

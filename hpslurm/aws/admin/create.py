@@ -18,14 +18,13 @@ _NEW_ROLE_SECONDS = 90  # IAM takes a while to show a new role to other services
 
 def _plan(survey: Survey) -> list[str]:
     cluster = survey.cluster
-    groups = [
-        f"  {name}: {group.count} x {group.instance_type}, "
-        + (f"partition {survey.partition_of(name)}" if group.role == "compute" else group.role)
-        for name, group in cluster.groups.items()
-    ]
     lines = [f"delete the earlier {cluster.name}, which failed and has no nodes"] if survey.namesake else []
-    lines += [*steps.stack_changes(survey), f"upload the lifecycle scripts to bucket {survey.bucket}"]
-    return [*lines, f"create cluster {cluster.name}:", *groups]
+    lines += steps.stack_changes(survey)
+    lines += [f"upload the lifecycle scripts to bucket {survey.bucket}", f"create cluster {cluster.name}:"]
+    for name, group in cluster.groups.items():
+        purpose = f"partition {survey.partition_of(name)}" if group.role == "compute" else group.role
+        lines.append(f"  {name}: {group.count} x {group.instance_type}, {purpose}")
+    return lines
 
 
 def _send(context: Context, wanted: dict[str, object], has_new_role: bool) -> None:

@@ -36,12 +36,10 @@ def _data(stack: Stack | None) -> dict[str, str]:
 def _others_billed(live: LiveCluster) -> dict[str, str]:
     buckets = [s3.split(folder)[0] for folder in live.script_folders]
     plans = [arn for group in live.groups.values() if (arn := group.get("TrainingPlanArn"))]
-    return {
-        **{each: f"file system {each}" for each in live.file_system_ids},
-        **{each: f"bucket {each}" for each in buckets},
-        **{each: f"training plan {each.rpartition('/')[2]}" for each in plans},
-        "logs": f"log group {cloudwatch.log_group(live)}",
-    }
+    billed = {each: f"file system {each}" for each in live.file_system_ids}
+    billed |= {each: f"bucket {each}" for each in buckets}
+    billed |= {each: f"training plan {each.rpartition('/')[2]}" for each in plans}
+    return billed | {"logs": f"log group {cloudwatch.log_group(live)}"}
 
 
 def _delete_file_system(context: Context, name: str, is_openzfs: bool) -> None:

@@ -12,6 +12,7 @@ from ...spec.units import counted
 from .. import cloudwatch, on_nodes, shapes
 from ..head_node import HeadNode
 from ..live import LiveCluster
+from ..waiting import Note
 from .steps import Context
 from .values import NodeInfo, NodeLog, NodeOutcome
 
@@ -85,9 +86,8 @@ def repair(context: Context, action: Repair, names: Sequence[str], force: bool) 
     plan = [f"{action} {each['InstanceId']} ({host_name(each)}) of group {each['InstanceGroupName']}" for each in nodes]
     doing, warning = ("replacing", " Their disks are lost.") if action == "replace" else ("rebooting", "")
     question = f"{action.capitalize()} {counted(len(nodes), 'node')}?{warning}"
-    context.agree(
-        plan, question, (lambda: None) if force else lambda: on_nodes.spare_jobs(live, f"{doing} them", outcomes)
-    )
+    guard = (lambda: None) if force else lambda: on_nodes.spare_jobs(live, f"{doing} them", outcomes)
+    context.agree(plan, question, guard)
     instances, operation = list(outcomes), f"batch_{action}_cluster_nodes"
     for batch in (instances[start : start + _BATCH] for start in range(0, len(instances), _BATCH)):
         try:
@@ -133,14 +133,12 @@ def controller(live: LiveCluster, nodes: list[shapes.Node]) -> HeadNode:
     return controllers[0]
 
 
-def add_users(
-    context: Context, live: LiveCluster, settings: Mapping[str, object], users: list[User]
-) -> list[NodeOutcome]:
+def add_users(note: Note, live: LiveCluster, settings: Mapping[str, object], users: list[User]) -> list[NodeOutcome]:
     """The controller comes first, as it makes the homes. If it fails, no other node is touched."""
     nodes = [each for each in live.nodes() if each["InstanceStatus"]["Status"] != "ShuttingDown"]
     first = controller(live, nodes)
     users = sorted(users, key=lambda user: user.uid)
-    context.note(f"Setting up {', '.join(user.name for user in users)} on {counted(len(nodes), 'node')}.")
+    note(f"Setting up {', '.join(user.name for user in users)} on {counted(len(nodes), 'node')}.")
 
     def set_up(node: shapes.Node) -> NodeOutcome:
         outcome = NodeOutcome(node["InstanceId"], host_name(node))

@@ -113,7 +113,7 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
         has_waited = bool(steps.stack_changes(survey) or users)
         survey = steps.with_stack(context, survey)
         # Before the update, which is the only record that they were set up.
-        outcomes = nodes.add_users(context, live, live.settings, users) if users else []
+        outcomes = nodes.add_users(context.note, live, live.settings, users) if users else []
         if tags:
             context.account.call("sagemaker", "add_tags", ResourceArn=live.arn, Tags=request.tag_list(tags))
         if request.changes(live, wanted := request.to_update(survey)):

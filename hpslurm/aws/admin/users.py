@@ -43,22 +43,22 @@ def _chosen_uid(live: LiveCluster, present: list[User], name: str) -> int:
 
 
 def _merged(present: list[User], name: str, uid: int, ssh_keys: Sequence[str]) -> User:
-    known = next((user for user in present if user.name == name), None)
     user = checked_user(User(name=name, uid=uid, ssh_key=list(ssh_keys)))
     for other in present:
         if (other.name == name) != (other.uid == uid):
             raise InputError(f"The cluster has {other.name} with uid {other.uid}. Leave --uid out, or give another.")
-    user.ssh_key = list(dict.fromkeys((known.ssh_key if known else []) + user.ssh_key))
-    return user
+    earlier = [key for other in present if other.name == name for key in other.ssh_key]
+    return User(name=name, uid=uid, ssh_key=list(dict.fromkeys(earlier + user.ssh_key)))
 
 
-def _record(context: Context, live: LiveCluster, users: list[User]) -> LiveCluster:
+def _record(context: Context, live: LiveCluster, users: list[User]) -> None:
+    """Future nodes get a copy of the lifecycle scripts whose settings have these users."""
     (folder,) = live.script_folders
     files = s3.download(context.account, folder)
     files[SETTINGS_FILE] = bundle.as_json(live.settings | {"users": bundle.stored_users(users)})
     new_folder = bundle.folder_for(s3.split(folder)[0], live.name, files)
     s3.upload(context.account, new_folder, files)
-    return update.send(context, live, request.to_move_scripts(live, new_folder))
+    update.send(context, live, request.to_move_scripts(live, new_folder))
 
 
 def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[str], running_only: bool) -> AddedUser:
@@ -74,7 +74,7 @@ def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[st
     user = _merged(present, name, uid or _chosen_uid(live, present, name), ssh_keys)
     with steps.under_way():
         settings = live.settings or _settings_for_other_scripts(live)
-        outcomes = nodes.add_users(context, live, settings, [user])
+        outcomes = nodes.add_users(context.note, live, settings, [user])
         if not running_only and user not in present:
             _record(context, live, [each for each in present if each.name != name] + [user])
     return AddedUser(name, user.uid, outcomes, on_future_nodes=not running_only or user in present)

@@ -242,22 +242,18 @@ def describe(which: ClusterArgument = None, cluster: ClusterOption = None, as_js
         output.as_json(found)
         return
     print(f"{found.name} is {found.status}")
-    lists = {
-        "subnets": found.subnets,
-        "security": found.security_groups,
-        "storage": found.file_systems,
-        "scripts": found.scripts,
+    rows = {
+        "arn": found.arn,
+        "created": found.created_at and f"{found.created_at.astimezone():%Y-%m-%d %H:%M}",
+        "recovery": found.node_recovery,
+        "subnets": ", ".join(found.subnets) or None,
+        "security": ", ".join(found.security_groups) or None,
+        "storage": ", ".join(found.file_systems) or None,
+        "scripts": ", ".join(found.scripts) or None,
+        "last fault": found.failure_message,
+        "connect": found.connect,
     }
-    output.fields(
-        [
-            ("arn", found.arn),
-            ("created", found.created_at and f"{found.created_at.astimezone():%Y-%m-%d %H:%M}"),
-            ("recovery", found.node_recovery),
-            *((label, ", ".join(each) or None) for label, each in lists.items()),
-            ("last fault", found.failure_message),
-            ("connect", found.connect),
-        ]
-    )
+    output.fields(rows.items())
     _show_groups(found)
 
 

@@ -71,54 +71,40 @@ def _show_outcomes(outcomes: "list[NodeOutcome]", done: str) -> None:
     output.table(("NODE", "INSTANCE", "RESULT", "NOTE"), rows)
 
 
-def _repair(action: str, words: list[str], force: bool, cluster: str | None, yes: bool, as_json: bool) -> None:
-    which, names = _cluster_and_nodes(words, cluster)
-    admin = open_admin(which, yes=yes)
-    repair, doing, takes = {
-        "replace": (admin.replace, "replacing", "20 to 30 minutes"),
-        "reboot": (admin.reboot, "rebooting", "a few minutes"),
-    }[action]
-    outcomes = repair(names, force=force)
-    if as_json:
-        output.as_json(outcomes)
-    else:
-        _show_outcomes(outcomes, doing)
-    if failed := sum(bool(each.error) for each in outcomes):
-        output.note(f"It failed for {failed} of {len(outcomes)}.")
-        raise typer.Exit(1)
-    output.note(f"That usually takes {takes}. See: {admin.command(f'cluster nodes {admin.name}')}")
+def _repair_command(action: Literal["replace", "reboot"], doing: str, takes: str, help_text: str) -> None:
+    def repair(
+        words: NodesArgument,
+        force: ForceOption = False,
+        cluster: ClusterOption = None,
+        yes: YesOption = False,
+        as_json: JsonOption = False,
+    ) -> None:
+        which, names = _cluster_and_nodes(words, cluster)
+        admin = open_admin(which, yes=yes)
+        outcomes = (admin.replace if action == "replace" else admin.reboot)(names, force=force)
+        if as_json:
+            output.as_json(outcomes)
+        else:
+            _show_outcomes(outcomes, doing)
+        if failed := [each for each in outcomes if each.error]:
+            output.note(f"It failed for {len(failed)} of {len(outcomes)}.")
+            raise typer.Exit(1)
+        output.note(f"That usually takes {takes}. See: {admin.command(f'cluster nodes {admin.name}')}")
+
+    repair.__doc__ = help_text
+    app.command(action)(repair)
 
 
-@app.command()
-def replace(
-    words: NodesArgument,
-    force: ForceOption = False,
-    cluster: ClusterOption = None,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Have HyperPod put new instances in the place of these.
+_REPLACE_HELP = """Have HyperPod put new instances in the place of these.
 
-    \b
-    hpslurm cluster replace research ip-10-1-2-21
-    """
-    _repair("replace", words, force, cluster, yes, as_json)
+\b
+hpslurm cluster replace research ip-10-1-2-21"""
+_REBOOT_HELP = """Have HyperPod reboot these nodes.
 
-
-@app.command()
-def reboot(
-    words: NodesArgument,
-    force: ForceOption = False,
-    cluster: ClusterOption = None,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Have HyperPod reboot these nodes.
-
-    \b
-    hpslurm cluster reboot research i-0123456789abcdef0
-    """
-    _repair("reboot", words, force, cluster, yes, as_json)
+\b
+hpslurm cluster reboot research i-0123456789abcdef0"""
+_repair_command("replace", "replacing", "20 to 30 minutes", _REPLACE_HELP)
+_repair_command("reboot", "rebooting", "a few minutes", _REBOOT_HELP)
 
 
 @app.command("add-user")
@@ -142,18 +128,16 @@ def add_user(
         raise InputError("Give one cluster and one user, as in: hpslurm cluster add-user research ana")
     admin = open_admin(words[0] if words[1:] else cluster, yes=yes)
     if words == [admin.name] and not cluster:
-        raise InputError(
-            f"{admin.name} is the cluster. Add the user's name: hpslurm cluster add-user {admin.name} NAME"
-        )
+        example = f"hpslurm cluster add-user {admin.name} NAME"
+        raise InputError(f"{admin.name} is the cluster. Add the user's name: {example}")
     added = admin.add_user(words[-1], uid=uid, ssh_keys=ssh_key or (), running_only=running_only)
     missed = [each for each in added.nodes if each.error]
     if as_json:
         output.as_json(added)
     else:
         future = ", and future nodes" if added.on_future_nodes else ", but not future nodes"
-        print(
-            f"{added.name} has uid {added.uid} on {len(added.nodes) - len(missed)} of {len(added.nodes)} nodes{future}."
-        )
+        total = len(added.nodes)
+        print(f"{added.name} has uid {added.uid} on {total - len(missed)} of {total} nodes{future}.")
         if missed:
             _show_outcomes(missed, "")
         else:
