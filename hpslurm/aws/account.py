@@ -97,9 +97,9 @@ class Account:
         try:
             yield
         except exceptions.ClientError as error:
-            raise self._refusal(service, error) from None
+            raise self._client_error(service, error) from None
         except exceptions.BotoCoreError as error:
-            raise self._failure(error) from None
+            raise self._botocore_error(error) from None
 
     def call(self, service: str, operation: str, **request: object) -> Any:
         with self._translated_errors(service):
@@ -140,7 +140,7 @@ class Account:
         from_variables = os.environ.get("AWS_ACCESS_KEY_ID") and not self.given_profile
         return "in AWS_ACCESS_KEY_ID" if from_variables else f"of profile {self._session.profile_name}"
 
-    def _refusal(self, service: str, error: exceptions.ClientError) -> HpslurmError:
+    def _client_error(self, service: str, error: exceptions.ClientError) -> HpslurmError:
         code, said = error.response["Error"]["Code"], error.response["Error"].get("Message", "").rstrip(".")
         action = f"{service.replace('-', '')}:{error.operation_name}"
         if code in _EXPIRED:
@@ -157,7 +157,7 @@ class Account:
             return AwsError(f"AWS keeps throttling {action}. Try again in a minute.", code)
         return AwsError(f"AWS refused {action} ({code}): {said}.", code, said)
 
-    def _failure(self, error: exceptions.BotoCoreError) -> HpslurmError:
+    def _botocore_error(self, error: exceptions.BotoCoreError) -> HpslurmError:
         if isinstance(error, exceptions.SSOError | exceptions.TokenRetrievalError):
             return UnreachableError(_RENEW.format(self.whose))
         if isinstance(error, exceptions.NoCredentialsError):

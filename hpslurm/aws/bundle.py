@@ -19,8 +19,8 @@ from .live import LEGACY_FILE, SETTINGS_FILE
 Files = dict[str, bytes]
 
 ENTRY, USERS_FILE = "provision.sh", "shared_users.txt"
-MOST_FILES, MOST_BYTES = 1000, 100 << 20
-_LEFT_OUT = (".git", "__pycache__", ".DS_Store")
+MAX_FILES, MAX_BYTES = 1000, 100 << 20
+_IGNORED = (".git", "__pycache__", ".DS_Store")
 
 
 class Mount(NamedTuple):
@@ -37,17 +37,17 @@ def _read_folder(folder: Path) -> Files:
     files: Files = {}
     size = 0
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if name not in _LEFT_OUT]
-        for path in (Path(parent, name) for name in names if name not in _LEFT_OUT):
+        folders[:] = [name for name in folders if name not in _IGNORED]
+        for path in (Path(parent, name) for name in names if name not in _IGNORED):
             if not path.is_file():
                 raise InputError(f"{path} is not a plain file. Remove it.")
-            if len(files) >= MOST_FILES or (size := size + path.stat().st_size) > MOST_BYTES:
-                raise InputError(f"{folder} has over {MOST_FILES:,} files or 100 MiB. Is it the right folder?")
+            if len(files) >= MAX_FILES or (size := size + path.stat().st_size) > MAX_BYTES:
+                raise InputError(f"{folder} has over {MAX_FILES:,} files or 100 MiB. Is it the right folder?")
             data = path.read_bytes()
             # A script that was saved on Windows would fail on the node.
             is_script = path.suffix == ".sh" or data.removeprefix(b"\xef\xbb\xbf").startswith(b"#!")
-            needs_mending = is_script and (b"\r" in data[:4096] or data[:1] > b"\x7f")
-            files[path.relative_to(folder).as_posix()] = read_text(path).encode() if needs_mending else data
+            needs_converting = is_script and (b"\r" in data[:4096] or data[:1] > b"\x7f")
+            files[path.relative_to(folder).as_posix()] = read_text(path).encode() if needs_converting else data
     return files
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .live import LiveCluster
 
 PREFIXES = {"lifecycle": "LifecycleConfig/", "health": "SagemakerHealthMonitoringAgent/"}
-_MOST_PER_PAGE = 10_000
+_MAX_PER_PAGE = 10_000
 
 
 class Stream(NamedTuple):
@@ -35,7 +35,7 @@ def tail(live: LiveCluster, stream: Stream, count: int) -> list[str]:
     request: dict[str, object] = {"logGroupName": log_group(live), "logStreamName": stream.name, "startFromHead": False}
     lines: list[str] = []
     while len(lines) < count:
-        page = live.account.call("logs", "get_log_events", limit=min(count, _MOST_PER_PAGE), **request)
+        page = live.account.call("logs", "get_log_events", limit=min(count, _MAX_PER_PAGE), **request)
         if page.get("nextBackwardToken") == request.get("nextToken"):
             break
         lines[:0] = [line for event in page["events"] for line in event["message"].splitlines()]

@@ -9,7 +9,7 @@ from . import cloudwatch
 from .account import AwsError, ignoring
 from .live import LiveCluster
 
-_LINES, _MOST_STREAMS_READ = 25, 30
+_LINES, _MAX_STREAMS_READ = 25, 30
 _SUCCESS = re.compile(r"The lifecycle scripts succeeded|\[hpslurm\] all steps are done")
 # The first that fits the message or the log is taken.
 _CAUSES = {
@@ -66,7 +66,7 @@ def _failing_log(live: LiveCluster, message: str, known: set[str]) -> tuple[str 
     streams = [each for each in cloudwatch.streams(live, "lifecycle") if each.instance_id not in known]
     streams.sort(key=lambda each: (each.instance_id not in message, live.roles.get(each.group) != "controller"))
     unfinished: tuple[str | None, list[str]] = None, []
-    for stream in streams[:_MOST_STREAMS_READ]:
+    for stream in streams[:_MAX_STREAMS_READ]:
         lines = cloudwatch.tail(live, stream, _LINES)
         if stream.instance_id in message or re.search(r"\[hpslurm\] step \w+ failed", "\n".join(lines)):
             return stream.name, lines

@@ -100,7 +100,7 @@ class LiveCluster:
                 stated |= {name: role for name in self.groups if re.search(pattern, name, re.IGNORECASE)}
         return {name: stated.get(name, "compute") for name in self.groups}
 
-    def _beside_scripts(self, name: str) -> Json:
+    def _read_json(self, name: str) -> Json:
         data = s3.read(self.account, self.script_folders[0], name) if self.script_folders else None
         with ignoring(ValueError, f"reading {name}"):
             return dict(json.loads(data or "{}"))
@@ -109,13 +109,13 @@ class LiveCluster:
     @cached_property
     def legacy_parameters(self) -> Json:
         with ignoring(AwsError, f"fetching {LEGACY_FILE}"):  # one who only logs in need not be allowed to read it
-            return {} if self.has_slurm_config or self.runs_eks else self._beside_scripts(LEGACY_FILE)
+            return {} if self.has_slurm_config or self.runs_eks else self._read_json(LEGACY_FILE)
         return {}
 
     @cached_property
     def settings(self) -> Json:
         """Those of hpslurm's lifecycle scripts. Empty if the cluster runs others."""
-        return self._beside_scripts(SETTINGS_FILE) if len(self.script_folders) == 1 else {}
+        return self._read_json(SETTINGS_FILE) if len(self.script_folders) == 1 else {}
 
     @property
     def users(self) -> list[User]:

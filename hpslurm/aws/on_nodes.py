@@ -20,8 +20,8 @@ _QUEUE = """PATH=$PATH:/opt/slurm/bin
 sinfo --all --noheader --Node --format='node %N %o' &&
   squeue --all --noheader --states=RUNNING,CONFIGURING,SUSPENDED --format='job %i %u %N %j' && echo answered
 """
-_MOST_NAMED = 20
-_USERS_AT_ONCE = 10  # a command may have 65,535 characters
+_MAX_NAMED = 20
+_USERS_PER_SESSION = 10  # a command may have 65,535 characters
 _STEP_SECONDS = 10  # a session that is silent for long counts as lost
 
 
@@ -67,17 +67,17 @@ def queue(live: LiveCluster, nodes: list[shapes.Node]) -> Queue:
     raise problem
 
 
-def spare_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None = None) -> None:
+def require_no_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None = None) -> None:
     """Raises if a job runs on one of these instances, or on any, or if that cannot be known."""
     nodes = live.nodes()
-    at_stake = [
+    affected = [
         each
         for each in nodes
         if (instances is None or each["InstanceId"] in instances)
         and live.roles.get(each["InstanceGroupName"]) != "controller"
         and each["InstanceStatus"]["Status"] not in ("Pending", "ShuttingDown")
     ]
-    if not at_stake:
+    if not affected:
         return
     try:
         answer = queue(live, nodes)
@@ -88,20 +88,20 @@ def spare_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None 
     jobs = answer.jobs
     if instances is not None and jobs:
         # A job is safe only if each of its nodes is known to be another.
-        is_at_stake = {live.address_of(each): each in at_stake for each in nodes}
+        is_affected = {live.address_of(each): each in affected for each in nodes}
         safe = {
             name
             for name, addresses in answer.addresses.items()
-            if {is_at_stake[each] for each in addresses if each in is_at_stake} == {False}
+            if {is_affected[each] for each in addresses if each in is_affected} == {False}
         }
         jobs = [job for job in jobs if not safe.issuperset(job.nodes)]
     if jobs:
         lines = [
             f"  job {job.id} ({job.name}) of {job.user}, on {counted(len(job.nodes), 'node')} from {job.nodes[0]}"
-            for job in jobs[:_MOST_NAMED]
+            for job in jobs[:_MAX_NAMED]
         ]
-        if len(jobs) > _MOST_NAMED:
-            lines.append(f"  and {len(jobs) - _MOST_NAMED} more")
+        if len(jobs) > _MAX_NAMED:
+            lines.append(f"  and {len(jobs) - _MAX_NAMED} more")
         first = f"The cluster was not changed: {doing} could kill {counted(len(jobs), 'running job')}."
         raise HpslurmError("\n".join([first, *lines, "Wait for them or cancel them, or add --force."]))
 
@@ -126,8 +126,8 @@ def folder_owners(live: LiveCluster, node: HeadNode, mounts: list[str]) -> list[
 
 def add_users(live: LiveCluster, node: HeadNode, settings: Mapping[str, object], users: list[User]) -> None:
     """Runs the same step as a new node would."""
-    for start in range(0, len(users), _USERS_AT_ONCE):
-        batch = bundle.stored_users(users[start : start + _USERS_AT_ONCE])
+    for start in range(0, len(users), _USERS_PER_SESSION):
+        batch = bundle.stored_users(users[start : start + _USERS_PER_SESSION])
         own = {**settings, "mode": "users", "users": batch, "step_seconds": _STEP_SECONDS}
         files = bundle.own_scripts() | {SETTINGS_FILE: bundle.as_json(own)}
         packed = io.BytesIO()

@@ -39,8 +39,8 @@ class Change(NamedTuple):
 
 def _network(survey: Survey, group: str | None = None) -> dict[str, list[str]]:
     return {
-        "SecurityGroupIds": survey.security_group_ids or [survey.or_awaited(None, "security group")],
-        "Subnets": [survey.or_awaited(survey.subnet_id(group), "subnet")],
+        "SecurityGroupIds": survey.security_group_ids or [survey.placeholder("security group")],
+        "Subnets": [survey.subnet_id(group) or survey.placeholder("subnet")],
     }
 
 
@@ -55,7 +55,7 @@ def _volume(group: Mapping[str, Any], *, is_root: bool) -> dict[str, object]:
     return next((each for each in volumes if each and bool(each.get("RootVolume")) == is_root), {})
 
 
-def _least_count(group: shapes.Group, count: int) -> dict[str, int]:
+def _min_count(group: shapes.Group, count: int) -> dict[str, int]:
     return {"MinInstanceCount": min(group["MinCount"], count)} if group.get("MinCount") else {}
 
 
@@ -86,14 +86,14 @@ def _group(survey: Survey, name: str) -> dict[str, object]:
         "TrainingPlanArn": group.training_plan,
         "OverrideVpcConfig": group.subnet not in (None, cluster.network.subnet) and _network(survey, name),
         **{key: present.get(key) for key in _CARRIED_OVER},
-        **_least_count(present, group.count),
+        **_min_count(present, group.count),
     }
     return {
         "InstanceGroupName": name,
         "InstanceType": group.instance_type,
         "InstanceCount": group.count,
         "ThreadsPerCore": group.threads_per_core or usual_threads,
-        "ExecutionRole": survey.or_awaited(survey.role, "role"),
+        "ExecutionRole": survey.role or survey.placeholder("role"),
         "LifeCycleConfig": {"SourceS3Uri": survey.script_folder, when: entry},
         **{key: value for key, value in optional.items() if value},
     }
@@ -143,17 +143,17 @@ def to_move_scripts(live: LiveCluster, folder: str) -> dict[str, object]:
         resent = {key: value for key in _RESENT if (value := group.get(key))}
         if scripts := group.get("LifeCycleConfig"):
             resent["LifeCycleConfig"] = scripts | {"SourceS3Uri": folder}
-        groups.append(resent | {"InstanceCount": group["TargetCount"]} | _least_count(group, group["TargetCount"]))
+        groups.append(resent | {"InstanceCount": group["TargetCount"]} | _min_count(group, group["TargetCount"]))
     return _update(live, groups)
 
 
-def _network_in_words(config: Mapping[str, Any] | None) -> str | None:
+def _format_network(config: Mapping[str, Any] | None) -> str | None:
     parts = (config["Subnets"], config["SecurityGroupIds"]) if config else ()
     return " with ".join(", ".join(sorted(ids)) for ids in parts) or None
 
 
-def _facts(group: Mapping[str, Any]) -> dict[str, object]:
-    """Of a group as it is asked for, or as it is described."""
+def _settings(group: Mapping[str, Any]) -> dict[str, object]:
+    """The settings that are compared, of a group in a request or in AWS's description."""
     storage = storage_configs(group)
     slurm, scripts = group.get("SlurmConfig", {}), group.get("LifeCycleConfig", {})
 
@@ -173,7 +173,7 @@ def _facts(group: Mapping[str, Any]) -> dict[str, object]:
         "fsx_openzfs": mounted("FsxOpenZfsConfig", "/home"),
         "deep_health_checks": ", ".join(sorted(group.get("OnStartDeepHealthChecks", ()))) or None,
         "training_plan": group.get("TrainingPlanArn"),
-        "subnet": _network_in_words(group.get("OverrideVpcConfig")),
+        "subnet": _format_network(group.get("OverrideVpcConfig")),
         "execution role": group.get("ExecutionRole"),
         "scripts": entry and f"{scripts['SourceS3Uri'].rstrip('/')}/{entry}",
     }
@@ -183,13 +183,13 @@ def changes(live: LiveCluster, request: Mapping[str, Any]) -> list[Change]:
     """What the request, of either kind, has that the cluster has not."""
     found = []
     if "VpcConfig" in request:
-        networks = (_network_in_words(each.get("VpcConfig")) for each in (live.described, request))
+        networks = (_format_network(each.get("VpcConfig")) for each in (live.described, request))
         found.append(Change("", "network", *networks))
     if "NodeRecovery" in request:
         recoveries = (each.get("NodeRecovery", "Automatic").lower() for each in (live.described, request))
         found.append(Change("", "node_recovery", *recoveries))
-    old = {name: _facts(group) for name, group in live.groups.items()}
-    new = {group["InstanceGroupName"]: _facts(group) for group in request["InstanceGroups"]}
+    old = {name: _settings(group) for name, group in live.groups.items()}
+    new = {group["InstanceGroupName"]: _settings(group) for group in request["InstanceGroups"]}
     for name in old | new:
         if name in old and name in new:
             found += [Change(name, what, old[name][what], value) for what, value in new[name].items()]

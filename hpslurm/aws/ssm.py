@@ -13,7 +13,7 @@ from .head_node import HeadNode
 
 
 class NotConnectedError(UnreachableError):
-    """SSM has no line to the node."""
+    """The node's SSM agent is not connected."""
 
 
 @contextlib.contextmanager
@@ -33,12 +33,12 @@ def _session(account: Account, node: HeadNode, document: str, **parameters: str)
         yield ssm_plugin.Session(request, response, account.region, profile, account.endpoint("ssm"))
     finally:
         # The plugin leaves the session open. If this fails too, AWS ends it when it has been idle.
-        with ignoring(HpslurmError, "ending an SSM session"), _undisturbed():
+        with ignoring(HpslurmError, "ending an SSM session"), _signals_blocked():
             account.call("ssm", "terminate_session", SessionId=response["SessionId"])
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _signals_blocked() -> Iterator[None]:
     """ssh's hang-up comes just when its proxy is ending the session."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
     try:

@@ -8,11 +8,11 @@ from ..agent.core.errors import HpslurmError
 from ..agent.core.wire import Json
 from . import shapes
 from .account import Account, AwsError
-from .waiting import Commentary, Note, looks
+from .waiting import Note, Progress, poll
 
 TAG = "hpslurm:cluster"
 USABLE = ("CREATE_COMPLETE", "UPDATE_COMPLETE", "UPDATE_ROLLBACK_COMPLETE", "IMPORT_COMPLETE")
-NEVER_MADE = ("ROLLBACK_COMPLETE", "ROLLBACK_FAILED", "CREATE_FAILED")
+CREATION_FAILED = ("ROLLBACK_COMPLETE", "ROLLBACK_FAILED", "CREATE_FAILED")
 _LIKELY_FIXES = {
     "maximum number of": "Delete one that is unused, or ask for more in the Service Quotas console.",
     "not authorized": "Ask your administrator for the policy in the manual's page on permissions.",
@@ -56,12 +56,12 @@ class Stack:
 
     @cached_property
     def resources(self) -> Resources:
-        if self.status in NEVER_MADE or not self.is_own:
+        if self.status in CREATION_FAILED or not self.is_own:
             return {}
         body = self.account.call("cloudformation", "get_template", StackName=self.id)["TemplateBody"]
         return dict(json.loads(body if isinstance(body, str) else json.dumps(body))["Resources"])
 
-    def _latest_events(self) -> list[shapes.StackEvent]:
+    def _recent_events(self) -> list[shapes.StackEvent]:
         """Those of the last operation's resources, oldest first."""
         events = []
         for event in self.account.items("cloudformation", "describe_stack_events", StackName=self.id):
@@ -71,25 +71,25 @@ class Stack:
                 break
         return events[::-1]
 
-    def _standing(self) -> dict[str, shapes.StackEvent]:
-        return {event["LogicalResourceId"]: event for event in self._latest_events()}
+    def _last_events(self) -> dict[str, shapes.StackEvent]:
+        return {event["LogicalResourceId"]: event for event in self._recent_events()}
 
-    def settled(self, note: Note) -> "Stack | None":
+    def wait_until_stable(self, note: Note) -> "Stack | None":
         """Wait until nothing is in progress. None if it is gone by then."""
-        say = Commentary(note)
-        for stack in looks(lambda: Stack.find(self.account, self.id)):
+        progress = Progress(note)
+        for stack in poll(lambda: Stack.find(self.account, self.id)):
             if not stack or stack.status == "DELETE_COMPLETE":
                 return None
             if not stack.is_busy:
                 break
-            busy = [name for name, event in stack._standing().items() if event["ResourceStatus"].endswith("_PROGRESS")]
-            say(f"stack {self.name}: {stack.status}" + (f" ({', '.join(busy)})" if busy else ""))
+            busy = [name for name, last in stack._last_events().items() if last["ResourceStatus"].endswith("_PROGRESS")]
+            progress(f"stack {self.name}: {stack.status}" + (f" ({', '.join(busy)})" if busy else ""))
         return stack
 
     def failure(self) -> HpslurmError:
         failed = [
             f"  {event['LogicalResourceId']}: {event.get('ResourceStatusReason', event['ResourceStatus'])}"
-            for event in self._latest_events()
+            for event in self._recent_events()
             if event["ResourceStatus"].endswith("_FAILED") and "cancelled" not in event.get("ResourceStatusReason", "")
         ]
         lines = list(dict.fromkeys(failed))
@@ -100,25 +100,25 @@ class Stack:
 
     def delete(self, note: Note) -> None:
         self.account.call("cloudformation", "delete_stack", StackName=self.id)
-        if left := self.settled(note):
+        if left := self.wait_until_stable(note):
             raise left.failure()
 
     def update(self, template: object, note: Note) -> "Stack":
         self.account.call("cloudformation", "update_stack", StackName=self.id, **_body(template))
-        return self._made(note)
+        return self._wait_until_complete(note)
 
-    def _made(self, note: Note) -> "Stack":
-        if not (stack := self.settled(note)):
+    def _wait_until_complete(self, note: Note) -> "Stack":
+        if not (stack := self.wait_until_stable(note)):
             raise HpslurmError(f"Stack {self.name} was deleted meanwhile. Run the same command again.")
         if stack.status not in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
             raise stack.failure()
         return stack
 
-    def abandoned(self) -> list[str]:
-        """What an update failed to delete. It ends as complete all the same."""
+    def not_deleted(self) -> list[str]:
+        """The resources that an update failed to delete. CloudFormation calls it complete all the same."""
         return [
             f"{event['ResourceType']} {event.get('PhysicalResourceId')}"
-            for event in self._standing().values()
+            for event in self._last_events().values()
             if event["ResourceStatus"] == "DELETE_FAILED"
         ]
 
@@ -128,7 +128,7 @@ class Stack:
         listed = [{"Key": key, "Value": value} for key, value in (tags | {TAG: cluster}).items() if value]
         name = name_for(cluster)
         made = account.call("cloudformation", "create_stack", StackName=name, Tags=listed, **_body(template))
-        return cls(account, made | {"StackName": name, "StackStatus": "CREATE_IN_PROGRESS"})._made(note)
+        return cls(account, made | {"StackName": name, "StackStatus": "CREATE_IN_PROGRESS"})._wait_until_complete(note)
 
 
 def _body(template: object) -> dict[str, object]:

@@ -101,11 +101,11 @@ class Survey:
     @cached_property
     def live(self) -> LiveCluster | None:
         """The cluster of this name. One that failed before it had a node is made anew, and so does not count."""
-        found = self.namesake
+        found = self.existing
         return None if found and found.never_started and not self.updating else found
 
     @cached_property
-    def namesake(self) -> LiveCluster | None:
+    def existing(self) -> LiveCluster | None:
         return LiveCluster.find(self.account, self.cluster.name)
 
     @cached_property
@@ -130,15 +130,15 @@ class Survey:
     def stack_resources(self) -> Resources:
         return self.stack.resources if self.stack else {}
 
-    def made(self, name: str) -> str | None:
+    def output(self, name: str) -> str | None:
         return self.stack.outputs.get(name) if self.stack and name in self.stack_resources else None
 
-    def or_awaited(self, value: str | None, what: str) -> str:
-        return value or f"<{what} from stack {name_for(self.cluster.name)}>"
+    def placeholder(self, what: str) -> str:
+        return f"<{what} from stack {name_for(self.cluster.name)}>"
 
     def subnet_id(self, group: str | None = None) -> str | None:
         """A group's, or the cluster's. Here and below, None stands for what is yet to be made."""
-        return (group and self.cluster.groups[group].subnet) or self.cluster.network.subnet or self.made("Subnet")
+        return (group and self.cluster.groups[group].subnet) or self.cluster.network.subnet or self.output("Subnet")
 
     @property
     def given_subnets(self) -> dict[str, str]:
@@ -149,37 +149,37 @@ class Survey:
 
     @property
     def security_group_ids(self) -> list[str]:
-        return self.cluster.network.security_groups or list(filter(None, [self.made("SecurityGroup")]))
+        return self.cluster.network.security_groups or list(filter(None, [self.output("SecurityGroup")]))
 
     @property
     def role(self) -> str | None:
-        return self.cluster.role or self.made("Role")
+        return self.cluster.role or self.output("Role")
 
     @property
     def bucket(self) -> str:
         """AWS's managed policy for nodes reads only buckets whose names begin so."""
-        if given := self.cluster.bucket or self.made("Bucket"):
+        if given := self.cluster.bucket or self.output("Bucket"):
             return given
         whose = f"{self.account.identity.number} {self.account.region} {self.cluster.name}"
         return f"sagemaker-hpslurm-{self.cluster.name.lower()[:28]}-{hashlib.sha256(whose.encode()).hexdigest()[:16]}"
 
     def file_system_id(self, kind: str) -> str | None:
-        return self.cluster.file_systems[kind].id or self.made(FILE_SYSTEMS[kind])
+        return self.cluster.file_systems[kind].id or self.output(FILE_SYSTEMS[kind])
 
     def zone_of(self, group: str) -> str:
         given = self.cluster.groups[group].subnet or self.cluster.network.subnet
         return self.subnet(given)["AvailabilityZoneId"] if given else self.new_zone
 
     @property
-    def settled_zone(self) -> str | None:
-        """Of the stack's subnet, where there is no choice left."""
+    def fixed_zone(self) -> str | None:
+        """The zone of the stack's subnet, or else the one that the file gives."""
         made = self.stack_resources.get("Subnet")
         return made["Properties"]["AvailabilityZoneId"] if made else self.cluster.network.zone
 
     @property
     def new_zone(self) -> str:
-        if self.settled_zone:
-            return self.settled_zone
+        if self.fixed_zone:
+            return self.fixed_zone
         groups = self.cluster.groups.values()
         try:
             choices = [self.zones_offering(group.instance_type) for group in groups]
@@ -197,7 +197,7 @@ class Survey:
     def _mount(self, kind: str) -> bundle.Mount:
         name, path = self.file_system_id(kind), self.cluster.mount_of(kind)
         if not name:
-            return bundle.Mount(kind, path, self.or_awaited(None, "DNS name"), self.or_awaited(None, "mount name"))
+            return bundle.Mount(kind, path, self.placeholder("DNS name"), self.placeholder("mount name"))
         stated = self.cluster.file_systems[kind].mount_name
         described: shapes.FileSystem = {}
         try:

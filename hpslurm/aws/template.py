@@ -13,7 +13,7 @@ BILLED = ("Nat", *FILE_SYSTEMS.values())
 # Where a kept file system lives. None of it costs anything.
 _UNDER_FILE_SYSTEMS = ("Vpc", "Subnet", "SecurityGroup", "SelfIn", "SelfOut")
 _KEPT: Resource = {"DeletionPolicy": "RetainExceptOnCreate", "UpdateReplacePolicy": "Retain"}
-IN_WORDS = {
+DESCRIPTIONS = {
     "Vpc": "a VPC", "Subnet": "a private subnet", "Nat": "a NAT gateway", "S3Endpoint": "an S3 endpoint",
     "SecurityGroup": "a security group", "Role": "a role", "Bucket": "a bucket", "FsxLustre": "FSx for Lustre",
     "FsxOpenzfs": "FSx for OpenZFS",

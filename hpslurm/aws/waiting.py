@@ -14,17 +14,17 @@ T = TypeVar("T")
 Note = Callable[[str], None]
 
 _LONGEST_PAUSE_SECONDS = 15
-_FAILURES_BORNE = 5
+_MAX_FAILURES_IN_A_ROW = 5
 
 
-def looks(look: Callable[[], T]) -> Iterator[T]:
-    """For ever, and less and less often. A network that is away for a moment does not end it."""
+def poll(fetch: Callable[[], T]) -> Iterator[T]:
+    """Calls `fetch` for ever, less and less often. A short outage of the network does not end it."""
     pause, failures = 0.1, 0
     while True:
         try:
-            seen = look()
+            seen = fetch()
         except UnreachableError as error:
-            if isinstance(error, DeniedError) or (failures := failures + 1) > _FAILURES_BORNE:
+            if isinstance(error, DeniedError) or (failures := failures + 1) > _MAX_FAILURES_IN_A_ROW:
                 raise
             logger.debug("Polling goes on after %s, failure %d in a row.", type(error).__name__, failures)
         else:
@@ -34,8 +34,8 @@ def looks(look: Callable[[], T]) -> Iterator[T]:
         pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
 
-class Commentary:
-    """Says each state once, with the time that has passed."""
+class Progress:
+    """Reports each state once, with the time that has passed."""
 
     def __init__(self, note: Note) -> None:
         self._note, self._began, self._last = note, time.monotonic(), ""

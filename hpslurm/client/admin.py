@@ -89,7 +89,7 @@ class ClusterAdmin:
         survey = Survey(self._context.account, self._cluster, updating=bool(updating))
         if updating is None:
             with ignoring(AwsError, "looking for the cluster"):  # the rules report it
-                if found := survey.namesake:
+                if found := survey.existing:
                     survey.updating = not (found.runs_eks or found.never_started or found.status == "Deleting")
         return survey
 
@@ -102,12 +102,12 @@ class ClusterAdmin:
 
     def rehearse_create(self, *, skip_checks: Sequence[str] = ()) -> values.Rehearsal:
         """The checks, the CreateCluster request and the stack's template. Nothing is written."""
-        return steps.rehearse(self._survey(False), skip_checks, request.to_create)
+        return steps.dry_run(self._survey(False), skip_checks, request.to_create)
 
     def rehearse_update(self, *, skip_checks: Sequence[str] = ()) -> values.Rehearsal:
         survey = self._survey(True)
-        survey.namesake = self._context.live()
-        return steps.rehearse(survey, skip_checks, request.to_update)
+        survey.existing = self._context.live()
+        return steps.dry_run(survey, skip_checks, request.to_update)
 
     def create(self, *, skip_checks: Sequence[str] = ()) -> values.ClusterInfo:
         return create.create(self._context, self._cluster, skip_checks)

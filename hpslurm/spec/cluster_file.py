@@ -21,7 +21,7 @@ from .text import read_text
 
 Mistake = tuple[str, str, str]  # the key, the problem, the fix
 
-_FORMS = {
+_FORMATS = {
     "name": (CLUSTER_NAME, "Use up to 63 letters, digits and dashes; HyperPod allows no dot or underscore."),
     "region": (REGION, "Write one such as us-west-2."),
     "subnet": (r"subnet-[\da-z]{1,17}", "Write an id such as subnet-0123456789abcdef0."),
@@ -49,7 +49,7 @@ _SYSTEM_USERS = """
 _SYSTEM_FOLDERS = (
     r"/(bin|boot|dev|etc|lib\w*|proc|root|run|sbin|sys|usr|opt/(slurm|ml|amazon|aws))(/.*)?|/(opt|var|tmp)"
 )
-_MOST_TAGS = 49  # a stack takes 50, and gets one of hpslurm's
+_MAX_TAGS = 49  # a stack takes 50, and gets one of hpslurm's
 
 
 def load_cluster(path: str | os.PathLike[str]) -> ClusterFile:
@@ -62,7 +62,7 @@ def load_cluster(path: str | os.PathLike[str]) -> ClusterFile:
         fix = "'hpslurm cluster init' writes a cluster file."
         raise JobError([Finding("yaml", "error", bad.problem, fix, tree.place)]) from None
     cluster = msgspec.convert(convert.given(values) | {"places": converter.places | {"": str(path)}}, ClusterFile)
-    _tidy(cluster, file.parent)
+    _normalize(cluster, file.parent)
     further = [
         Finding(key.partition(".")[0], "error", f"{key}: {problem}", fix, cluster.place(key))
         for key, problem, fix in _mistakes(cluster, file.parent)
@@ -74,7 +74,7 @@ def load_cluster(path: str | os.PathLike[str]) -> ClusterFile:
 
 def starter(name: str, region: str | None, instance_type: str, count: int) -> str:
     """The text of a new cluster file."""
-    for key, problem, fix in (*_form("--name", name, "name"), *_form("--region", region, "region")):
+    for key, problem, fix in (*_format("--name", name, "name"), *_format("--region", region, "region")):
         raise InputError(f"{key}: {problem} {fix}")
     if not re.fullmatch(r"[\w.-]+", instance_type, re.ASCII):
         raise InputError(f"--instance-type: {shown(instance_type)} is not a type. Write one such as ml.p5.48xlarge.")
@@ -92,7 +92,7 @@ def _follows_from(key: str, unreadable: set[str]) -> bool:
     return related or key.rpartition(".")[2] in unreadable
 
 
-def _tidy(cluster: ClusterFile, folder: Path) -> None:
+def _normalize(cluster: ClusterFile, folder: Path) -> None:
     for group in cluster.groups.values():
         group.instance_type = group.instance_type and instances.full_name(group.instance_type.strip())
     cluster.bucket = cluster.bucket and cluster.bucket.removeprefix("s3://").rstrip("/")
@@ -101,8 +101,8 @@ def _tidy(cluster: ClusterFile, folder: Path) -> None:
     scripts.directory = scripts.directory and os.path.abspath(folder / os.path.expanduser(scripts.directory))
 
 
-def _form(key: str, value: str | None, what: str) -> Iterator[Mistake]:
-    pattern, fix = _FORMS[what]
+def _format(key: str, value: str | None, what: str) -> Iterator[Mistake]:
+    pattern, fix = _FORMATS[what]
     if value == "":
         yield key, "is missing.", f"Add it. {fix}"
     elif value is not None and not re.fullmatch(pattern, value, re.ASCII):
@@ -111,7 +111,7 @@ def _form(key: str, value: str | None, what: str) -> Iterator[Mistake]:
 
 def _mistakes(cluster: ClusterFile, folder: Path) -> Iterator[Mistake]:
     for key in ("name", "region", "role", "bucket"):
-        yield from _form(key, getattr(cluster, key), key)
+        yield from _format(key, getattr(cluster, key), key)
     if not cluster.groups:
         yield "groups", "is missing.", "'hpslurm cluster init' writes a file that has them."
     for name, group in cluster.groups.items():
@@ -137,14 +137,14 @@ def _mistakes(cluster: ClusterFile, folder: Path) -> Iterator[Mistake]:
 
 def _group(cluster: ClusterFile, name: str, group: Group) -> Iterator[Mistake]:
     key = f"groups.{name}"
-    yield from _form(key, name, "name")
+    yield from _format(key, name, "name")
     if not group.instance_type:
         yield f"{key}.instance_type", "is missing.", "Add one, such as ml.p5.48xlarge."
-    yield from _form(f"{key}.partition", group.partition, "name")
+    yield from _format(f"{key}.partition", group.partition, "name")
     if group.partition and group.role != "compute":
         yield f"{key}.partition", f"a {group.role} group is in no partition.", "Remove it."
-    yield from _form(f"{key}.training_plan", group.training_plan, "training plan")
-    yield from _form(f"{key}.subnet", group.subnet, "subnet")
+    yield from _format(f"{key}.training_plan", group.training_plan, "training plan")
+    yield from _format(f"{key}.subnet", group.subnet, "subnet")
     if group.subnet and not cluster.network.subnet:
         yield f"{key}.subnet", "cannot be in a VPC that is yet to be made.", "Give network.subnet too, or remove it."
     if isinstance(group.deep_health_checks, list):
@@ -157,10 +157,10 @@ def _group(cluster: ClusterFile, name: str, group: Group) -> Iterator[Mistake]:
 
 def _network(cluster: ClusterFile) -> Iterator[Mistake]:
     network = cluster.network
-    yield from _form("network.subnet", network.subnet, "subnet")
-    yield from _form("network.zone", network.zone, "zone id")
+    yield from _format("network.subnet", network.subnet, "subnet")
+    yield from _format("network.zone", network.zone, "zone id")
     for each in network.security_groups:
-        yield from _form("network.security_groups", each, "security group")
+        yield from _format("network.security_groups", each, "security group")
     if len(network.security_groups) > 5:
         yield "network.security_groups", f"there are {len(network.security_groups)}.", "HyperPod takes up to 5."
     if network.security_groups and not network.subnet:
@@ -170,16 +170,16 @@ def _network(cluster: ClusterFile) -> Iterator[Mistake]:
 
 
 def _mount_point(key: str, path: str | None) -> Iterator[Mistake]:
-    yield from _form(key, path, "mount point")
+    yield from _format(key, path, "mount point")
     if path and re.fullmatch(_SYSTEM_FOLDERS, path):
         yield key, f"a file system at {path} would hide what the node needs.", "Choose another, such as /fsx."
 
 
 def _file_system(kind: str, given: FileSystem) -> Iterator[Mistake]:
     key = f"storage.{kind}"
-    yield from _form(f"{key}.id", given.id, "file system")
+    yield from _format(f"{key}.id", given.id, "file system")
     yield from _mount_point(f"{key}.mount", given.mount)
-    yield from _form(f"{key}.mount_name", given.mount_name, "mount name")
+    yield from _format(f"{key}.mount_name", given.mount_name, "mount name")
     if bool(given.id) == bool(given.size_gib):
         yield key, "needs either id or size_gib.", "Give the id of one that exists, or a size to have one made."
     if given.mount_name and (kind != "fsx_lustre" or not given.id):
@@ -199,7 +199,7 @@ def _file_system(kind: str, given: FileSystem) -> Iterator[Mistake]:
 
 def _user(key: str, user: User, folder: Path) -> Iterator[Mistake]:
     """Also puts the keys in the place of their files."""
-    yield from _form(f"{key}.name", user.name, "user name")
+    yield from _format(f"{key}.name", user.name, "user name")
     if user.name in _SYSTEM_USERS:
         yield f"{key}.name", f"{user.name} is a user or a group of the system.", "Choose another name."
     if not FIRST_UID <= user.uid <= LAST_UID:
@@ -244,8 +244,8 @@ def _lifecycle(cluster: ClusterFile) -> Iterator[Mistake]:
 
 
 def _tags(tags: dict[str, str]) -> Iterator[Mistake]:
-    if len(tags) > _MOST_TAGS:
-        yield "tags", f"there are {len(tags)}.", f"Keep up to {_MOST_TAGS}."
+    if len(tags) > _MAX_TAGS:
+        yield "tags", f"there are {len(tags)}.", f"Keep up to {_MAX_TAGS}."
     for key, value in tags.items():
         if not (re.fullmatch(r"[\w .:/=+@-]{1,128}", key) and re.fullmatch(r"[\w .:/=+@-]{0,256}", value)):
             fix = "A key has up to 128 letters, digits, spaces and _.:/=+-@, and a value up to 256."

@@ -18,7 +18,7 @@ _NEW_ROLE_SECONDS = 90  # IAM takes a while to show a new role to other services
 
 def _plan(survey: Survey) -> list[str]:
     cluster = survey.cluster
-    lines = [f"delete the earlier {cluster.name}, which failed and has no nodes"] if survey.namesake else []
+    lines = [f"delete the earlier {cluster.name}, which failed and has no nodes"] if survey.existing else []
     lines += steps.stack_changes(survey)
     lines += [f"upload the lifecycle scripts to bucket {survey.bucket}", f"create cluster {cluster.name}:"]
     for name, group in cluster.groups.items():
@@ -47,30 +47,31 @@ def _send(context: Context, wanted: dict[str, object], has_new_role: bool) -> No
 
 
 def create(context: Context, cluster: ClusterFile, skip_checks: Sequence[str]) -> ClusterInfo:
-    survey = steps.passed(context, cluster, skip_checks, updating=False)
+    survey = steps.run_checks(context, cluster, skip_checks, updating=False)
     if survey.live:
         if request.changes(survey.live, request.to_create(survey)):  # the check of the name was skipped
             raise HpslurmError(f"{cluster.name} exists, and differs from this file. Use 'hpslurm cluster update'.")
         context.note(f"{cluster.name} exists as this file has it.")
     else:
         _ = survey.scripts  # whatever keeps them from being built must show before anything is made
-        context.agree(_plan(survey), f"Create {cluster.name}? Its nodes are billed by the hour until you delete it.")
-    with steps.under_way():
+        question = f"Create {cluster.name}? Its nodes are billed by the hour until you delete it."
+        context.confirm_plan(_plan(survey), question)
+    with steps.making_changes():
         if not survey.live:
-            if survey.namesake:
-                steps.remove_cluster(context, survey.namesake)
+            if survey.existing:
+                steps.remove_cluster(context, survey.existing)
             has_new_role = not survey.role
-            survey = steps.with_stack(context, survey)
+            survey = steps.deploy_stack(context, survey)
         try:
             if not survey.live:
                 s3.upload(context.account, survey.script_folder, survey.scripts)
                 _send(context, request.to_create(survey), has_new_role)
                 context.note("HyperPod usually takes 10 to 25 minutes.")
-            live = next(live for live, _ in steps.watch_living(context) if live.is_stable)
-            steps.require_whole(live)
+            live = next(live for live, _ in steps.poll_existing(context) if live.is_stable)
+            steps.require_healthy(live)
             return info(live)
         except HpslurmError:
-            if billed := [template.IN_WORDS[each] for each in template.BILLED if each in survey.stack_resources]:
+            if billed := [template.DESCRIPTIONS[each] for each in template.BILLED if each in survey.stack_resources]:
                 removal = context.account.own_command(f"cluster delete {cluster.name} --with-data")
                 context.note(f"The stack stays, and is billed for {' and '.join(billed)}. To remove it all: {removal}")
             raise

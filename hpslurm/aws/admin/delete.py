@@ -7,10 +7,10 @@ from ...spec.cluster import ClusterFile
 from .. import cloudwatch, s3, template
 from ..account import AwsError, DeniedError, ignoring
 from ..live import LiveCluster, all_clusters
-from ..on_nodes import spare_jobs
+from ..on_nodes import require_no_jobs
 from ..stack import Stack, name_for
 from ..survey import FILE_SYSTEMS
-from ..waiting import Commentary, looks
+from ..waiting import Progress, poll
 from . import steps
 from .steps import Context
 from .values import Removed
@@ -33,7 +33,7 @@ def _data(stack: Stack | None) -> dict[str, str]:
     return {value: f"{'bucket' if name == 'Bucket' else 'file system'} {value}" for name, value in made.items()}
 
 
-def _others_billed(live: LiveCluster) -> dict[str, str]:
+def _billed_resources(live: LiveCluster) -> dict[str, str]:
     buckets = [s3.split(folder)[0] for folder in live.script_folders]
     plans = [arn for group in live.groups.values() if (arn := group.get("TrainingPlanArn"))]
     billed = {each: f"file system {each}" for each in live.file_system_ids}
@@ -43,12 +43,12 @@ def _others_billed(live: LiveCluster) -> dict[str, str]:
 
 
 def _delete_file_system(context: Context, name: str, is_openzfs: bool) -> None:
-    look = partial(context.account.find, "fsx", "describe_file_systems", "FileSystemNotFound", FileSystemIds=[name])
+    fetch = partial(context.account.find, "fsx", "describe_file_systems", "FileSystemNotFound", FileSystemIds=[name])
     # OpenZFS would leave a backup, which is billed.
     options = {"SkipFinalBackup": True, "Options": ["DELETE_CHILD_VOLUMES_AND_SNAPSHOTS"]}
     request = {"FileSystemId": name} | ({"OpenZFSConfiguration": options} if is_openzfs else {})
-    say, has_asked = Commentary(context.note), False
-    for found in looks(look):
+    progress, has_asked = Progress(context.note), False
+    for found in poll(fetch):
         if not found or not found["FileSystems"]:
             return
         state = found["FileSystems"][0].get("Lifecycle")
@@ -57,7 +57,7 @@ def _delete_file_system(context: Context, name: str, is_openzfs: bool) -> None:
         elif state in ("FAILED", "MISCONFIGURED"):
             raise HpslurmError(f"File system {name} was not deleted, and is {state}. See it in the FSx console.")
         has_asked = True
-        say(f"file system {name} is being deleted")
+        progress(f"file system {name} is being deleted")
 
 
 def _delete_data(context: Context, stack: Stack) -> None:
@@ -81,7 +81,7 @@ def _nat_gateways(live: LiveCluster) -> list[str]:
     return []
 
 
-def _users_beside(live: LiveCluster, cluster: ClusterFile | None) -> list[str]:
+def _users_not_in_file(live: LiveCluster, cluster: ClusterFile | None) -> list[str]:
     """The users whom the file lacks, and whose homes stay."""
     named = [user.name for user in cluster.users] if cluster else []
     with ignoring(AwsError, "reading the cluster's users"):
@@ -107,29 +107,30 @@ def delete(context: Context, cluster: ClusterFile | None, with_data: bool, force
         if with_data:
             raise
         found, unseen = None, [f"stack {name_for(name)}, if there is one. {denial}"]
-    stack = found.settled(context.note) if found and found.is_busy else found
+    stack = found.wait_until_stable(context.note) if found and found.is_busy else found
     stack = stack if stack and stack.is_own else None
     live = None if found and found.is_own and not LiveCluster.find(account, name) else context.live()
     made = set(stack.outputs.values()) if stack else set()
-    tenants = [each.name for each in all_clusters(account) if each.name != name and _uses(each) & made] if made else []
-    if tenants and with_data:
-        raise InputError(f"{', '.join(tenants)} uses what the stack of {name} has made. Leave --with-data out.")
+    others = [each for each in all_clusters(account) if each.name != name] if made else []
+    dependents = [each.name for each in others if _uses(each) & made]
+    if dependents and with_data:
+        raise InputError(f"{', '.join(dependents)} uses what the stack of {name} has made. Leave --with-data out.")
     data = _data(stack)
     if cluster and with_data:
         _refuse_named_data(cluster, data)
     resources = stack.resources if stack else {}
-    kept = resources if tenants else template.kept_resources(resources) if data and not with_data else {}
-    going = [words for each, words in template.IN_WORDS.items() if each in set(resources) - {*kept, *template.DATA}]
+    kept = resources if dependents else template.kept_resources(resources) if data and not with_data else {}
+    going = [words for each, words in template.DESCRIPTIONS.items() if each in set(resources) - {*kept, *template.DATA}]
     deleted = [f"cluster {name}, with its {live.node_count} nodes and their disks"] if live else []
     if stack and not kept:
         deleted.append(f"stack {stack.name}: {', '.join(going)}" if going else f"stack {stack.name}")
         deleted += [f"{words}, with all that is in it" for words in data.values()]
     elif stack and kept != resources:
         deleted.append(f"from stack {stack.name}: {', '.join(going)}")
-    billed = (_others_billed(live) if live else {}) | data
+    billed = (_billed_resources(live) if live else {}) | data
     still_billed = [words for each, words in billed.items() if kept or each not in data] + unseen
     if "Nat" in kept:
-        still_billed.append(f"the NAT gateway of stack {name_for(name)}, as {', '.join(tenants)} uses the stack")
+        still_billed.append(f"the NAT gateway of stack {name_for(name)}, as {', '.join(dependents)} uses the stack")
     if live and "Nat" not in resources:
         still_billed += [f"NAT gateway {each}, which is not this cluster's own" for each in _nat_gateways(live)]
     staying = name_for(name) if kept else None
@@ -138,20 +139,20 @@ def delete(context: Context, cluster: ClusterFile | None, with_data: bool, force
 
     def guard() -> None:
         if live and not force and live.status not in ("Creating", "Deleting") and not live.never_started:
-            spare_jobs(live, "deleting the cluster")
+            require_no_jobs(live, "deleting the cluster")
 
     plan = [f"delete {each}" for each in deleted] + [f"keep {each}" for each in still_billed]
-    if live and live.file_system_ids and (kept or not data) and (users := _users_beside(live, cluster)):
+    if live and live.file_system_ids and (kept or not data) and (users := _users_not_in_file(live, cluster)):
         plan.append(f"a later cluster on these file systems needs the same uids for {', '.join(users)}")
     what = f"{name} and its data" if with_data and data else name
-    context.agree(plan, f"Delete {what}? This cannot be undone.", guard)
-    with steps.under_way():
+    context.confirm_plan(plan, f"Delete {what}? This cannot be undone.", guard)
+    with steps.making_changes():
         if live:
             steps.remove_cluster(context, live)
         if stack and not kept:
             _delete_data(context, stack)
             stack.delete(context.note)
         elif stack and kept != resources:
-            left = stack.update(template.template_of(kept), context.note).abandoned()
+            left = stack.update(template.template_of(kept), context.note).not_deleted()
             still_billed += [f"{each}, which the stack could not delete; do that by hand" for each in left]
     return Removed(name, deleted, still_billed, staying)

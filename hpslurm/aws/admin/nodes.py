@@ -21,8 +21,8 @@ Repair = Literal["replace", "reboot"]
 
 INSTANCE_ID = r"i-[\da-f]{8,17}"
 _BATCH = 25
-_AT_ONCE = 6  # an account may start three sessions a second, and each lasts a few
-_MOST_LINES, _MOST_LOGS = 10_000, 10
+_PARALLEL_SESSIONS = 6  # an account may start three sessions a second, and each lasts a few
+_MAX_LINES, _MAX_LOGS = 10_000, 10
 
 
 def host_name(node: shapes.Node) -> str | None:
@@ -86,8 +86,8 @@ def repair(context: Context, action: Repair, names: Sequence[str], force: bool) 
     plan = [f"{action} {each['InstanceId']} ({host_name(each)}) of group {each['InstanceGroupName']}" for each in nodes]
     doing, warning = ("replacing", " Their disks are lost.") if action == "replace" else ("rebooting", "")
     question = f"{action.capitalize()} {counted(len(nodes), 'node')}?{warning}"
-    guard = (lambda: None) if force else lambda: on_nodes.spare_jobs(live, f"{doing} them", outcomes)
-    context.agree(plan, question, guard)
+    guard = (lambda: None) if force else lambda: on_nodes.require_no_jobs(live, f"{doing} them", outcomes)
+    context.confirm_plan(plan, question, guard)
     instances, operation = list(outcomes), f"batch_{action}_cluster_nodes"
     for batch in (instances[start : start + _BATCH] for start in range(0, len(instances), _BATCH)):
         try:
@@ -101,8 +101,8 @@ def repair(context: Context, action: Repair, names: Sequence[str], force: bool) 
 
 
 def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[NodeLog]:
-    if not 1 <= tail <= _MOST_LINES:
-        raise InputError(f"--tail {tail} is not allowed. Give 1 to {_MOST_LINES:,}.")
+    if not 1 <= tail <= _MAX_LINES:
+        raise InputError(f"--tail {tail} is not allowed. Give 1 to {_MAX_LINES:,}.")
     live = context.live()
     if kind == "slurmctld":
         controllers = on_nodes.reachable(live, find(live, [node]) if node else live.nodes(), "controller")
@@ -122,9 +122,9 @@ def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[N
     if not streams:
         whose = f" of {node}" if node else ""
         raise HpslurmError(f"{cloudwatch.log_group(live)} has no {kind} log{whose}, or not yet.")
-    if len(streams) > _MOST_LOGS:
-        context.note(f"These are the newest {_MOST_LOGS} of {len(streams)} logs. Choose others with --node.")
-    return [NodeLog(each.name, cloudwatch.tail(live, each, tail)) for each in streams[-_MOST_LOGS:]]
+    if len(streams) > _MAX_LOGS:
+        context.note(f"These are the newest {_MAX_LOGS} of {len(streams)} logs. Choose others with --node.")
+    return [NodeLog(each.name, cloudwatch.tail(live, each, tail)) for each in streams[-_MAX_LOGS:]]
 
 
 def controller(live: LiveCluster, nodes: list[shapes.Node]) -> HeadNode:
@@ -156,7 +156,7 @@ def add_users(note: Note, live: LiveCluster, settings: Mapping[str, object], use
         on_nodes.add_users(live, first, settings, users)
     except HpslurmError as error:
         raise type(error)(f"On the controller: {error}\nNo other node was touched.") from None
-    pool = ThreadPoolExecutor(_AT_ONCE)
+    pool = ThreadPoolExecutor(_PARALLEL_SESSIONS)
     try:
         return list(pool.map(set_up, nodes))
     finally:

@@ -1,4 +1,4 @@
-"""What the operations share: their way to the user, the checks, the stack, and waiting for HyperPod."""
+"""What the operations share: prompts and progress, the checks, the stack, and waiting for HyperPod."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +10,9 @@ from ...spec.units import counted
 from .. import checks, failures, template
 from ..account import Account, AwsError, DeniedError
 from ..live import LiveCluster
-from ..stack import NEVER_MADE, Stack
+from ..stack import CREATION_FAILED, Stack
 from ..survey import FILE_SYSTEMS, Survey
-from ..waiting import Commentary, Note, looks
+from ..waiting import Note, Progress, poll
 from .values import Rehearsal
 
 
@@ -25,8 +25,8 @@ class Context(NamedTuple):
     def live(self) -> LiveCluster:
         return LiveCluster.named(self.account, self.name)
 
-    def agree(self, plan: list[str], question: str, guard: Callable[[], None] = lambda: None) -> None:
-        """`guard` is asked again afterwards, since the question may have stood for a while."""
+    def confirm_plan(self, plan: list[str], question: str, guard: Callable[[], None] = lambda: None) -> None:
+        """`guard` runs again after the question, since a job may have started while the user was deciding."""
         self.note(f"In {self.account.region}, account {self.account.identity.number}:")
         for line in plan:
             self.note(f"  {line}")
@@ -37,8 +37,8 @@ class Context(NamedTuple):
 
 
 @contextlib.contextmanager
-def under_way() -> Iterator[None]:
-    """From the first change on. AWS's refusal is then a failure, and not a matter of reach."""
+def making_changes() -> Iterator[None]:
+    """Once a change has begun, AWS's refusal means that the command failed, not that AWS is unreachable."""
     again = "What AWS has begun goes on. Run the same command again to carry on."
     try:
         yield
@@ -47,10 +47,10 @@ def under_way() -> Iterator[None]:
         raise (HpslurmError if is_refusal else UnreachableError)(f"{error}\n{again}") from None
 
 
-def passed(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], *, updating: bool) -> Survey:
+def run_checks(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], *, updating: bool) -> Survey:
     survey = Survey(context.account, cluster, updating=updating)
     if survey.stack and survey.stack.is_busy:
-        survey.stack = survey.stack.settled(context.note)
+        survey.stack = survey.stack.wait_until_stable(context.note)
     findings = checks.run(survey, skip_checks)
     for finding in findings:
         if finding.level == "warning":
@@ -61,7 +61,7 @@ def passed(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], *
     return survey
 
 
-def rehearse(survey: Survey, skip_checks: Sequence[str], build: Callable[[Survey], dict[str, object]]) -> Rehearsal:
+def dry_run(survey: Survey, skip_checks: Sequence[str], build: Callable[[Survey], dict[str, object]]) -> Rehearsal:
     findings = checks.run(survey, skip_checks)
     try:
         resources = template.wanted_resources(survey) if survey.needs_stack else None
@@ -76,8 +76,8 @@ def stack_changes(survey: Survey) -> list[str]:
     if not survey.needs_stack:
         return []
     old, new = survey.stack_resources, template.wanted_resources(survey)
-    added = [words for name, words in template.IN_WORDS.items() if name in new and name not in old]
-    changed = [template.IN_WORDS.get(name, name) for name in new if name in old and new[name] != old[name]]
+    added = [words for name, words in template.DESCRIPTIONS.items() if name in new and name not in old]
+    changed = [template.DESCRIPTIONS.get(name, name) for name in new if name in old and new[name] != old[name]]
     if old != new and not added and not changed:
         added = [name for name in new if name not in old]
     zone = f", in zone {survey.new_zone}" if "Subnet" in new and "Subnet" not in old else ""
@@ -92,13 +92,13 @@ def stack_changes(survey: Survey) -> list[str]:
     return lines
 
 
-def with_stack(context: Context, survey: Survey) -> Survey:
+def deploy_stack(context: Context, survey: Survey) -> Survey:
     """Bring the stack up to date, and look again."""
     if not stack_changes(survey):
         return survey
     cluster, stack = survey.cluster, survey.stack
     body = template.template_of(template.wanted_resources(survey))
-    if stack and stack.status not in NEVER_MADE:
+    if stack and stack.status not in CREATION_FAILED:
         stack.update(body, context.note)
     else:
         if stack:
@@ -107,28 +107,28 @@ def with_stack(context: Context, survey: Survey) -> Survey:
     return Survey(context.account, cluster, updating=survey.updating)
 
 
-def watch(context: Context) -> Iterator[tuple[LiveCluster | None, int]]:
-    """The cluster, again and again, with the seconds that have passed."""
-    say = Commentary(context.note)
-    for live in looks(lambda: LiveCluster.find(context.account, context.name)):
+def _poll_cluster(context: Context) -> Iterator[tuple[LiveCluster | None, int]]:
+    """Yields the cluster's state for ever, with the seconds that have passed."""
+    progress = Progress(context.note)
+    for live in poll(lambda: LiveCluster.find(context.account, context.name)):
         if live:
             groups = live.groups.items()
             counts = (f"{name} {each.get('CurrentCount', 0)}/{each.get('TargetCount', 0)}" for name, each in groups)
-            say(f"{live.name} is {live.status}: {', '.join(counts)}")
-        yield live, say.seconds
+            progress(f"{live.name} is {live.status}: {', '.join(counts)}")
+        yield live, progress.seconds
 
 
-def watch_living(context: Context) -> Iterator[tuple[LiveCluster, int]]:
-    for live, seconds in watch(context):
+def poll_existing(context: Context) -> Iterator[tuple[LiveCluster, int]]:
+    for live, seconds in _poll_cluster(context):
         if not live or live.status == "Deleting":
             raise HpslurmError(f"{context.name} was deleted meanwhile.")
         yield live, seconds
 
 
-def settled(context: Context) -> LiveCluster:
+def wait_until_stable(context: Context) -> LiveCluster:
     """Waits for whatever HyperPod is doing to the cluster."""
     live = context.live()
-    return live if live.is_stable else next(live for live, _ in watch_living(context) if live.is_stable)
+    return live if live.is_stable else next(live for live, _ in poll_existing(context) if live.is_stable)
 
 
 def has_all_nodes(live: LiveCluster) -> bool:
@@ -141,7 +141,7 @@ def advice_after_failure(live: LiveCluster) -> str:
     return "Mend that, and run the same command again."
 
 
-def require_whole(live: LiveCluster) -> None:
+def require_healthy(live: LiveCluster) -> None:
     if live.status == "Failed":
         raise failures.explain(live, f"{live.name} failed", set(), advice_after_failure(live))
     if not has_all_nodes(live) or any(each["InstanceStatus"]["Status"] == "Failure" for each in live.nodes()):
@@ -152,7 +152,7 @@ def remove_cluster(context: Context, live: LiveCluster) -> None:
     if live.status != "Deleting":
         context.account.call("sagemaker", "delete_cluster", ClusterName=live.name)
     has_begun = False
-    for seen, _ in watch(context):
+    for seen, _ in _poll_cluster(context):
         if not seen:
             return
         if has_begun and seen.status != "Deleting":

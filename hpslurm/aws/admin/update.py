@@ -6,7 +6,7 @@ from ...agent.core.errors import HpslurmError
 from ...spec.cluster import ClusterFile
 from .. import bundle, failures, request, s3
 from ..live import LiveCluster
-from ..on_nodes import spare_jobs
+from ..on_nodes import require_no_jobs
 from ..survey import Survey
 from . import nodes, steps
 from .steps import Context
@@ -22,7 +22,7 @@ def send(context: Context, before: LiveCluster, wanted: dict[str, object]) -> Li
     asked, resizes = {change.key for change in changes}, any(change.what in ("count", "group") for change in changes)
     context.account.call("sagemaker", "update_cluster", **wanted)
     has_begun = rolled_back = False
-    for live, seconds in steps.watch_living(context):
+    for live, seconds in steps.poll_existing(context):
         rolled_back |= live.status == "RollingBack"
         if not live.is_stable:
             has_begun = True
@@ -51,7 +51,7 @@ def _tags_to_set(context: Context, live: LiveCluster, tags: dict[str, str]) -> d
     return {key: value for key, value in tags.items() if present.get(key) != value}
 
 
-def _in_words(changes: list[request.Change]) -> list[str]:
+def _format_changes(changes: list[request.Change]) -> list[str]:
     lines = [
         f"{change} (on new nodes only)" if change.what in request.ONLY_FOR_NEW_NODES else str(change)
         for change in changes
@@ -63,7 +63,7 @@ def _in_words(changes: list[request.Change]) -> list[str]:
 
 
 def _old_partitions(survey: Survey, live: LiveCluster) -> dict[str, str]:
-    """Of the groups that would move to another partition."""
+    """The present partition of each group that would move to another."""
     old = {name: live.partition_of(name) for name in survey.cluster.groups_of("compute") if name in live.groups}
     return {name: partition for name, partition in old.items() if partition and partition != survey.partition_of(name)}
 
@@ -85,33 +85,33 @@ def _shrinks(change: request.Change) -> bool:
 
 
 def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], force: bool) -> Updated:
-    steps.settled(context)
-    survey = steps.passed(context, cluster, skip_checks, updating=True)
+    steps.wait_until_stable(context)
+    survey = steps.run_checks(context, cluster, skip_checks, updating=True)
     live = survey.live or context.live()
     changes, tags = request.changes(live, request.to_update(survey)), _tags_to_set(context, live, cluster.tags)
     users = [user for user in cluster.users if user not in survey.present_users] if live.settings else []
     moved = _old_partitions(survey, live)
-    plan = steps.stack_changes(survey) + _in_words(changes) + _for_own_scripts(survey, live, moved)
+    plan = steps.stack_changes(survey) + _format_changes(changes) + _for_own_scripts(survey, live, moved)
     plan += [f"users: set up {user.name} ({user.uid}), on running nodes too" for user in users]
     plan += [f"tags.{key}: set to {value!r}" for key, value in tags.items()]
     if not plan or live.status == "Failed":
-        steps.require_whole(live)
+        steps.require_healthy(live)
         return Updated(info(live), [])
     shrinking = [change.group for change in changes if _shrinks(change)]
 
     def guard() -> None:
         if moved and not force:
             ids = [node["InstanceId"] for group in moved for node in live.nodes(group)]
-            spare_jobs(live, f"moving {' and '.join(moved)} to another partition", ids)
+            require_no_jobs(live, f"moving {' and '.join(moved)} to another partition", ids)
         if shrinking and not force:
             ids = [node["InstanceId"] for group in shrinking for node in live.nodes(group)]
-            spare_jobs(live, f"taking nodes, which HyperPod picks at random, from {' and '.join(shrinking)}", ids)
+            require_no_jobs(live, f"taking nodes, which HyperPod picks at random, from {' and '.join(shrinking)}", ids)
 
     warning = " The disks of removed nodes are lost." if shrinking else ""
-    context.agree(plan, f"Update {live.name}?{warning}", guard)
-    with steps.under_way():
+    context.confirm_plan(plan, f"Update {live.name}?{warning}", guard)
+    with steps.making_changes():
         has_waited = bool(steps.stack_changes(survey) or users)
-        survey = steps.with_stack(context, survey)
+        survey = steps.deploy_stack(context, survey)
         # Before the update, which is the only record that they were set up.
         outcomes = nodes.add_users(context.note, live, live.settings, users) if users else []
         if tags:
@@ -130,19 +130,19 @@ def update(context: Context, cluster: ClusterFile, skip_checks: Sequence[str], f
 
 
 def update_software(context: Context, force: bool) -> Updated:
-    before = steps.settled(context)
+    before = steps.wait_until_stable(context)
     if all(group.get("ImageVersionStatus") == "UpToDate" for group in before.groups.values()):
         return Updated(info(before), [])
     plan = [
         "software: put the newest image on every node, and run the lifecycle scripts again",
         "this wipes root volumes, and with them Slurm's queue and accounting; file systems stay",
     ]
-    guard = (lambda: None) if force else lambda: spare_jobs(before, "a software update")
-    context.agree(plan, f"Update the software of {before.name}? It takes 30 to 60 minutes or more.", guard)
-    with steps.under_way():
+    guard = (lambda: None) if force else lambda: require_no_jobs(before, "a software update")
+    context.confirm_plan(plan, f"Update the software of {before.name}? It takes 30 to 60 minutes or more.", guard)
+    with steps.making_changes():
         context.account.call("sagemaker", "update_cluster_software", ClusterName=before.name)
         has_begun = rolled_back = False
-        for live, seconds in steps.watch_living(context):
+        for live, seconds in steps.poll_existing(context):
             rolled_back |= live.status == "RollingBack"
             has_begun |= not live.is_stable or _images(live) != _images(before)
             if live.is_stable and (has_begun or seconds > _SECONDS_TO_BEGIN):

@@ -51,7 +51,7 @@ def _merged(present: list[User], name: str, uid: int, ssh_keys: Sequence[str]) -
     return User(name=name, uid=uid, ssh_key=list(dict.fromkeys(earlier + user.ssh_key)))
 
 
-def _record(context: Context, live: LiveCluster, users: list[User]) -> None:
+def _save_users(context: Context, live: LiveCluster, users: list[User]) -> None:
     """Future nodes get a copy of the lifecycle scripts whose settings have these users."""
     (folder,) = live.script_folders
     files = s3.download(context.account, folder)
@@ -62,7 +62,7 @@ def _record(context: Context, live: LiveCluster, users: list[User]) -> None:
 
 
 def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[str], running_only: bool) -> AddedUser:
-    live = steps.settled(context)
+    live = steps.wait_until_stable(context)
     present = live.users
     checked_user(User(name=name, uid=_FIRST_CHOSEN_UID if uid is None else uid, ssh_key=list(ssh_keys)))
     if not live.settings and not (running_only and uid):
@@ -72,9 +72,9 @@ def add_user(context: Context, name: str, uid: int | None, ssh_keys: Sequence[st
             "then run this with --uid UID --running-only."
         )
     user = _merged(present, name, uid or _chosen_uid(live, present, name), ssh_keys)
-    with steps.under_way():
+    with steps.making_changes():
         settings = live.settings or _settings_for_other_scripts(live)
         outcomes = nodes.add_users(context.note, live, settings, [user])
         if not running_only and user not in present:
-            _record(context, live, [each for each in present if each.name != name] + [user])
+            _save_users(context, live, [each for each in present if each.name != name] + [user])
     return AddedUser(name, user.uid, outcomes, on_future_nodes=not running_only or user in present)

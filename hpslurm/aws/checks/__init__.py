@@ -41,6 +41,6 @@ def _apply(rule: Rule, survey: Survey, is_skipped: bool) -> Iterator[Finding]:
                 has_passed = False
                 yield Finding(rule.name, level, message, fix, survey.cluster.place(key))
             if has_passed:
-                yield Finding(rule.name, "ok", rule.passed)
+                yield Finding(rule.name, "ok", rule.ok_message)
     except AwsError as error:
         yield Finding(rule.name, "warning", f"This could not be checked. {error}")

@@ -33,7 +33,7 @@ def quota(survey: Survey) -> Problems:
             yield "error", key, message, f"Run: {command}"
 
 
-def _within(survey: Survey, name: str, needed: int, key: str, service: str = "sagemaker") -> Problems:
+def _check_quota(survey: Survey, name: str, needed: int, key: str, service: str = "sagemaker") -> Problems:
     if not (limit := survey.quotas.find(name, service)):
         yield "warning", key, f"AWS lists no quota '{name}'.", "Look for it in the Service Quotas console."
     elif needed > limit.value:
@@ -51,7 +51,8 @@ def _size(survey: Survey) -> int:
 @rule("A cluster may have this many nodes.")
 def cluster_size_quota(survey: Survey) -> Problems:
     if size := _size(survey):
-        yield from _within(survey, "Maximum number instances allowed per SageMaker HyperPod cluster", size, "groups")
+        limit = "Maximum number instances allowed per SageMaker HyperPod cluster"
+        yield from _check_quota(survey, limit, size, "groups")
 
 
 @rule("The account's clusters may have this many nodes.")
@@ -59,7 +60,7 @@ def total_quota(survey: Survey) -> Problems:
     if size := _size(survey):
         size += sum(group.get("TargetCount", 0) for live in survey.other_clusters for group in live.groups.values())
         limit = "Total number of instances allowed across SageMaker HyperPod clusters"
-        yield from _within(survey, limit, size, "groups")
+        yield from _check_quota(survey, limit, size, "groups")
 
 
 @rule("No EBS volume is over the quota.")
@@ -67,7 +68,7 @@ def ebs_quota(survey: Survey) -> Problems:
     limit = "Maximum size of EBS volume in GB for a SageMaker HyperPod cluster instance"
     for name, group in survey.cluster.groups.items():
         if group.ebs_gib:
-            yield from _within(survey, limit, group.ebs_gib, f"groups.{name}.ebs_gib")
+            yield from _check_quota(survey, limit, group.ebs_gib, f"groups.{name}.ebs_gib")
 
 
 def added_interfaces(survey: Survey, group: str) -> int:
@@ -78,7 +79,7 @@ def added_interfaces(survey: Survey, group: str) -> int:
 def interface_quota(survey: Survey) -> Problems:
     if added := sum(added_interfaces(survey, name) for name in survey.cluster.groups):
         present = len(survey.interfaces())
-        yield from _within(survey, "Network interfaces per Region", present + added, "groups", "vpc")
+        yield from _check_quota(survey, "Network interfaces per Region", present + added, "groups", "vpc")
 
 
 @rule("Each group's zone offers its type.")
@@ -86,7 +87,7 @@ def offering(survey: Survey) -> Problems:
     cluster, region = survey.cluster, survey.account.region
     groups = {name: group for name, group in cluster.groups.items() if group.instance_type in survey.instance_types}
     zones = {name: survey.zones_offering(group.instance_type) for name, group in groups.items()}
-    is_free = not cluster.network.subnet and not survey.settled_zone
+    is_free = not cluster.network.subnet and not survey.fixed_zone
     for name, group in groups.items():
         key, kind = f"groups.{name}.instance_type", group.instance_type
         if not zones[name]:

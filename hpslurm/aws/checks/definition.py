@@ -7,11 +7,11 @@ import shlex
 from ...spec import instances
 from ...spec.cluster import FIRST_UID
 from .. import request
-from ..stack import NEVER_MADE, USABLE
+from ..stack import CREATION_FAILED, USABLE
 from ..survey import FILE_SYSTEMS, MissingError, Survey
 from .rule import Problems, rule
 
-_MOST_GROUPS = 20
+_MAX_GROUPS = 20
 
 
 def nearest_type(wanted: str, known: list[str]) -> str:
@@ -57,8 +57,8 @@ def groups(survey: Survey) -> Problems:
             yield "error", f"groups.{name}.count", f"Group {name} has {count} controllers.", fix
     if len(logins) > 1:
         yield "error", f"groups.{logins[1]}", f"{len(logins)} groups are for logging in.", "Keep one, with a count."
-    if len(cluster.groups) > _MOST_GROUPS:
-        yield "error", "groups", f"There are {len(cluster.groups)} groups.", f"Keep up to {_MOST_GROUPS}."
+    if len(cluster.groups) > _MAX_GROUPS:
+        yield "error", "groups", f"There are {len(cluster.groups)} groups.", f"Keep up to {_MAX_GROUPS}."
     if not cluster.groups_of("compute"):
         yield "warning", "groups", "No group can run jobs.", "Add one without a role."
 
@@ -152,19 +152,19 @@ def stack(survey: Survey) -> Problems:
     cluster = survey.cluster
     if not found.is_own:
         yield "error", "name", f"Stack {found.name} is not hpslurm's.", "Choose another name for the cluster."
-    elif found.status not in USABLE + NEVER_MADE and not found.is_busy:
+    elif found.status not in USABLE + CREATION_FAILED and not found.is_busy:
         mend = "continue-update-rollback" if "UPDATE" in found.status else "delete-stack"
         fix = f"Run: {survey.account.command(f'cloudformation {mend} --stack-name {found.name}')}"
         yield "error", "name", f"Stack {found.name} is {found.status}.", fix
-    if cluster.network.zone not in (None, survey.settled_zone):
+    if cluster.network.zone not in (None, survey.fixed_zone):
         removal = survey.account.own_command(f"cluster delete {cluster.name} --with-data")
         fix = f"Remove network.zone, or give up the stack's data: {removal}"
-        yield "error", "network.zone", f"The stack's subnet is in {survey.settled_zone}.", fix
+        yield "error", "network.zone", f"The stack's subnet is in {survey.fixed_zone}.", fix
     for kind, resource in FILE_SYSTEMS.items():
         made, wanted = survey.stack_resources.get(resource), cluster.file_systems.get(kind)
         if made and wanted and wanted.size_gib:
             if wanted.size_gib < (size := made["Properties"]["StorageCapacity"]):
                 yield "error", f"storage.{kind}", f"The file system has {size} GiB, and cannot shrink.", f"Use {size}."
-        elif made and not (wanted and wanted.id == survey.made(resource)):
-            message = f"The stack's file system {survey.made(resource)} is not in this file. It stays, and is billed."
+        elif made and not (wanted and wanted.id == survey.output(resource)):
+            message = f"The stack's file system {survey.output(resource)} is not in this file. It stays, and is billed."
             yield "warning", "storage", message, f"To use it, give storage.{kind} its size_gib again."

@@ -68,8 +68,8 @@ def _route_table(survey: Survey, subnet: str) -> shapes.RouteTable:
     return (own + [table for link, table in links if link.get("Main")])[0]
 
 
-def _way_out(survey: Survey, subnet: str) -> str | None:
-    """What the default route leads to."""
+def _default_route(survey: Survey, subnet: str) -> str | None:
+    """The id of what the default route leads to."""
     for route in _route_table(survey, subnet)["Routes"]:
         if route.get("DestinationCidrBlock") == "0.0.0.0/0" and route.get("State") != "blackhole":
             return next((str(value) for key, value in route.items() if key.endswith("Id") and value), "a gateway")
@@ -78,7 +78,7 @@ def _way_out(survey: Survey, subnet: str) -> str | None:
 
 def _has_nat(survey: Survey, subnet: str) -> bool:
     """Nodes have no public address, so an internet gateway is of no use to them."""
-    return not (_way_out(survey, subnet) or "igw-").startswith("igw-")
+    return not (_default_route(survey, subnet) or "igw-").startswith("igw-")
 
 
 def _has_endpoint(survey: Survey, subnet: str, service: str) -> bool:
@@ -94,7 +94,7 @@ def _has_endpoint(survey: Survey, subnet: str, service: str) -> bool:
 @rule("The subnets are private.")
 def private_subnet(survey: Survey) -> Problems:
     for name, key in survey.given_subnets.items():
-        if (way := _way_out(survey, name)) and way.startswith("igw-"):
+        if (way := _default_route(survey, name)) and way.startswith("igw-"):
             fix = "Use a private subnet, or leave network out to have one made."
             yield "error", key, f"{name} is public: its default route leads to {way}.", fix
         elif survey.subnet(name).get("MapPublicIpOnLaunch"):

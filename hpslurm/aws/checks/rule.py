@@ -11,9 +11,9 @@ Problems = Iterator[Problem]
 
 class Rule(NamedTuple):
     name: str
-    passed: str
+    ok_message: str
     problems: Callable[[Survey], Problems]
 
 
-def rule(passed: str) -> Callable[[Callable[[Survey], Problems]], Rule]:
-    return lambda function: Rule(function.__name__.replace("_", "-"), passed, function)
+def rule(ok_message: str) -> Callable[[Callable[[Survey], Problems]], Rule]:
+    return lambda function: Rule(function.__name__.replace("_", "-"), ok_message, function)

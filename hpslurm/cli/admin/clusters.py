@@ -11,9 +11,9 @@ import typer
 
 from ...agent.core.errors import HpslurmError, InputError
 from .. import output
-from ..common import AWS_FLAGS, INTERRUPTED, ClusterOption, JsonOption, YesOption
+from ..common import AWS_FLAGS, INTERRUPTED, ClusterOption, JsonOption, YesOption, confirm
 from . import nodes
-from .common import DEFAULT_FILE, ClusterArgument, ForceOption, open_admin, with_a_region
+from .common import DEFAULT_FILE, ClusterArgument, ForceOption, open_admin, with_region
 
 if TYPE_CHECKING:
     from ...aws.admin.values import ClusterInfo, Rehearsal
@@ -75,7 +75,7 @@ def check(file: FileArgument = DEFAULT_FILE, skip: SkipOption = None, as_json: J
     raise typer.Exit(any(finding.level == "error" for finding in findings))
 
 
-def _show_rehearsal(rehearsal: "Rehearsal", template: bool) -> None:
+def _show_dry_run(rehearsal: "Rehearsal", template: bool) -> None:
     from ...aws.checks import format_finding
 
     for finding in rehearsal.findings:
@@ -89,7 +89,7 @@ def _show_rehearsal(rehearsal: "Rehearsal", template: bool) -> None:
 
 
 @contextlib.contextmanager
-def _at_aws(name: str, as_json: bool) -> Iterator[None]:
+def _reporting_failure(name: str, as_json: bool) -> Iterator[None]:
     from ...aws.failures import ClusterFailedError, Failure
 
     try:
@@ -121,8 +121,8 @@ def create(
     """
     admin = open_admin(file, yes=yes)
     if dry_run or show_stack:
-        _show_rehearsal(admin.rehearse_create(skip_checks=skip or ()), show_stack)
-    with _at_aws(admin.name, as_json):
+        _show_dry_run(admin.rehearse_create(skip_checks=skip or ()), show_stack)
+    with _reporting_failure(admin.name, as_json):
         made = admin.create(skip_checks=skip or ())
     if as_json:
         output.as_json(made)
@@ -155,8 +155,8 @@ def update(
     if software and (dry_run or show_stack):
         raise InputError("--software has no dry run. Without --yes it says what it would do, and asks.")
     if dry_run or show_stack:
-        _show_rehearsal(admin.rehearse_update(skip_checks=skip or ()), show_stack)
-    with _at_aws(admin.name, as_json):
+        _show_dry_run(admin.rehearse_update(skip_checks=skip or ()), show_stack)
+    with _reporting_failure(admin.name, as_json):
         done = admin.update_software(force=force) if software else admin.update(skip_checks=skip or (), force=force)
     if as_json:
         output.as_json(done)
@@ -186,7 +186,7 @@ def delete(
     if not (which or cluster):
         raise InputError("Name the cluster to delete, or its file. See 'hpslurm cluster list'.")
     admin = open_admin(which or cluster, yes=yes)
-    with _at_aws(admin.name, as_json):
+    with _reporting_failure(admin.name, as_json):
         removed = admin.delete(with_data=with_data, force=force)
     if as_json:
         output.as_json(removed)
@@ -216,7 +216,7 @@ def list_(as_json: JsonOption = False) -> None:
     from ...aws.account import Account
     from ...client.admin import list_clusters
 
-    account = with_a_region(partial(Account, AWS_FLAGS.get("profile")))
+    account = with_region(partial(Account, AWS_FLAGS.get("profile")))
     clusters = list_clusters(profile=account.given_profile, region=account.region)
     if as_json:
         output.as_json(clusters)
@@ -275,7 +275,6 @@ def quota(
     hpslurm cluster quota --request ml.p5.48xlarge=8
     """
     from ...client.admin import quotas
-    from ..common import confirm
 
     files = [word for word in words or () if word.endswith((".yaml", ".yml", ".json")) or os.path.isfile(word)]
     asked = [text.partition("=") for text in request or ()]
@@ -290,7 +289,7 @@ def quota(
         note=output.note,
         confirm=None if yes else confirm,
     )
-    rows = with_a_region(lambda region: ask(region=region), next(iter(files), None))
+    rows = with_region(lambda region: ask(region=region), next(iter(files), None))
     if as_json:
         output.as_json(rows)
     else:

@@ -24,14 +24,14 @@ ClusterArgument = Annotated[
 ForceOption = Annotated[bool, typer.Option("--force", help="Go on even if running jobs may be killed.")]
 
 
-def _in_the_file(name: str | None) -> str | None:
+def _region_in_file(name: str | None) -> str | None:
     from ...spec.cluster_file import load_cluster
 
     cluster = load_cluster(DEFAULT_FILE) if DEFAULT_FILE.is_file() else None
     return cluster.region if cluster and name in (None, cluster.name) else None
 
 
-def with_a_region(action: Callable[[str | None], T], name: str | None = None) -> T:
+def with_region(action: Callable[[str | None], T], name: str | None = None) -> T:
     """Where nothing else gives one: that of cluster.yaml, or with no cluster's `name`, of the cluster in use."""
     from ...aws.account import NoRegionError
     from ...client import settings, target
@@ -40,7 +40,7 @@ def with_a_region(action: Callable[[str | None], T], name: str | None = None) ->
         return action(AWS_FLAGS.get("region"))
     except NoRegionError:
         in_use = None if name else settings.saved_clusters().get(target.default_name() or "")
-        if not (region := _in_the_file(name) or (in_use and in_use.region)):
+        if not (region := _region_in_file(name) or (in_use and in_use.region)):
             raise
     return action(region)
 
@@ -50,4 +50,4 @@ def open_admin(cluster: str | Path | None, yes: bool = False) -> "ClusterAdmin":
 
     cluster = cluster or os.environ.get("HPSLURM_CLUSTER") or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
     admin = partial(ClusterAdmin, cluster, profile=AWS_FLAGS.get("profile"), note=output.note)
-    return with_a_region(lambda region: admin(region=region, confirm=None if yes else confirm), str(cluster))
+    return with_region(lambda region: admin(region=region, confirm=None if yes else confirm), str(cluster))
