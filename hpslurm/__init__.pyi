@@ -14,7 +14,7 @@ from .client.run import Run as Run
 from .client.settings import use as use
 from .client.submitting.plans import render as render
 from .client.submitting.plans import validate as validate
-from .client.submitting.submit import DryRun as DryRun
+from .client.submitting.submission import DryRun as DryRun
 from .client.timeline import Report as Report
 from .client.values import Attempt as Attempt
 from .client.values import Cause as Cause

@@ -32,13 +32,13 @@ OPERATIONS = {
         "head.pull": ("list_results", "fetch"),
         "head.shells": ("plan_shell",),
         "head.tunnel": ("tunnel",),
-        "head.explain": ("explain",),
+        "head.diagnose": ("explain",),
         "head.storage.sharing": ("check_root",),
         "head.storage.check": ("check_storage",),
-        "core.storage.needs": ("make_ahead",),
+        "core.storage.environment": ("make_ahead",),
         "core.storage.prefetch": ("prefetch",),
         "core.storage.delivery": ("sync",),
-        "head.storage.usage": ("old_runs", "clear_cache"),
+        "head.storage.cleaning": ("old_runs", "clear_cache"),
         "head.storage.snapshots": ("weka_file_system", "living_jobs", *_OF_WEKA),
         "head.sweep_control": ("steer",),
         "head.sweep_results": ("sweep_results",),
@@ -114,7 +114,7 @@ def main(arguments: list[str]) -> int:
 
         return supervise(arguments[1:])
     if arguments[0] == "work":
-        from .batch.sweep.keeper import keep
+        from .batch.sweep.supervisor import keep
 
         return keep(arguments[1:])
     if arguments[0] == "run-script":

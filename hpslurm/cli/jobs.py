@@ -26,7 +26,7 @@ from .transfer_bar import TransferBar
 
 if TYPE_CHECKING:
     from ..client.run import Run
-    from ..client.submitting.submit import DryRun
+    from ..client.submitting.submission import DryRun
     from ..spec.job import Job
 
 app = typer.Typer()

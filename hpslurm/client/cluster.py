@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..spec.load import FilePath
     from .storage.cluster import ClusterStorage, Confirm
     from .submitting.plans import JobLike
-    from .submitting.submit import DryRun
+    from .submitting.submission import DryRun
 
 
 class Cluster:
@@ -67,7 +67,7 @@ class Cluster:
         probe = self.link.begin("probe")  # the cluster answers while the renderer loads and the code is listed
         try:
             from .submitting.plans import with_code
-            from .submitting.submit import submit
+            from .submitting.submission import submit
 
             job, code = with_code(job)
         finally:
@@ -77,7 +77,7 @@ class Cluster:
     def dry_run(self, job: "JobLike") -> "DryRun":
         """Everything but submitting: Slurm is asked whether it would take the job, and nothing is left behind."""
         from .submitting.plans import with_code
-        from .submitting.submit import dry_run
+        from .submitting.submission import dry_run
 
         return dry_run(self.link, self.facts(), *with_code(job))
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from ..agent.core.sweep.layout import workers_for
+from ..agent.core.sweep.schedule import workers_for
 from ..agent.core.wire import Json
 from ..spec import units
 from ..spec.findings import Finding

@@ -7,7 +7,8 @@ import shutil
 import sys
 import time
 
-from ..core import checkpoints, reasons, slurm
+from ..core import checkpoints, slurm
+from ..core import states as reasons
 from ..core.errors import HpslurmError
 from ..core.history import History, Queue
 from ..core.processes import write_all

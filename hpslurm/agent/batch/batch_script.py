@@ -13,7 +13,7 @@ from ..core.errors import HpslurmError
 from ..core.processes import marked, shell_status
 from ..core.srun_output import OneTask, as_last_drawn
 from ..core.store import RunDir
-from ..head import explain
+from ..head import diagnose as explain
 from .attempt import Attempt
 from .own_job import OwnJob
 from .script_steps import ScriptSteps

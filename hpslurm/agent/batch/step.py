@@ -170,7 +170,7 @@ class Step:
         if attempt is not self._attempt or "degraded" in attempt.record["warnings"] or attempt.run.record["nodes"] < 2:
             return
         from ..core.diagnosis.verdict import diagnose
-        from ..head.explain import known_of
+        from ..head.diagnose import known_of
 
         with attempt.folder.log.open("rb") as log:
             if b"NCCL" not in log.read(1 << 20):

@@ -9,16 +9,17 @@ import select
 import signal
 import sys
 
-from ..core import reasons
+from ..core import states as reasons
 from ..core.errors import HpslurmError
 from ..core.history import obstacle_to_starting
 from ..core.secrets import secret_hider
-from ..core.storage import needs, outcome
+from ..core.storage import environment as needs
+from ..core.storage import outcome
+from ..core.storage.build_once import Waiter
 from ..core.storage.delivery import Delivery
-from ..core.storage.once import Waiter
 from ..core.store import RunDir
 from ..core.wire import Json
-from . import handover
+from . import successor as handover
 from .attempt import Attempt
 from .notify import Notifier
 from .own_job import OwnJob
@@ -171,7 +172,7 @@ class Supervisor:
             self._diagnose()
 
     def _diagnose(self) -> None:
-        from ..head import explain
+        from ..head import diagnose as explain
         from . import policy
 
         attempt, record = self._attempt, self._attempt.record

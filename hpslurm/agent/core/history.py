@@ -8,7 +8,8 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from . import hostlist, reasons, slurm
+from . import hostlist, slurm
+from . import states as reasons
 from .errors import HpslurmError
 from .slurm import WAITING_STATES, QueuedJob
 from .storage import outcome

@@ -42,6 +42,6 @@ def share_agent(root: Root) -> Path:
 
 def pin_needs(run: RunDir, root: Root, record: Json) -> None:
     if record.get("needs"):
-        from ..core.storage.needs import pin_what_is_made
+        from ..core.storage.environment import pin_what_is_made
 
         pin_what_is_made(run, root, record["needs"])

@@ -34,7 +34,7 @@ def list_runs(request: Request, limit: int | None, states: list[str], mine: bool
     )
     listed = list(islice(wanted, limit))
     if sizes:
-        from .storage.usage import with_sizes
+        from .storage.cleaning import with_sizes
 
         return with_sizes(listed)
     return listed

@@ -2,7 +2,7 @@
 
 import time
 
-from ..batch import handover
+from ..batch import successor as handover
 from ..core import slurm
 from ..core.errors import HpslurmError, InputError
 from ..core.history import History, Queue, describe
@@ -11,8 +11,8 @@ from ..core.store import RunDir
 from ..core.sweep import array
 from ..core.sweep.folder import SweepDir
 from ..core.sweep.journal import WorkerName
-from ..core.sweep.layout import workers_for
 from ..core.sweep.ledger import FAILED
+from ..core.sweep.schedule import workers_for
 from ..core.wire import Json
 from ..main import Request
 from .lookup import Candidates

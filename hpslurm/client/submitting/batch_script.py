@@ -25,7 +25,7 @@ from ..values import OnProgress
 from . import code_checks, snapshot, upload
 from .plans import new_run_id
 from .refusals import slurms_words
-from .submit import DryRun, warn_in_python
+from .submission import DryRun, warn_in_python
 
 
 def is_batch_script(path: FilePath) -> bool:

@@ -18,7 +18,7 @@ from .plans import check_recipe
 from .record import record_of
 from .refusals import findings_in, unless_refused
 from .snapshot import Snapshot
-from .submit import make_ahead, warn_in_python
+from .submission import make_ahead, warn_in_python
 
 
 def resume(

@@ -191,7 +191,7 @@ class Trial(Exits):
 
     def _cause(self, exit_code: int | None, reason: str | None) -> Json:
         from ...core.diagnosis.verdict import diagnose
-        from ...head.explain import known_of
+        from ...head.diagnose import known_of
 
         stop = self.stop or ("signal" if self.was_signalled else None)
         if stop in (None, "hang"):

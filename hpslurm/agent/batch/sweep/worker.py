@@ -11,21 +11,21 @@ from ...core import slurm
 from ...core.errors import HpslurmError
 from ...core.history import Queue, obstacle_to_starting
 from ...core.secrets import secret_hider
-from ...core.storage import needs
+from ...core.storage import environment as needs
+from ...core.storage.build_once import Waiter
 from ...core.storage.delivery import Delivery, places_of_trials
-from ...core.storage.once import Waiter
 from ...core.sweep import array
 from ...core.sweep.causes import MOST_LOSSES, retry_of
 from ...core.sweep.folder import BEFORE, SweepDir
 from ...core.sweep.journal import Journal, WorkerName
-from ...core.sweep.layout import share_of
 from ...core.sweep.ledger import AGAIN, FAILED, SUCCEEDED
 from ...core.sweep.metrics import read_metrics
+from ...core.sweep.schedule import share_of
 from ...core.wire import Json
-from .. import handover
+from .. import successor as handover
 from ..notify import Notifier
 from ..own_job import OwnJob
-from . import halting
+from . import ending as halting
 from .claims import Claims
 from .starter import Starter
 from .trial import Surroundings, Trial

@@ -18,7 +18,8 @@ from ..processes import write_all
 from ..secrets import secret_hider
 from ..store import names_in, read_json, write_text
 from ..wire import Json
-from . import once, prefetch
+from . import build_once as once
+from . import prefetch
 
 PRODUCTS = {"venv": "venv", "image": "image.sqsh", "prefetch": "nothing"}
 _ECR = re.compile(r"docker://(\d{12}\.dkr\.ecr(?:-fips)?\.([a-z\d-]+)\.amazonaws\.com(?:\.cn)?)#.*")

@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from ...batch import handover
+from ...batch import successor as handover
 from ...batch.own_job import OwnJob
 from .. import hostlist, slurm
 from ..errors import HpslurmError

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from .. import reasons
+from .. import states as reasons
 from ..history import History, while_alive, without_a_record
 from ..store import as_text
 from ..wire import Json

@@ -9,7 +9,7 @@ from pathlib import Path
 from ...core import files
 from ...core.errors import HpslurmError
 from ...core.history import ALIVE, describe
-from ...core.storage import once
+from ...core.storage import build_once as once
 from ...core.store import as_text, names_in
 from ...core.wire import Json
 from ...main import Request

@@ -19,9 +19,9 @@ from ...main import Request
 from ..errors import HpslurmError
 from ..store import Root, RunDir
 from ..wire import Json
-from . import once
+from . import build_once as once
+from .build_once import Waiter
 from .builder import PRODUCTS
-from .once import Waiter
 
 _FILE = re.compile(r"(?:[^@/]+@ ?)?(?:file:(?://)?)?(/.*?\.(?:whl|zip|tar\.gz))(?![\w./])")
 _IDENTIFY = "import os, sys; print(os.path.realpath(sys._base_executable)); print(*sys.version_info[:2], sys.abiflags)"
