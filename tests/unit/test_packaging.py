@@ -24,4 +24,5 @@ def test_what_runs_on_the_cluster_imports_only_itself_and_the_standard_library(f
                 assert node.level <= len(path.relative_to(REPOSITORY / folder).parts), path
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
-                assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names, path
+                known = {*sys.stdlib_module_names, "typing_extensions"}  # the latter only for mypy
+                assert {name.partition(".")[0] for name in names} <= known, path

@@ -1,4 +1,4 @@
-"""Log a call to another program or service, with its duration. `--debug` shows these lines."""
+"""Logging: `--debug` shows the calls of a command, and each job keeps a log of its own decisions."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def timed(logger: logging.Logger, call: str) -> Iterator[None]:
-    """`call` must hold no secret."""
+    """Log a call to another program or service, with its duration. `call` must hold no secret."""
     began = time.monotonic()
     try:
         yield
@@ -16,3 +16,12 @@ def timed(logger: logging.Logger, call: str) -> Iterator[None]:
         logger.debug("%s: %s after %.3f s", call, type(error).__name__, time.monotonic() - began)
         raise
     logger.debug("%s: %.3f s", call, time.monotonic() - began)
+
+
+@contextmanager
+def ignoring(logger: logging.Logger, what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Like contextlib.suppress, for errors that should leave a trace. `what` completes "could not ..."."""
+    try:
+        yield
+    except kinds as error:
+        logger.info("could not %s: %s", what, error)
