@@ -8,12 +8,12 @@ from .client.admin import list_clusters as list_clusters
 from .client.admin import quotas as quotas
 from .client.cluster import Cluster as Cluster
 from .client.log_files import diagnose as diagnose
+from .client.preview import render as render
+from .client.preview import validate as validate
 from .client.remote.connect import Connected as Connected
 from .client.remote.connect import connect as connect
 from .client.run import Run as Run
 from .client.settings import use as use
-from .client.submitting.plans import render as render
-from .client.submitting.plans import validate as validate
 from .client.submitting.submission import DryRun as DryRun
 from .client.timeline import Report as Report
 from .client.values import Attempt as Attempt

@@ -82,7 +82,7 @@ def submit(
         return
     with shipping() as bar:
         run = send(on_warning=output.warning, on_progress=bar)
-    see_off(run, "Submitted", 0, wait, follow, as_json)
+    report_submission(run, "Submitted", 0, wait, follow, as_json)
 
 
 @app.command()
@@ -105,7 +105,7 @@ def resume(
     earlier = len(found.last_status.attempts)
     with shipping() as bar:
         found.resume(settings or (), update_code=update_code, on_warning=output.warning, on_progress=bar)
-    see_off(found, "Resumed", earlier, wait, follow, as_json)
+    report_submission(found, "Resumed", earlier, wait, follow, as_json)
 
 
 @contextmanager
@@ -118,7 +118,7 @@ def shipping() -> Iterator[TransferBar]:
         raise typer.Exit(INTERRUPTED) from None
 
 
-def see_off(run: "Run", verb: str, earlier_attempts: int, wait: bool, follow: bool, as_json: bool) -> None:
+def report_submission(run: "Run", verb: str, earlier_attempts: int, wait: bool, follow: bool, as_json: bool) -> None:
     with detachable(run.id):
         status = run.last_status
         summary = f"{verb} {run.id} as job {status.job_id}: {status.request}."
@@ -210,7 +210,7 @@ def render(
     hpslurm render train.yaml
     hpslurm render train.yaml --offline --set instance_type=ml.p5.48xlarge
     """
-    from ..client.submitting.plans import rendered
+    from ..client.preview import rendered
     from ..spec.load import load_job
 
     _refuse_batch_script(file)
@@ -237,14 +237,14 @@ def validate(
     hpslurm validate train.yaml
     hpslurm validate train.yaml --offline --json
     """
-    from ..client.submitting import plans
+    from ..client import preview
     from ..spec.findings import JobError
     from ..spec.load import load_job
 
     _refuse_batch_script(file)
     try:
         job = load_job(file, settings or ())
-        findings = plans.validate(job, None if offline else open_cluster(cluster))
+        findings = preview.validate(job, None if offline else open_cluster(cluster))
     except JobError as error:
         findings = error.findings
     report.findings(findings, as_json)

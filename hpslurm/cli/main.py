@@ -1,6 +1,7 @@
 """The `hpslurm` program: its commands, and how errors become messages and exit statuses."""
 
 import importlib
+import logging
 import os
 import sys
 from typing import Annotated
@@ -59,6 +60,15 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _log_to_stderr() -> None:
+    """Only hpslurm's own logger: those of botocore and paramiko would show tokens and keys."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("debug %(relativeCreated)6.0f ms  %(message)s"))
+    logger = logging.getLogger("hpslurm")
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+
+
 def hpslurm(
     cluster: Annotated[
         str | None,
@@ -66,12 +76,16 @@ def hpslurm(
     ] = None,
     profile: common.ProfileOption = None,
     region: common.RegionOption = None,
-    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show each Slurm, SSH and AWS call, and a traceback with an error.")
+    ] = False,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Train models on Slurm and SageMaker HyperPod. To start: hpslurm init"""
+    if debug:
+        _log_to_stderr()
     if cluster:
         os.environ["HPSLURM_CLUSTER"] = cluster
     common.AWS_FLAGS.update({name: value for name, value in (("profile", profile), ("region", region)) if value})

@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import re
 import sys
 import time
 from collections.abc import Iterable
@@ -44,8 +45,8 @@ def headline(status: "Status", stream: TextIO) -> str:
     took = runtime(status)
     text = f"{status.run} {output.coloured(status.state, stream)}"
     text += f" {'for' if status.is_alive else 'after'} {took}" if took else ""
-    reason = (status.reason or "").removeprefix(status.state).lstrip(", ")
-    return text + (f", {reason}" if reason.startswith(("by ", "and ")) else reason and f": {reason}")
+    reason = f": {status.reason}" if status.reason else ""
+    return text + re.sub(rf"^: {status.state}\b[,;]? ?", ", ", reason).removesuffix(", ")  # the state is said once
 
 
 def _ranks(ranks: list[int]) -> str:

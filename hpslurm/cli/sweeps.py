@@ -15,7 +15,7 @@ from .common import (
     SetOption,
     open_cluster,
 )
-from .jobs import FollowOption, UpdateCodeOption, WaitOption, see_off, shipping
+from .jobs import FollowOption, UpdateCodeOption, WaitOption, report_submission, shipping
 
 app = typer.Typer(
     name="sweep", help="See a sweep's results, retry its failures, change its size.", no_args_is_help=True
@@ -86,7 +86,7 @@ def retry(
     found = open_cluster(cluster).run(run, exact=True)
     with shipping() as bar:
         found.retry(settings or (), update_code=update_code, on_warning=output.warning, on_progress=bar)
-    see_off(found, "Retrying", 0, wait, follow, as_json)
+    report_submission(found, "Retrying", 0, wait, follow, as_json)
 
 
 @app.command()

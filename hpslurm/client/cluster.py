@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, get_args
 
-import msgspec
-
 from ..agent.core.errors import InputError
+from ..agent.core.states import State as AgentState
 from ..agent.core.store import Root
+from ..agent.head import requests
 from ..render.facts import Facts, Node
 from ..transport.base import Prompts
 from . import settings, target
 from .link import Link
 from .run import Run
-from .values import Cleared, OnProgress, Overview, State, Status, as_list
+from .values import Cleared, OnProgress, Overview, State, Status, as_list, as_public
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..spec.load import FilePath
     from .storage.cluster import ClusterStorage, Confirm
     from .submitting.plans import JobLike
-    from .submitting.submission import DryRun
+    from .submitting.submission import DryRun, Submission
 
 
 class Cluster:
@@ -64,22 +64,28 @@ class Cluster:
         on_progress: OnProgress | None = None,
     ) -> Run:
         """Submit a Job or a job file. Warnings go to `on_warning`, else to Python's `warnings`."""
-        probe = self.link.begin("probe")  # the cluster answers while the renderer loads and the code is listed
+        probe = self.link.begin(requests.Probe())  # the cluster answers while the renderer loads and the code is listed
         try:
-            from .submitting.plans import with_code
-            from .submitting.submission import submit
+            from .submitting.plans import job_submission, with_code
 
             job, code = with_code(job)
         finally:
-            facts = msgspec.convert(probe(), Facts)
-        return submit(self.link, facts, job, code, on_warning, on_progress, is_one_machine=self.name == "sandbox")
+            facts = as_public(probe(), Facts)
+        return self._submit(job_submission(job, code, facts, for_real=True), on_warning, on_progress)
+
+    def _submit(
+        self, submission: "Submission", on_warning: "Callable[[Finding], None] | None", on_progress: OnProgress | None
+    ) -> Run:
+        if self.name == "sandbox":  # all its nodes are this machine
+            submission = submission._replace(root_check=None)
+        return Run(self.link, submission.submit(self.link, on_warning, on_progress))
 
     def dry_run(self, job: "JobLike") -> "DryRun":
         """Everything but submitting: Slurm is asked whether it would take the job, and nothing is left behind."""
-        from .submitting.plans import with_code
-        from .submitting.submission import dry_run
+        from .submitting.plans import job_submission, with_code
 
-        return dry_run(self.link, self.facts(), *with_code(job))
+        facts = self.facts()
+        return job_submission(*with_code(job), facts, for_real=False).dry_run(self.link)
 
     def submit_script(
         self,
@@ -91,27 +97,25 @@ class Cluster:
         on_progress: OnProgress | None = None,
     ) -> Run:
         """Submit an sbatch script as it is. What `lint` finds in it goes to `on_warning`."""
-        from .submitting.batch_script import Prepared
+        from .submitting.batch_script import script_submission
 
-        facts = self.facts()
-        look = {"placement": [], "has_free_node": any(node.is_free for node in facts.nodes or ())}
-        prepared = Prepared(self.link, facts, path, arguments, name, for_real=True)
-        return prepared.submit(on_warning, on_progress, None if self.name == "sandbox" else look)
+        submission = script_submission(self.link, path, arguments, name, for_real=True)
+        return self._submit(submission, on_warning, on_progress)
 
     def dry_run_script(self, path: "FilePath", arguments: Sequence[str] = (), *, name: str | None = None) -> "DryRun":
-        from .submitting.batch_script import Prepared
+        from .submitting.batch_script import script_submission
 
-        return Prepared(self.link, self.facts(), path, arguments, name, for_real=False).dry_run()
+        return script_submission(self.link, path, arguments, name, for_real=False).dry_run(self.link)
 
     def overview(self, run: str | None = None, *, metric: str | None = None) -> Overview:
         """The nodes, the queue, the newest runs, and a metric of `run` or of one's own newest that has any."""
-        return msgspec.convert(self.link.ask("overview", run=run, metric=metric), Overview)
+        return as_public(self.link.ask(requests.GetOverview(run=run, metric=metric)), Overview)
 
     def run_ids(self) -> list[str]:
         """Newest first, without a word to Slurm."""
         if self.name == "sandbox":  # which would start it
             return Root(self._root).run_ids()
-        return list(self.link.ask("run_ids"))
+        return self.link.ask(requests.RunIds())
 
     def run(self, run: str | int | None = None, *, exact: bool = False, prefer_alive: bool = False) -> Run:
         """Find a run by id, unique prefix, job name or Slurm job id. Without any, one's own newest.
@@ -120,7 +124,7 @@ class Cluster:
         refuses to choose; `prefer_alive` then still allows the only one that has not ended.
         """
         text = None if run is None else str(run)
-        return Run(self.link, self.link.ask("status", run=text, exact=exact, prefer_alive=prefer_alive))
+        return Run(self.link, self.link.ask(requests.GetStatus(run=text, exact=exact, prefer_alive=prefer_alive)))
 
     def runs(
         self, *, limit: int | None = None, states: Sequence[State] = (), mine: bool = False, sizes: bool = False
@@ -129,16 +133,14 @@ class Cluster:
         wanted = as_list(states)
         if unknown := set(wanted) - set(get_args(State)):
             raise InputError(f"{unknown.pop()!r} is not a state. The states are {', '.join(get_args(State))}.")
-        return [
-            Run(self.link, each)
-            for each in self.link.ask("list_runs", limit=limit, states=wanted, mine=mine, sizes=sizes)
-        ]
+        request = requests.ListRuns(limit=limit, states=list(map(AgentState, wanted)), mine=mine, sizes=sizes)
+        return [Run(self.link, each) for each in self.link.ask(request)]
 
     def delete_older_than(
         self, age: str, *, checkpoints: bool = False, everyone: bool = False, confirm: "Confirm" = None
     ) -> Cleared:
         """One's own runs that ended so long ago, such as "30d", and the venvs and images that no run holds."""
-        from .storage.cleaning import delete_older_than
+        from .storage.cluster import delete_older_than
 
         return delete_older_than(self.link, age, checkpoints, everyone, confirm)
 
@@ -146,7 +148,7 @@ class Cluster:
     def storage(self) -> "ClusterStorage":
         from .storage.cluster import ClusterStorage
 
-        return ClusterStorage(self)
+        return ClusterStorage(self.link, self.name, self.region)
 
     def doctor(
         self,
@@ -158,7 +160,7 @@ class Cluster:
         """Check nodes with a job of their own: all idle ones, or `nodes`. `job` gives placement and environment."""
         from .doctor import examine
 
-        return examine(self, job, nodes, on_change)
+        return examine(self.facts, self.submit, job, nodes, on_change)
 
     def shell(self, command: Sequence[str] = (), *, allocate: "Job | None" = None) -> int:
         """Give this process's terminal to a shell or a command on the head node, and return its status.
@@ -171,4 +173,4 @@ class Cluster:
 
             options, summary = allocation(allocate, self.facts())
             self.link.note(f"Asking for {summary}.")
-        return self.link.shell(command, run=None, node=None, allocation=options)
+        return self.link.shell(command, allocation=options)

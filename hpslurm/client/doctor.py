@@ -1,15 +1,13 @@
 """Check a cluster's nodes with a job, and turn what it printed into findings."""
 
-import json
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..agent.core.wire import Json
+from ..render.facts import Facts
 from ..render.plan import make_plan
 from ..render.script import node_checks
 from ..spec import units
@@ -17,11 +15,9 @@ from ..spec.findings import Finding
 from ..spec.job import Job, Resume
 from ..spec.load import load_job
 from ..spec.units import counted, first_few
+from .run import Run
+from .submitting.plans import JobLike
 from .values import LogLine, Status
-
-if TYPE_CHECKING:
-    from .cluster import Cluster
-    from .submitting.plans import JobLike
 
 _SLOW_SHARE = 0.6  # of the usual bandwidth
 _LACKS_TORCH = re.compile("No module named 'torch'|built without CUDA")
@@ -46,11 +42,25 @@ python3 "$HPSLURM_RUN_DIR/support/pairs.py" || :
 """
 
 
+class PairResult(msgspec.Struct):
+    """What one node reports of its all-reduce with another."""
+
+    nodes: list[str]
+    bandwidth: float = 0
+    error: str = ""
+    is_own: bool = False  # the error began on the node that reports it
+    by: str = ""
+
+
 def examine(
-    cluster: "Cluster", given: "JobLike | None", count: int | None, on_change: Callable[[Status], None] | None
+    probe: Callable[[], Facts],
+    submit: Callable[..., Run],
+    given: JobLike | None,
+    count: int | None,
+    on_change: Callable[[Status], None] | None,
 ) -> list[Finding]:
     job = Job(command="true") if given is None else given if isinstance(given, Job) else load_job(given)
-    facts = cluster.facts()
+    facts = probe()
     plan, _ = make_plan(
         msgspec.structs.replace(job, command=job.command or "true", script=None, recipe={}, nodes=count or 1), facts
     )
@@ -77,7 +87,7 @@ def examine(
         workdir=None if job.setup and job.code else job.workdir or "/tmp",
         **{key: getattr(job, key) for key in _KEPT},
     )
-    run = cluster.submit(check, on_warning=lambda _: None)
+    run = submit(check, on_warning=lambda _: None)
     try:
         status = run.wait(on_change=on_change)
     except KeyboardInterrupt:
@@ -108,21 +118,24 @@ def _of_nodes(lines: list[LogLine]) -> Iterator[Finding]:
         yield Finding(check, level, f"{where}: {text}.", "" if level == "ok" else _FIXES.get(check, ""))  # type: ignore[arg-type]
 
 
-def _pairs(lines: list[LogLine]) -> list[Json]:
+def _pairs(lines: list[LogLine]) -> list[PairResult]:
     marked = (line for line in lines if line.text.startswith("hpslurm pair: "))
-    return [json.loads(line.text.partition(": ")[2]) | {"by": line.source} for line in marked]
+    return [
+        msgspec.structs.replace(msgspec.json.decode(line.text.partition(": ")[2], type=PairResult), by=line.source)
+        for line in marked
+    ]
 
 
-def of_pairs(results: list[Json]) -> Iterator[Finding]:
+def of_pairs(results: list[PairResult]) -> Iterator[Finding]:
     """Each pair is reported by both of its nodes."""
     speeds: dict[tuple[str, ...], float] = {}
     for result in results:
-        pair = tuple(result["nodes"])
-        speeds[pair] = min(speeds.get(pair, float("inf")), result.get("bandwidth", 0))
+        pair = tuple(result.nodes)
+        speeds[pair] = min(speeds.get(pair, float("inf")), result.bandwidth)
     if not speeds:
         return
-    errors = [result for result in results if "error" in result]
-    if not any(speeds.values()) and any(_LACKS_TORCH.search(each["error"]) for each in errors):
+    errors = [result for result in results if result.error]
+    if not any(speeds.values()) and any(_LACKS_TORCH.search(each.error) for each in errors):
         problem = "The network was not tried, as that needs a PyTorch that suits the nodes."
         yield Finding("all_reduce", "warning", problem, _FIXES["python"])
         return
@@ -131,13 +144,13 @@ def of_pairs(results: list[Json]) -> Iterator[Finding]:
     nodes = {name for pair in speeds for name in pair}
     culprits = {name for name in nodes if all(pair in poor for pair in speeds if name in pair)}
     if culprits == nodes:  # nothing to compare with, but a node may have seen its own error first
-        culprits = {each["by"] for each in errors if each.get("is_own")}
+        culprits = {each.by for each in errors if each.is_own}
     groups = [[name] for name in sorted(culprits)] + sorted(list(pair) for pair in poor if not culprits & set(pair))
     for group in groups:
         own = [pair for pair in poor if set(group) <= set(pair)]
         who = f"Node {group[0]}" if len(group) == 1 else f"The link between {group[0]} and {group[1]}"
-        if said := [each for each in errors if tuple(each["nodes"]) in own]:
-            error = min(said, key=lambda each: not each.get("is_own"))["error"]
+        if said := [each for each in errors if tuple(each.nodes) in own]:
+            error = min(said, key=lambda each: not each.is_own).error
             fix = "Check its EFA and its security group's rules to itself; else have it replaced."
             yield Finding("all_reduce", "error", f"{who} cannot all-reduce: {error}", fix)
         else:

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from ..agent.core.errors import HpslurmError, InputError
-from ..agent.node.relay import Switchboard
+from ..agent.head.requests import Tunnel
+from ..agent.node.relay import Multiplexer
 from .link import Link, Outbox
 
 
@@ -22,7 +23,7 @@ class Forwarder:
         choices = [local_port] if local_port is not None else [port, 0] if link.transport.is_remote else [0]
         self._listener = _listen(choices)
         self.local_port: int = self._listener.getsockname()[1]
-        self._far_end: Switchboard | None = None
+        self._far_end: Multiplexer | None = None
         self._listener.settimeout(0.5)  # closing a socket does not wake a thread that waits on it
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -30,7 +31,7 @@ class Forwarder:
         self._listener.close()
 
     def _accept(self) -> None:
-        for line in itertools.count():
+        for number in itertools.count():
             try:
                 connection, _ = self._listener.accept()
             except TimeoutError:
@@ -39,31 +40,31 @@ class Forwarder:
                 return
             with contextlib.suppress(OSError):
                 if far_end := self._far_end:
-                    far_end.add(line, connection, announce=True)
+                    far_end.add(number, connection, announce=True)
                     continue
             connection.close()
 
     def serve(self, run: str, node: str | None, on_ready: Callable[[str, int], None] | None) -> Iterator[None]:
         """Until the job's step ends. Yields once, when it is ready."""
         outbox = Outbox()
-        switchboard = Switchboard(outbox.send)
+        multiplexer = Multiplexer(outbox.send)
         is_refused = False
         try:
-            with contextlib.closing(self._link.stream("tunnel", outbox, run=run, node=node, port=self._port)) as stream:
+            with contextlib.closing(self._link.stream(Tunnel(run=run, node=node, port=self._port), outbox)) as stream:
                 for header, payload in stream:
-                    if "node" in header:
-                        self._far_end = switchboard
+                    if header.node:
+                        self._far_end = multiplexer
                         yield
                         if on_ready:
-                            on_ready(header["node"], self.local_port)
+                            on_ready(header.node, self.local_port)
                         continue
-                    if "refused" in header and not is_refused:
+                    if header.refused and not is_refused:
                         self._link.note(f"Nothing listens on port {self._port} of the node yet.")
-                    is_refused = "refused" in header or (is_refused and not payload)
-                    switchboard.deliver(header, payload)
+                    is_refused = header.refused or (is_refused and not payload)
+                    multiplexer.deliver(header, payload)
         finally:
             self._far_end = None
-            switchboard.hang_up()
+            multiplexer.hang_up()
 
 
 def _listen(ports: list[int]) -> socket.socket:

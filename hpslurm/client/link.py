@@ -1,39 +1,31 @@
 """Put a request to the agent on the head node, installing this version of it there first if need be."""
 
 import json
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any, TypeVar, cast, get_args
 
 from ..agent.core import wire
-from ..agent.core.errors import ERROR_OF_STATUS, InputError, UnreachableError
-from ..agent.core.wire import Json, Message
+from ..agent.core.debug import timed
+from ..agent.core.errors import ERRORS, InputError, UnreachableError
+from ..agent.core.record import Record, decoder_for
+from ..agent.head.operations import Answer, Call, Operation
+from ..agent.head.requests import PlanShell, Probe, Reply, Request, Streaming, Update
 from ..render.facts import Facts
 from ..transport.base import Channel, ConnectionLostError, NoConnectionError, Prompts, Transport
 from . import bootstrap
+from .values import as_public
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Stream = Generator[tuple[Update, bytes], None, Reply]
 
-_HARMLESS_TO_REPEAT = (
-    "probe",
-    "status",
-    "list_runs",
-    "overview",
-    "list_results",
-    "rehearse",
-    "cancel",
-    "plan_shell",
-    "stored_job",
-    "explain",
-)
-# sshd takes no input until the command has started, so these short requests, which hold no secret, go with it.
-_SENT_WITH_THE_COMMAND = ("probe", "status", "list_runs")
 _SMALLEST_PIPE_BYTES = 4096
 
 
@@ -48,7 +40,7 @@ class Outbox:
     def open(self, channel: Channel, packs: bool) -> None:
         self._channel, self._packs = channel, packs
 
-    def send(self, header: Json, payload: bytes = b"") -> None:
+    def send(self, header: Record, payload: bytes = b"") -> None:
         """Raises OSError once the agent no longer listens."""
         assert self._channel
         data = wire.encode(header, payload, self._packs)
@@ -60,52 +52,63 @@ class Link:
     def __init__(self, transport: Transport, root: str | None, user: str, prompts: Prompts) -> None:
         self.transport = transport
         self.note = prompts.note
-        self._caller = {"root": root, "user": user, "remote": transport.is_remote}
+        self._root, self._user = root, user
 
-    def ask(self, operation: str, **arguments: object) -> Any:
-        return self.begin(operation, **arguments)()
+    def ask(self, request: Request[Reply]) -> Reply:
+        return self.begin(request)()
 
     def facts(self) -> Facts:
-        return msgspec.convert(self.ask("probe"), Facts)
+        return as_public(self.ask(Probe()), Facts)
 
-    def ask_aloud(self, operation: str, **arguments: object) -> Any:
-        """For what takes long, and says how far it has come."""
-        return relay(self.stream(operation, **arguments), lambda header, _: self.note(header["note"]))
+    def begin(self, request: Request[Reply]) -> Callable[[], Reply]:
+        """Sends the request at once. What it returns waits for the reply."""
+        stream = self._start(request, None)
 
-    def begin(self, operation: str, **arguments: object) -> Callable[[], Any]:
-        """Sends the request at once. What it returns waits for the result."""
-        stream = self.stream(operation, **arguments)
-
-        def result() -> Any:
+        def reply() -> Reply:
             try:
-                return _finish(stream)
+                return consume(stream)
             except ConnectionLostError:
                 # A kept connection may have died while the laptop slept.
-                if operation not in _HARMLESS_TO_REPEAT:
+                if not Operation.of(request).handler.is_repeatable:
                     raise
-                return _finish(self.stream(operation, **arguments))
+                return consume(self._start(request, None))
 
-        return result
+        return reply
 
-    def stream(
-        self, operation: str, outbox: Outbox | None = None, /, **arguments: object
-    ) -> Generator[Message, None, Any]:
-        """Sends the request at once. What it returns yields the agent's messages, and returns its result."""
-        header = {"operation": operation, "arguments": arguments, **self._caller}
-        request = wire.encode(header, pack=self.transport.is_remote)
-        if operation in _SENT_WITH_THE_COMMAND and len(request) < _SMALLEST_PIPE_BYTES:
-            send = partial(self._send, b"", "serve", bootstrap.as_word(request))
+    def stream(self, request: Streaming[Reply, Update], outbox: Outbox | None = None) -> Stream[Update, Reply]:
+        """Sends the request at once. What it returns yields the agent's updates, and returns its reply."""
+        return self._start(request, outbox)
+
+    def _start(self, request: Request[Reply], outbox: Outbox | None) -> Stream[Any, Reply]:
+        operation, is_remote = Operation.of(request), self.transport.is_remote
+        call = Call(
+            operation=operation.name,
+            arguments=vars(request),
+            root=self._root,
+            user=self._user,
+            is_remote=is_remote,
+            debug=logger.isEnabledFor(logging.DEBUG),
+        )
+        data = wire.encode(call, pack=is_remote)
+        if operation.handler.is_inline and len(data) < _SMALLEST_PIPE_BYTES:  # sshd takes no input before the command
+            send = partial(self._send, b"", "serve", bootstrap.as_word(data))
         else:
-            send = partial(self._send, request, "serve")
-        return self._replies(send(), send, outbox)
+            send = partial(self._send, data, "serve")
+        return self._answers(request, send(), send, outbox)
 
-    def shell(self, command: Sequence[str], **place: object) -> int:
+    def shell(
+        self,
+        command: Sequence[str],
+        run: str | None = None,
+        node: str | None = None,
+        allocation: list[str] | None = None,
+    ) -> int:
         if isinstance(command, str) or (command and command[0].startswith("-")):
             raise InputError("shell takes a program and its arguments, such as: squeue --me")
         has_terminal = os.isatty(0) and os.isatty(1)
-        plan = json.dumps(self.ask("plan_shell", command=list(command), has_terminal=has_terminal, **place))
-        become = bootstrap.command(self.transport, "become", bootstrap.as_word(plan.encode()))
-        return self.transport.attach(become, has_terminal)
+        request = PlanShell(command=list(command), has_terminal=has_terminal, run=run, node=node, allocation=allocation)
+        plan = bootstrap.as_word(json.dumps(vars(self.ask(request))).encode())
+        return self.transport.attach(bootstrap.command(self.transport, "shell", plan), has_terminal)
 
     def persist(self, attempt: Callable[[], Iterator[T]], seconds: float) -> Iterator[T]:
         """Begin `attempt` again when the connection fails, until it has stayed away for `seconds`."""
@@ -128,25 +131,32 @@ class Link:
                     self.note(f"{error}\nTrying again.")
                 time.sleep(min(0.2 + away / 2, 20, seconds - away))
 
-    def _replies(
-        self, channel: Channel, send_again: Callable[[], Channel], outbox: Outbox | None
-    ) -> Generator[Message, None, Any]:
+    def _answers(
+        self, request: Request[Reply], channel: Channel, send_again: Callable[[], Channel], outbox: Outbox | None
+    ) -> Stream[Any, Reply]:
+        reply_type, *update_type = get_args(type(request).__orig_bases__[0])  # type: ignore[attr-defined]
         try:
-            if not self._is_installed(channel):
-                channel.close()
-                self._install()
-                channel = send_again()
+            with timed(logger, f"the agent's {Operation.of(request).name.lower()}"):
                 if not self._is_installed(channel):
-                    raise self._trouble(channel)
-            if outbox:
-                outbox.open(channel, self.transport.is_remote)
-            for header, payload in _messages(channel):
-                if "error" in header:
-                    raise ERROR_OF_STATUS[header["status"]](header["error"])
-                if "result" in header:
-                    return header["result"]
-                yield header, payload
-            raise self._trouble(channel)
+                    channel.close()
+                    self._install()
+                    channel = send_again()
+                    if not self._is_installed(channel):
+                        raise self._trouble(channel)
+                if outbox:
+                    outbox.open(channel, self.transport.is_remote)
+                for answer, payload in _read_answers(channel):
+                    if answer.error:
+                        raise ERRORS[answer.error](*answer.error_arguments)
+                    if answer.is_done:
+                        return cast(Reply, _decoded(answer.result, reply_type))
+                    if answer.note is not None:
+                        self.note(answer.note)
+                    elif answer.log is not None:
+                        logger.debug("head node: %s", answer.log)
+                    else:
+                        yield _decoded(answer.update, *update_type), payload
+                raise self._trouble(channel)
         finally:
             channel.close()
 
@@ -175,19 +185,25 @@ class Link:
         return state != "missing"
 
     def _trouble(self, channel: Channel) -> UnreachableError:
-        status, complaints = channel.ending()
+        status, stderr = channel.ending()
         # 128 and more: a shell reports that the agent was killed, as login nodes do to what runs long.
         if self.transport.is_remote and (status is None or status > 128):
             return ConnectionLostError("The connection to the head node was lost.")
-        ending = "\n".join(line[-300:] for line in complaints.strip().splitlines()[-12:])
+        ending = "\n".join(line[-300:] for line in stderr.strip().splitlines()[-12:])
         if (status == 127 and self.transport.python in ending) or "needs Python 3.10" in ending:
             ending += "\nName a Python 3.10 or newer there with 'hpslurm connect NAME --python PATH'."
         return UnreachableError(f"hpslurm's agent on the head node ended without an answer.\n{ending}".strip())
 
 
-def _messages(channel: Channel) -> Iterator[Message]:
+def _decoded(value: object, kind: object) -> object:
+    decode = decoder_for(kind)
+    return decode(value) if decode and value is not None else value
+
+
+def _read_answers(channel: Channel) -> Iterator[tuple[Answer, bytes]]:
     try:
-        yield from wire.decode(channel.stdout)
+        for header, payload in wire.decode(channel.stdout):
+            yield Answer.from_json(header), payload
     except ValueError:
         raise UnreachableError(
             "Something on the head node writes into hpslurm's answers. "
@@ -195,16 +211,12 @@ def _messages(channel: Channel) -> Iterator[Message]:
         ) from None
 
 
-def _finish(stream: Generator[Message, None, Any]) -> Any:
-    return relay(stream, lambda header, payload: None)
-
-
-def relay(stream: Generator[Message, None, Any], on_message: Callable[[Json, bytes], None]) -> Any:
-    """Hand each message of a stream to `on_message`, and return its result."""
+def consume(stream: Stream[Update, Reply], on_update: Callable[[Update, bytes], None] = lambda *_: None) -> Reply:
+    """Hand each update of a stream to `on_update`, and return its reply."""
     with closing(stream):
         while True:
             try:
-                message = next(stream)
+                update = next(stream)
             except StopIteration as end:
-                return end.value
-            on_message(*message)
+                return cast(Reply, end.value)
+            on_update(*update)

@@ -9,12 +9,10 @@ import tempfile
 import zlib
 from typing import IO
 
-import msgspec
-
 from ..agent.core.diagnosis import verdict
 from ..agent.core.diagnosis.causes import Known
 from ..agent.core.errors import InputError
-from .values import Diagnosis
+from .values import Diagnosis, as_public
 
 _NOT_LOGS = {
     b"PK\x03\x04": "a zip archive",
@@ -30,7 +28,7 @@ def diagnose(path: str | os.PathLike[str], *, ranks: int | None = None) -> Diagn
     try:
         with contextlib.ExitStack() as stack:
             file = _as_plain_bytes(stack.enter_context(open(path, "rb")), stack, path)
-            return msgspec.convert(verdict.diagnose(file, Known(ranks=ranks)), Diagnosis)
+            return as_public(verdict.diagnose(file, Known(ranks=ranks)), Diagnosis)
     except (OSError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{path} cannot be read: {reason}. Give a log file.") from None

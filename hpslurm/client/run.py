@@ -7,26 +7,40 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import IO, TYPE_CHECKING, get_args
 
-import msgspec
-
+from ..agent.core import replies
 from ..agent.core.errors import HpslurmError, InputError
-from ..agent.core.wire import Json, Message
-from .link import Link, relay
-from .values import Deleted, Diagnosis, Executed, LogLine, OnProgress, Pulled, Status, Trial, TrialState, as_list
+from ..agent.core.states import State
+from ..agent.head import requests
+from .link import Link, consume
+from .timeline import Report, report
+from .values import (
+    Deleted,
+    Diagnosis,
+    Executed,
+    LogLine,
+    OnProgress,
+    Pulled,
+    Status,
+    Trial,
+    TrialState,
+    as_list,
+    as_public,
+)
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
     from ..spec.load import Overrides
-    from .timeline import Report
 
-_PATIENCE_SECONDS, _PATIENCE_WHILE_WAITING_SECONDS = 60, 12 * 3600  # with a connection that has dropped
+_Updates = Iterator[tuple[replies.RunUpdate, bytes]]
+
+_RECONNECT_SECONDS, _RECONNECT_WHILE_WAITING_SECONDS = 60, 12 * 3600
 _LOG_LINE = re.compile(r"\[([^ \]]+)(?: rank (\d+))?\] (.*)", re.DOTALL)
 
 
 class Run:
     """Get one from `Cluster.submit`, `Cluster.run` or `Cluster.runs`. `last_status` is the newest that was seen."""
 
-    def __init__(self, link: Link, status: Json) -> None:
+    def __init__(self, link: Link, status: replies.Status) -> None:
         self._link = link
         self.id = self._seen(status).run
 
@@ -36,12 +50,12 @@ class Run:
     def __str__(self) -> str:
         return self.id
 
-    def _seen(self, status: Json) -> Status:
-        self.last_status = msgspec.convert(status, Status)
+    def _seen(self, status: replies.Status) -> Status:
+        self.last_status = as_public(status, Status)
         return self.last_status
 
     def status(self) -> Status:
-        return self._seen(self._link.ask("status", run=self.id))
+        return self._seen(self._link.ask(requests.GetStatus(run=self.id)))
 
     def wait(self, timeout: float | None = None, *, on_change: Callable[[Status], None] | None = None) -> Status:
         """Return when the run has ended, however it ended. Raises TimeoutError after `timeout` seconds."""
@@ -70,48 +84,44 @@ class Run:
         for name, number in (("tail", tail), ("rank", rank), ("attempt", attempt), ("trial", trial)):
             if number is not None and (not isinstance(number, int) or (name == "tail" and number < 0)):
                 raise InputError(f"{name} is {number!r}. Give a whole number, 0 or more.")
-        logs: Json = {
-            "tail": tail,
-            "rank": rank,
-            "node": node,
-            "attempt": attempt,
-            "after": after_attempt,
-            "offsets": {},
-            "trial": trial,
-        }
-        blocks = self._watch(logs, None, on_change) if follow else self._read(logs)
-        for header, lines in blocks:
+        logs = requests.LogSelection(
+            tail=tail, rank=rank, node=node, attempt=attempt, after=after_attempt, trial=trial, offsets={}
+        )
+        if follow:
+            blocks = self._watch(logs, None, on_change)
+        else:
+            request = requests.ReadLogs(run=self.id, logs=logs)
+            blocks = self._link.persist(lambda: self._updates(request), _RECONNECT_SECONDS)
+        for update, lines in blocks:
             for line in lines.decode(errors="replace").split("\n")[:-1]:
-                if header["attempt"] and (parts := _LOG_LINE.fullmatch(line)):
-                    yield LogLine(header["attempt"], parts[1], int(parts[2]) if parts[2] else None, parts[3])
+                if update.attempt and (parts := _LOG_LINE.fullmatch(line)):
+                    yield LogLine(update.attempt, parts[1], int(parts[2]) if parts[2] else None, parts[3])
                 else:
-                    yield LogLine(header["attempt"], "slurm", None, line)
+                    yield LogLine(update.attempt, "slurm", None, line)
 
-    def _resumed(self, operation: str, logs: Json | None, **arguments: object) -> Iterator[Message]:
-        """Notes in `logs` how far the lines have come, so that the same call goes on from there."""
-        with closing(self._link.stream(operation, run=self.id, logs=logs, **arguments)) as messages:
-            for header, payload in messages:
-                if logs and "offsets" in header:
-                    logs.update(offsets=header["offsets"], tail=None)
-                yield header, payload
-
-    def _read(self, logs: Json) -> Iterator[Message]:
-        return self._link.persist(lambda: self._resumed("read_logs", logs), _PATIENCE_SECONDS)
+    def _updates(self, request: requests.Watch | requests.ReadLogs) -> _Updates:
+        """Notes in the request how far the logs have come, so that it goes on from there if it is sent again."""
+        with closing(self._link.stream(request)) as updates:
+            for update, payload in updates:
+                if request.logs and update.offsets is not None:
+                    request.logs.offsets, request.logs.tail = update.offsets, None
+                yield update, payload
 
     def _watch(
-        self, logs: Json | None, timeout: float | None, on_change: Callable[[Status], None] | None
-    ) -> Iterator[Message]:
+        self, logs: requests.LogSelection | None, timeout: float | None, on_change: Callable[[Status], None] | None
+    ) -> _Updates:
         began = time.monotonic()
 
-        def attempt() -> Iterator[Message]:
-            return self._resumed("watch", logs, timeout=timeout and max(0, timeout - (time.monotonic() - began)))
+        def attempt() -> _Updates:
+            left = timeout and max(0, timeout - (time.monotonic() - began))
+            return self._updates(requests.Watch(run=self.id, logs=logs, timeout=left))
 
-        patience = _PATIENCE_WHILE_WAITING_SECONDS if timeout is None else timeout
-        for header, payload in self._link.persist(attempt, patience):
-            if "status" not in header:
-                yield header, payload
-            elif (status := self._seen(header["status"])) and on_change:
+        for update, payload in self._link.persist(
+            attempt, _RECONNECT_WHILE_WAITING_SECONDS if timeout is None else timeout
+        ):
+            if update.status and (status := self._seen(update.status)) and on_change:
                 on_change(status)
+            yield update, payload
 
     def exec(
         self,
@@ -129,19 +139,21 @@ class Run:
             raise InputError("exec takes one node or all nodes. Give only one of the two.")
         collected = {"stdout": bytearray(), "stderr": bytearray()}
 
-        def on_output(header: Json, payload: bytes) -> None:
-            if file := stdout if header["stream"] == "stdout" else stderr:
+        def on_output(output: replies.Output, payload: bytes) -> None:
+            if file := stdout if output.stream == "stdout" else stderr:
                 file.write(payload)
                 file.flush()
             else:
-                collected[header["stream"]] += payload
+                collected[output.stream] += payload
 
-        messages = self._link.stream("execute", run=self.id, command=list(command), node=node, all_nodes=all_nodes)
-        return Executed(relay(messages, on_output), *(text.decode(errors="replace") for text in collected.values()))
+        messages = self._link.stream(
+            requests.Execute(run=self.id, command=list(command), node=node, all_nodes=all_nodes)
+        )
+        return Executed(consume(messages, on_output), *(text.decode(errors="replace") for text in collected.values()))
 
     def shell(self, command: Sequence[str] = (), *, node: str | None = None) -> int:
         """Give this process's terminal to a shell or a command on the run's first node, or another."""
-        return self._link.shell(command, run=self.id, node=node, allocation=None)
+        return self._link.shell(command, run=self.id, node=node)
 
     def forward(
         self,
@@ -159,7 +171,7 @@ class Run:
             while attempt := self._await_nodes(on_change):
                 try:
                     for _ in self._link.persist(
-                        lambda: forwarder.serve(self.id, node, on_ready), _PATIENCE_WHILE_WAITING_SECONDS
+                        lambda: forwarder.serve(self.id, node, on_ready), _RECONNECT_WHILE_WAITING_SECONDS
                     ):
                         pass
                 except HpslurmError:
@@ -170,22 +182,23 @@ class Run:
 
     def _await_nodes(self, on_change: Callable[[Status], None] | None) -> int | None:
         """The number of the attempt that is at work, once there is one. None if the run has ended."""
-        for header, _ in self._link.persist(
-            lambda: self._resumed("watch", None, timeout=None), _PATIENCE_WHILE_WAITING_SECONDS
-        ):
-            status = self._seen(header["status"])
-            if on_change:
-                on_change(status)
+        for update, _ in self._watch(None, None, on_change):
+            if not (status := update.status):
+                continue
             if status.sweep and status.sweep.workers:
                 return 1
-            last = status.attempts[-1] if status.attempts else None
-            if status.state == "running" and not status.reason and last and last.state == "running" and last.nodes:
+            if (
+                status.is_working
+                and status.attempts
+                and (last := status.attempts[-1]).state == State.RUNNING
+                and last.nodes
+            ):
                 return last.number
         return None
 
     def cancel(self, *, wait: bool = True, at_once: bool = False) -> Status:
         """The program gets `resume.grace` to save, or with `at_once` Slurm's KillWait. An ended run stays as it is."""
-        status = self._seen(self._link.ask("cancel", run=self.id, at_once=at_once))
+        status = self._seen(self._link.ask(requests.Cancel(run=self.id, at_once=at_once)))
         return self.wait() if wait and status.is_alive else status
 
     def resume(
@@ -208,8 +221,9 @@ class Run:
             raise InputError(f"{unknown.pop()!r} is not a trial's state. They are {', '.join(get_args(TrialState))}.")
         if top is not None and top < 1:
             raise InputError(f"top is {top}. Give 1 or more.")
-        with closing(self._link.stream("sweep_results", run=self.id, sort=sort, top=top, states=wanted)) as messages:
-            return [trial for header, _ in messages for trial in msgspec.convert(header["rows"], list[Trial])]
+        request = requests.SweepResults(run=self.id, sort=sort, top=top, states=list(map(State, wanted)))
+        with closing(self._link.stream(request)) as updates:
+            return [trial for update, _ in updates for trial in as_public(update.rows, list[Trial])]
 
     def retry(
         self,
@@ -220,29 +234,27 @@ class Run:
         on_progress: OnProgress | None = None,
     ) -> Status:
         """Like `resume` for a sweep, and its failed trials run again too. With no change, also while it runs."""
-        from .submitting.resume import resume, steer
+        from .submitting.resume import adjust_sweep, resume
 
         if not (status := self.status()).sweep:
             raise InputError(f"Run {self.id} is not a sweep. To run it again: hpslurm resume {self.id}")
         if status.is_alive and not overrides and not update_code:
-            return self._seen(steer(self._link, self.id, None, retries=True))
+            return self._seen(adjust_sweep(self._link, self.id, None, retries=True))
         return self._seen(resume(self._link, status, overrides, update_code, on_warning, on_progress, retries=True))
 
     def scale(self, parallel: int) -> Status:
         """Let a living sweep run so many trials at a time. Workers that are no longer needed finish theirs first."""
-        from .submitting.resume import steer
+        from .submitting.resume import adjust_sweep
 
-        return self._seen(steer(self._link, self.id, parallel, retries=False))
+        return self._seen(adjust_sweep(self._link, self.id, parallel, retries=False))
 
     def diagnose(self, *, attempt: int | None = None, ranks: int | None = None, trial: int | None = None) -> Diagnosis:
         """Of the newest attempt, or another; of a sweep's commonest failure, or a `trial`'s."""
-        found = self._link.ask("explain", run=self.id, attempt=attempt, ranks=ranks, trial=trial)
-        return msgspec.convert(found, Diagnosis)
+        found = self._link.ask(requests.Diagnose(run=self.id, attempt=attempt, ranks=ranks, trial=trial))
+        return as_public(found, Diagnosis)
 
-    def report(self) -> "Report":
+    def report(self) -> Report:
         """Where the run's time went."""
-        from .timeline import report
-
         if (status := self.status()).sweep:
             raise InputError(f"Run {self.id} is a sweep. See 'hpslurm status' and 'hpslurm sweep results'.")
         if any(each.array_size > 1 for each in status.attempts):
@@ -274,4 +286,4 @@ class Run:
 
     def delete(self, *, checkpoints: bool = False) -> Deleted:
         """Remove an ended run's files. Its checkpoints stay unless `checkpoints` is set."""
-        return Deleted(self.id, self._link.ask("delete", run=self.id, checkpoints=checkpoints)["kept"])
+        return Deleted(self.id, self._link.ask(requests.Delete(run=self.id, checkpoints=checkpoints)))

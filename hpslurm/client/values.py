@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from ..render.facts import Node
 
+T = TypeVar("T")
 State = Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
 TrialState = Literal["pending", "running", "succeeded", "failed"]
 OnProgress = Callable[[int, int], None]  # bytes that have arrived, of how many
@@ -197,6 +198,11 @@ class Overview(Struct):
     jobs: list[QueueEntry]
     runs: list[Status]
     curve: Curve | None
+
+
+def as_public(reply: object, kind: type[T]) -> T:
+    """The agent's records have only the standard library, and more fields than are promised."""
+    return convert(reply, kind, from_attributes=True)
 
 
 def as_list(given: Sequence[str]) -> list[str]:

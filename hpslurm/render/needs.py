@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 
-from ..agent.core.wire import Json
+from ..agent.core.records import Build
 from ..spec import words
 from ..spec.requirements import CONSTRAINT
 from .plan import Plan
@@ -12,9 +12,9 @@ from .plan import Plan
 _FOR_THE_INSTALLER = re.compile(r"(PIP|UV)_\w+")
 
 
-def _with_pin(need: Json, *, fresh: bool = False) -> Json:
-    mark = hashlib.sha256(json.dumps(need, sort_keys=True).encode()).hexdigest()[:8]
-    return need | {"pin": f"{need['kind']}-{mark}", "fresh": fresh}
+def _with_pin(build: Build, *, fresh: bool = False) -> Build:
+    mark = hashlib.sha256(json.dumps(vars(build), sort_keys=True).encode()).hexdigest()[:8]
+    return build.replace(pin=f"{build.kind}-{mark}", fresh=fresh)
 
 
 def _for_the_installer(env: dict[str, str]) -> dict[str, str]:
@@ -28,36 +28,34 @@ def _for_the_installer(env: dict[str, str]) -> dict[str, str]:
     return {name: text for name, text in known.items() if _FOR_THE_INSTALLER.fullmatch(name)}
 
 
-def venv(plan: Plan) -> Json | None:
+def venv(plan: Plan) -> Build | None:
     python = plan.job.python
     if not python or not python.requirements:
         return None
     return _with_pin(
-        {
-            "kind": "venv",
-            "what": "the Python environment",
-            "lines": [line for line in python.requirements if not line.startswith(CONSTRAINT)],
-            "constraints": [
-                line.removeprefix(CONSTRAINT) for line in python.requirements if line.startswith(CONSTRAINT)
-            ],
-            "interpreter": plan.path(python.interpreter) if python.interpreter else plan.facts.python,
-            "variables": _for_the_installer(plan.job.env),
-        }
+        Build(
+            kind="venv",
+            what="the Python environment",
+            lines=[line for line in python.requirements if not line.startswith(CONSTRAINT)],
+            constraints=[line.removeprefix(CONSTRAINT) for line in python.requirements if line.startswith(CONSTRAINT)],
+            interpreter=plan.path(python.interpreter) if python.interpreter else plan.facts.python,
+            variables=_for_the_installer(plan.job.env),
+        )
     )
 
 
-def image(plan: Plan) -> Json | None:
+def image(plan: Plan) -> Build | None:
     """None too for a file that is on the cluster already."""
     if not (container := plan.job.container):
         return None
     name = plan.path(container.image).strip()
     if name.startswith(("/", "./")) or name.endswith((".sqsh", ".squashfs")):
         return None
-    need = {"kind": "image", "what": f"the image {name}", "image": _enroot_name(name)}
-    return _with_pin(need, fresh=container.pull == "always")
+    build = Build(kind="image", what=f"the image {name}", image=_enroot_name(name))
+    return _with_pin(build, fresh=container.pull == "always")
 
 
-def needs_of(plan: Plan) -> list[Json]:
+def builds_of(plan: Plan) -> list[Build]:
     return list(filter(None, (venv(plan), image(plan))))
 
 

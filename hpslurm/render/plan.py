@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..agent.core.records import SweepSettings
+from ..agent.core.sweep.schedule import size_in_words
 from ..spec import instances, options, rules, units, words
 from ..spec.findings import Finding, raise_errors
 from ..spec.job import RANK_LAUNCHERS, Job, Launcher
 from ..spec.units import counted
 from ..spec.value_checks import cluster_path
-from . import workers
 from .facts import Facts
 from .placement import Placement, place
-from .workers import Workers, workers_of
+
+
+class Workers(NamedTuple):
+    plan: "Plan"  # of one worker, which is what sbatch asks for
+    settings: SweepSettings
+    holds: int  # how many trials the partition can run at a time
 
 
 class Plan(NamedTuple):
@@ -70,9 +76,9 @@ class Plan(NamedTuple):
     def summary(self, with_processes: bool = True) -> str:
         if self.workers:
             own, worker = self.workers.settings, self.workers.plan.summary(with_processes=False)
-            trials = f"{counted(own['total'], 'trial')}, {own['parallel']:,} at a time"
+            at_a_time, workers_in_words = size_in_words(own.parallel, own.workers)
             launcher = "" if self.launcher == "none" else f" under {self.launcher}"
-            return f"{trials}{launcher}, on {counted(own['workers'], 'worker')} of {worker}"
+            return f"{counted(own.total, 'trial')}, {at_a_time}{launcher}, on {workers_in_words} {worker}"
         job, kind = self.job, self.placement.kind
         nodes = counted(job.nodes, "node" if self.exclusive else "shared node")
         hardware = [kind.instance_type, self.gpus and counted(self.gpus, "GPU") + (" each" if job.nodes > 1 else "")]
@@ -88,18 +94,14 @@ class Plan(NamedTuple):
         return ", ".join(parts)
 
 
-def make_plan(job: Job, facts: Facts, trials: int | None = None) -> tuple[Plan, list[Finding]]:
-    """Raises JobError if the cluster cannot run the job. The findings are warnings. A sweep has so many `trials`."""
+def make_plan(job: Job, facts: Facts) -> tuple[Plan, list[Finding]]:
+    """Raises JobError if the cluster cannot run the job. The findings are warnings."""
     plan = _sized(job, facts, place(job, facts))
     if job.recipe:
         from ..spec.recipes import as_program
 
         plan = plan._replace(job=as_program(job, job.nodes * plan.processes))
-    findings = raise_errors([*plan.placement.notes, *_hardware_findings(plan), *_cluster_findings(plan)])
-    if trials:
-        own = workers_of(plan, trials)
-        plan, findings = plan._replace(workers=own), raise_errors([*findings, *workers.findings(plan, own)])
-    return plan, findings
+    return plan, raise_errors([*plan.placement.notes, *_hardware_findings(plan), *_cluster_findings(plan)])
 
 
 def _sized(job: Job, facts: Facts, placement: Placement) -> Plan:

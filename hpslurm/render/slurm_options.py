@@ -2,6 +2,7 @@
 
 import re
 
+from ..agent.head.requests import CheckRoot
 from ..spec import options, units, words
 from ..spec.findings import JobError
 from ..spec.job import slug
@@ -47,11 +48,11 @@ def _as_options(values: dict[str, object]) -> list[str]:
     ]
 
 
-def look_at_root(plan: Plan) -> dict[str, object]:
+def look_at_root(plan: Plan) -> CheckRoot:
     """How the agent asks one of the job's nodes whether it sees the root."""
     rights = {key: getattr(plan.job, key) for key in ("account", "qos", "reservation")}
     has_free_node = any(node.is_free for node in plan.placement.nodes)
-    return {"placement": _as_options(_placement(plan) | rights), "has_free_node": has_free_node}
+    return CheckRoot(placement=_as_options(_placement(plan) | rights), has_free_node=has_free_node)
 
 
 def salloc_options(plan: Plan) -> list[str]:
@@ -65,7 +66,7 @@ def directives(plan: Plan, run_dir: str, run_id: str) -> list[str]:
         "job-name": slug(plan.job.name or "job"),
         "comment": f"hpslurm:{run_id}",
         **_resources(plan.workers.plan if plan.workers else plan),
-        "array": plan.workers and f"0-{plan.workers.settings['workers'] - 1}",
+        "array": plan.workers and f"0-{plan.workers.settings.workers - 1}",
         "requeue": True,
         "chdir": run_dir,
         "output": run_dir.replace("%", "%%") + ("/logs/workers/%j.log" if plan.workers else "/slurm.log"),
@@ -118,7 +119,7 @@ def _container_options(plan: Plan, run_dir: str, workdir: str) -> list[str]:
         mounts.append([path, path])
     image = quote(f"--container-image={plan.path(job.container.image).strip()}")
     if need := needs.image(plan):  # imported once, for each kind of processor
-        image = f'--container-image="$HPSLURM_RUN_DIR/pinned/{need["pin"]}-$HOSTTYPE.sqsh"'
+        image = f'--container-image="$HPSLURM_RUN_DIR/pinned/{need.pin}-$HOSTTYPE.sqsh"'
     found = [f"--container-mounts={','.join(map(':'.join, mounts))}", f"--container-workdir={workdir}"]
     # An image's own value would win over the job's. All else is exported inside the container.
     found += [f"--container-env={','.join(job.secrets)}"] if job.secrets else []

@@ -1,30 +1,32 @@
 """A sweep's workers: how many trials fit on a node, and how many workers that takes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Literal
 
 import msgspec
 
+from ..agent.core.records import SweepSettings
 from ..agent.core.sweep.schedule import workers_for
-from ..agent.core.wire import Json
 from ..spec import units
-from ..spec.findings import Finding
+from ..spec.findings import Finding, raise_errors
 from ..spec.job import Job
-
-if TYPE_CHECKING:
-    from .plan import Plan
+from .facts import Facts
+from .plan import Plan, Workers, make_plan
 
 _NICE = 1000  # of a sweep that takes whatever it can get
 _NODES_ASSUMED_OFFLINE = 16
 
 
-class Workers(NamedTuple):
-    plan: "Plan"  # of one worker, which is what sbatch asks for
-    settings: Json  # for the agent
-    holds: int  # how many trials the partition can run at a time
+def plan_with_workers(job: Job, facts: Facts, trials: int | None) -> tuple[Plan, list[Finding]]:
+    """Like make_plan, for a job that may be a sweep of so many `trials`."""
+    plan, findings = make_plan(job, facts)
+    if not trials:
+        return plan, findings
+    workers = _workers_of(plan, trials)
+    return plan._replace(workers=workers), raise_errors([*findings, *_findings(plan, workers)])
 
 
-def _fit(trial: "Plan") -> tuple[int, bool]:
+def _fit(trial: Plan) -> tuple[int, bool]:
     """How many trials a node holds, and whether the job names no size for one."""
     job, kind, nodes = trial.job, trial.placement.kind, trial.placement.nodes
     cpus = kind.cpus or (trial.instance.vcpus if trial.instance else 0) or job.cpus_per_node or 1
@@ -37,7 +39,7 @@ def _fit(trial: "Plan") -> tuple[int, bool]:
     return max(1, min(limits)), not (trial.gpus or job.cpus_per_node or job.memory)
 
 
-def _times(trial: "Plan", slots: int) -> Job:
+def _times(trial: Plan, slots: int) -> Job:
     job = trial.job
     assert job.sweep
     return msgspec.structs.replace(
@@ -50,14 +52,14 @@ def _times(trial: "Plan", slots: int) -> Job:
     )
 
 
-def _way_to_start(trial: "Plan") -> str:
+def _way_to_start(trial: Plan) -> Literal["srun", "script", "direct"]:
     job = trial.job
     if job.nodes > 1 or job.container or job.srun or trial.launcher == "srun":
         return "srun"
     return "script" if job.script or job.setup or job.template or trial.launcher != "none" else "direct"
 
 
-def workers_of(trial: "Plan", total: int) -> Workers:
+def _workers_of(trial: Plan, total: int) -> Workers:
     job, facts = trial.job, trial.facts
     assert job.sweep
     fit, is_sizeless = _fit(trial)
@@ -70,30 +72,31 @@ def workers_of(trial: "Plan", total: int) -> Workers:
     worker = trial.resized(_times(trial, slots))
     if worker.exclusive and not worker.uses_gres:  # it has the whole node anyway
         slots, worker = fit, trial.resized(_times(trial, fit))
-    settings = {
-        "total": total,
-        "slots": slots,
-        "spread": places if is_sizeless else 0,
-        "most_workers": max(1, facts.most_array_tasks),
-        "gpus": trial.gpus,
-        "uses_gres": trial.uses_gres,
-        "cpus": job.cpus_per_node,
-        "start": _way_to_start(trial),
-        "has_before": bool(job.before),
-        "retries": job.sweep.retries,
-        "timeout": job.sweep.timeout and units.seconds(job.sweep.timeout),
-        "max_failures": job.sweep.max_failures,
-    }
-    workers = workers_for(parallel, settings)
-    return Workers(worker, settings | {"workers": workers, "parallel": min(parallel, workers * slots)}, holds)
+    settings = SweepSettings(
+        total=total,
+        slots=slots,
+        spread=places if is_sizeless else 0,
+        most_workers=max(1, facts.most_array_tasks),
+        gpus=trial.gpus,
+        uses_gres=trial.uses_gres,
+        cpus=job.cpus_per_node,
+        start=_way_to_start(trial),
+        has_before=bool(job.before),
+        retries=job.sweep.retries,
+        timeout=units.seconds(job.sweep.timeout) if job.sweep.timeout else None,
+        max_failures=job.sweep.max_failures,
+    )
+    settings.workers = workers_for(parallel, settings)
+    settings.parallel = min(parallel, settings.workers * slots)
+    return Workers(worker, settings, holds)
 
 
-def findings(trial: "Plan", workers: Workers) -> Iterator[Finding]:
+def _findings(trial: Plan, workers: Workers) -> Iterator[Finding]:
     job, settings = trial.job, workers.settings
     assert job.sweep
     if not trial.facts.most_array_tasks:
         yield job.error("sweep", "this cluster has job arrays turned off.", "Have its MaxArraySize raised.")
-    if settings["parallel"] < min(job.sweep.parallel or 0, settings["total"]):
-        limit = "the partition holds" if settings["parallel"] == workers.holds else "the cluster's MaxArraySize allows"
+    if settings.parallel < min(job.sweep.parallel or 0, settings.total):
+        limit = "the partition holds" if settings.parallel == workers.holds else "the cluster's MaxArraySize allows"
         fix = "Set gpus_per_node to one trial's share." if trial.gpus > 1 and job.gpus_per_node is None else ""
-        yield job.warning("sweep.parallel", f"{limit} only {settings['parallel']} trials at a time.", fix)
+        yield job.warning("sweep.parallel", f"{limit} only {settings.parallel} trials at a time.", fix)

@@ -219,7 +219,7 @@ def _checked(before: Shape, changes: Mapping[str, object]) -> Shape:
 def _slurm(variables: dict[str, str], *command: str) -> str:
     from ..agent.core import slurm  # here, as a command that finds the sandbox up does not need it
 
-    return slurm.finish(slurm.start(*command, variables=variables))[0]
+    return slurm.Command(*command, variables=variables).finish()[0]
 
 
 def read_proc(name: str) -> Iterator[tuple[int, bytes]]:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from ..agent.core import slurm
 from ..agent.core.errors import HpslurmError
+from ..agent.core.records import Event, EventKind
 from ..agent.core.store import RunDir, write_json, write_text
 from . import config
 from .control import Sandbox, node_names, read_proc, send_signal
@@ -105,7 +106,7 @@ class Manager:
         jobs = slurm.queue()
         if jobs and (next_job := max(job.own_id for job in jobs) + 1) > self._first_job():
             write_text(self.sandbox.next_job_file, str(next_job))
-        return any(job.state not in slurm.ENDED_STATES for job in jobs)
+        return any(not job.has_ended for job in jobs)
 
     def stop(self) -> None:
         """Jobs are cancelled first, so that they can save and their runs read `cancelled`."""
@@ -125,9 +126,9 @@ class Manager:
 def _record_cancels() -> None:
     """A job that never started leaves no record, and this Slurm will not be there to ask."""
     for job in slurm.queue():
-        if job.state in slurm.WAITING_STATES and job.comment == (run := RunDir(Path(job.folder))).token:
+        if job.is_waiting and job.comment == (run := RunDir(Path(job.folder))).token:
             with contextlib.suppress(OSError):
-                run.add_event("cancelled", job.job_id, by="hpslurm sandbox down")
+                run.add_event(Event(kind=EventKind.CANCELLED, job_id=job.job_id, by="hpslurm sandbox down"))
 
 
 def _prctl(option: int, value: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..agent.core.errors import InputError
-from ..agent.core.sweep.trials import Trials
+from ..agent.core.sweep.trials import RandomSamples, Trials, TrialsDefinition
 from . import recipes, rules, trial_files, words
 from .findings import BadValueError, Finding, JobError, closest, raise_errors, shown
 from .job import Distribution, Job, Sweep
@@ -94,18 +94,19 @@ def trials_of(job: Job) -> Trials:
     table = _listed(job, sweep)
     names = [("sweep.trials", name) for name in table.names]
     if sweep.random:
-        params: dict[str, object] = {}
-        random = {"count": sweep.random.count, "seed": sweep.random.seed, "params": params}
+        random = RandomSamples(count=sweep.random.count, seed=sweep.random.seed, params={})
         for name, given in sweep.random.params.items():
             names.append((f"sweep.random.params.{name}", name))
             try:
-                params[name] = _distribution(given)
+                random.params[name] = _distribution(given)
             except BadValueError as bad:
                 errors.append(job.error(names[-1][0], bad.problem, bad.fix))
     names += [(f"sweep.grid.{name}", name) for name in sweep.grid]
     rows = "".join([f"{json.dumps(row)}\n" for row in table.rows])
     raise_errors([*errors, *_name_errors(job, names), *_limit_errors(job, sweep, table, rows)])
-    return Trials({"names": table.names, "rows": len(table.rows), "random": random, "grid": sweep.grid}, rows.encode())
+    return Trials(
+        TrialsDefinition(names=table.names, rows=len(table.rows), random=random, grid=sweep.grid), rows.encode()
+    )
 
 
 def warnings(job: Job, trials: Trials) -> Iterator[Finding]:

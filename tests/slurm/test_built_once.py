@@ -142,11 +142,12 @@ def test_a_hundred_that_ask_at_once_get_one_venv(lab):
         import os, sys, time
         from pathlib import Path
         sys.path.insert(0, {str(agent)!r})
-        from hpslurm_agent.core.storage import build_once as once
+        from hpslurm_agent.core.records import Build
+        from hpslurm_agent.core.storage import build_once
         for _ in range(100):
             if not os.fork():
-                waiter = once.Waiter(lambda text: os.write(1, b"."), time.sleep)
-                made = once.obtain(Path({str(lab.root)!r}, "cache/venv-x"), {need!r}, waiter, {{}})
+                waiter = build_once.Waiter(lambda text: os.write(1, b"."), time.sleep)
+                made = build_once.obtain(Path({str(lab.root)!r}, "cache/venv-x"), Build(**{need!r}), waiter, {{}})
                 os._exit(not list(made.glob("venv/lib/*/site-packages/tiny.py")))
         sys.exit(any([os.wait()[1] for _ in range(100)]))
     """

@@ -3,7 +3,7 @@
 import pytest
 
 from hpslurm.agent.node.pairs import pairs_of
-from hpslurm.client.doctor import of_pairs
+from hpslurm.client.doctor import PairResult, of_pairs
 
 
 @pytest.mark.parametrize("nodes", range(1, 9))
@@ -22,8 +22,6 @@ def test_every_node_meets_its_neighbours_and_none_waits_for_ever(nodes):
     [([400, 90, 95, 410], "Node c is slow: 95.00"), ([400, 90, 405, 410], "The link between b and c")],
 )
 def test_a_slow_node_is_told_from_a_slow_link(speeds, start):
-    results = [
-        {"nodes": list(pair), "bandwidth": speed} for pair, speed in zip(["ab", "bc", "cd", "da"], speeds, strict=True)
-    ]
+    results = [PairResult(list(pair), speed) for pair, speed in zip(["ab", "bc", "cd", "da"], speeds, strict=True)]
     slow, rest = of_pairs(results)
     assert (slow.level, slow.message[: len(start)], rest.level) == ("warning", start, "ok")

@@ -2,16 +2,18 @@
 
 import ast
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 from lab import REPOSITORY
 
+PACKAGE = REPOSITORY / "hpslurm"
 LAYERS = ["cli", "client", "aws", "sandbox", "lint", "render", "transport", "spec", "agent", "recipes", "training"]
 
 
 def imports():
     """Each file's layer, the file, and the parts of a name that it imports."""
-    for path in (REPOSITORY / "hpslurm").rglob("*.py"):
+    for path in PACKAGE.rglob("*.py"):
         parts = path.relative_to(REPOSITORY).with_suffix("").parts
         if parts[1] in ("__init__", "__main__"):
             continue
@@ -34,7 +36,35 @@ def test_imports_point_down():
 
 
 def test_libraries_stay_in_their_layers():
-    foreign = {(layer, name[0]) for layer, _, name in imports() if name[0] not in {*sys.stdlib_module_names, "hpslurm"}}
+    known = {*sys.stdlib_module_names, "hpslurm", "typing_extensions"}  # the last only for mypy
+    foreign = {(layer, name[0]) for layer, _, name in imports() if name[0] not in known}
     assert not {layer for layer, _ in foreign} & {"agent", "training"}
     assert {layer for layer, name in foreign if name == "torch"} == {"recipes"}
     assert {layer for layer, name in foreign if name in ("typer", "rich")} == {"cli"}
+
+
+def modules():
+    """Each module of the package, with those that it imports: at its top, in a function or only for types."""
+    paths = {".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    names = {path: name for name, path in paths.items()}
+    found = {name: set() for name in paths}
+    for _, path, parts in imports():
+        found[names[path]] |= {".".join(parts), ".".join(parts[:-1])} & paths.keys()
+    return found
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    found = modules()
+    assert "hpslurm.client.link" in found["hpslurm.client.cluster"]
+    TopologicalSorter(found).prepare()  # raises CycleError, with the circle
+
+
+def test_the_agents_folders_import_only_core():
+    def folder(name):
+        return name.split(".")[2] if name.startswith("hpslurm.agent.") else name
+
+    pairs = {(folder(name), folder(other)) for name, others in modules().items() for other in others}
+    of_the_agent = {
+        pair for pair in pairs if pair[0] in ("core", "head", "batch", "node", "main") and pair[0] != pair[1]
+    }
+    assert of_the_agent == {("head", "core"), ("batch", "core"), ("node", "core"), ("main", "core")}

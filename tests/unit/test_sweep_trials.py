@@ -13,7 +13,7 @@ import pytest
 from hpslurm import JobError, Trial, load_job, render, validate
 from hpslurm.client.sweep_table import write_csv
 from hpslurm.render.facts import Facts, Node, Partition
-from hpslurm.render.plan import make_plan
+from hpslurm.render.workers import plan_with_workers
 from hpslurm.spec.sweeps import trials_of
 
 ROWS = [{"lr": "1e-4", "opt": "adam w"}, {"lr": "0.10", "opt": "sgd"}]
@@ -166,8 +166,8 @@ def test_trials_are_packed_onto_workers(tmp_path, gres, keys, parallel, expected
     shape = {"partitions": ["p"], "instance_type": "ml.p5.48xlarge", "cpus": 192, "gpus": gres, "memory_mib": 2_000_000}
     facts = Facts(nodes=[Node(name=f"n{at}", **shape) for at in range(20)], partitions=[Partition(name="p")])
     job = job_with(tmp_path, f"{{grid: {{lr: [1]}}, parallel: {parallel or 'null'}}}", keys)
-    worker, settings, _ = make_plan(job, facts, 10_000)[0].workers
-    assert (settings["parallel"], settings["workers"], settings["slots"], worker.exclusive, worker.gpus) == expected
+    worker, settings, _ = plan_with_workers(job, facts, 10_000)[0].workers
+    assert (settings.parallel, settings.workers, settings.slots, worker.exclusive, worker.gpus) == expected
     assert bool(worker.job.nice) == (parallel is None)
 
 

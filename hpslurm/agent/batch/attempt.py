@@ -1,60 +1,73 @@
 """One attempt, as its supervisor sees it: who joined, how each process ended, and the log."""
 
-import contextlib
+import logging
 import os
 import shlex
 import shutil
 import sys
 import time
 
-from ..core import checkpoints, slurm
-from ..core import states as reasons
+from ..core import slurm
+from ..core.checkpoints import scan_checkpoints
+from ..core.debug import ignoring
+from ..core.diagnosis.causes import Known, fitted
+from ..core.diagnosis.verdict import cause_of_failure
 from ..core.errors import HpslurmError
-from ..core.history import History, Queue
+from ..core.history import Queue
+from ..core.load import load_history
 from ..core.processes import write_all
+from ..core.records import AttemptRecord, Cause, NodeRanks
+from ..core.states import STOPS, Action, State, Stop
 from ..core.store import AttemptDir, RunDir, as_text, now, write_json, write_text
-from ..core.wire import Json
-from .exits import Exits, Task
+from .exits import Exits, Task, Verdict
+from .notify import Notice
 from .own_job import OwnJob
+
+logger = logging.getLogger(__name__)
 
 
 class Attempt(Exits):
-    def __init__(
-        self, run: RunDir, job: OwnJob, predecessor: int | None = None, queued_at: float | None = None
-    ) -> None:
+    def __init__(self, run: RunDir, job: OwnJob, predecessor: int | None = None, queued_at: int | None = None) -> None:
         """Take the next number, unless another job of this run is at work."""
         super().__init__(run)
-        self.record = {
-            "job_id": job.job_id,
-            "own_id": job.own_id,
-            "array_size": int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1)),
-            "state": "running",
-            "started_at": now(),
-            "nodes": [],
-            "queued_at": queued_at and as_text(queued_at),
-            "checkpoints": checkpoints.look(run),
-            "warnings": {},
-            **dict.fromkeys(("ended_at", "exit_code", "reason", "stop", "master", "first_output_at", "then")),
-        }
+        self.record = AttemptRecord(
+            number=1,
+            job_id=job.job_id,
+            own_id=job.own_id,
+            array_size=int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1)),
+            chain=job.job_id,
+            state=State.RUNNING,
+            stop=None,
+            then=None,
+            exit_code=None,
+            reason=None,
+            nodes=[],
+            master=None,
+            queued_at=as_text(queued_at) if queued_at else None,
+            started_at=now(),
+            first_output_at=None,
+            ended_at=None,
+            checkpoints=scan_checkpoints(run.checkpoint_dir),
+            warnings={},
+        )
         self._began = time.monotonic()
-        self._predecessor = predecessor
+        self._own_jobs = {job.job_id, predecessor}
         self.folder = self._claim()
         self._log = os.open(self.folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._log_is_failing = False
+        logger.info("attempt %s begins", self.record.number)
 
     def _claim(self) -> AttemptDir:
-        draft = AttemptDir(self.run.attempts_folder / f".{os.urandom(4).hex()}")
+        draft, record = AttemptDir(self.run.attempts_folder / f".{os.urandom(4).hex()}"), self.record
         draft.path.mkdir()
         try:
             while True:
                 earlier = self.run.attempt_records()
-                self._give_way(earlier)
-                self.record["number"] = earlier[-1]["number"] + 1 if earlier else 1
-                # The job that a person started, whose restarts and successors are counted together.
-                kin = (each for each in earlier if each["job_id"] in (self.record["job_id"], self._predecessor))
-                self.record["chain"] = next(kin, {}).get("chain", self.record["job_id"])
-                write_json(draft.record_file, self.record)
-                folder = self.run.attempt(self.record["number"])
+                self._refuse_if_another_job_lives(earlier)
+                record.number = earlier[-1].number + 1 if earlier else 1
+                record.chain = next((each.chain for each in earlier if each.job_id in self._own_jobs), record.job_id)
+                write_json(draft.record_file, record)
+                folder = self.run.attempt(record.number)
                 try:
                     draft.path.rename(folder.path)  # fails if another job took the number
                     return folder
@@ -64,17 +77,15 @@ class Attempt(Exits):
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
 
-    def _give_way(self, earlier: list[Json]) -> None:
-        others = {
-            each["job_id"]
-            for each in earlier
-            if not each["ended_at"] or each["state"] == "interrupted" or each.get("then")
+    def _refuse_if_another_job_lives(self, earlier: list[AttemptRecord]) -> None:
+        unfinished = {
+            each.job_id for each in earlier if not each.ended_at or each.state == State.INTERRUPTED or each.then
         }
-        others |= {event["job_id"] for event in self.run.events() if event.get("predecessor")}
-        others -= {self.record["job_id"], self._predecessor}
-        for job in History(self.run, Queue.load()).live_jobs if others else ():
-            if job.job_id in others:
-                raise HpslurmError(f"Job {job.job_id} of this run is still alive, so this job leaves.")
+        successors = {event.job_id for event in self.run.events() if event.predecessor}
+        if others := (successors | unfinished) - self._own_jobs:
+            for job in load_history(self.run, Queue.load()).live_jobs:
+                if job.job_id in others:
+                    raise HpslurmError(f"Job {job.job_id} of this run is still alive, so this job leaves.")
 
     def write(self, lines: bytes) -> None:
         """A full disk costs log lines, not the training."""
@@ -84,32 +95,39 @@ class Attempt(Exits):
         except OSError as error:
             if not self._log_is_failing:
                 self._log_is_failing = True
+                logger.info("could not write the log: %s", error)
                 os.write(sys.stderr.fileno(), f"hpslurm: log lines are being lost: {error}\n".encode())
 
-    def update(self, **fields: object) -> None:
-        self.record.update(fields)
+    def say(self, text: str) -> None:
+        logger.info("%s", text)
+        super().say(text)
+
+    def save(self) -> None:
         write_json(self.folder.record_file, self.record)
 
-    def note(self, **fields: object) -> None:
-        """An update that is not worth the training, should the disk be full."""
-        with contextlib.suppress(OSError):
-            self.update(**fields)
+    def try_to_save(self) -> None:
+        """For a change that is not worth the training, should the disk be full."""
+        with ignoring(logger, "save the attempt's record", OSError):
+            self.save()
 
-    def warn(self, kind: str, text: str | None) -> None:
-        """For `status` to show, until it is taken back with None."""
+    def warn(self, kind: Notice, text: str | None) -> None:
+        """`status` shows the warning until it is taken back with None."""
         if text:
             self.say(f"warning: the job {text}")
-        self.note(warnings={name: each for name, each in (self.record["warnings"] | {kind: text}).items() if each})
+            self.record.warnings[kind] = text
+        else:
+            del self.record.warnings[kind]
+        self.try_to_save()
 
-    def admit(self, step: str, number: int, count: int, task: Task) -> None:
+    def join(self, step: str, number: int, count: int, task: Task) -> None:
         """Once all tasks have joined, tell them who the master is."""
-        super().admit(step, number, count, task)
+        super().join(step, number, count, task)
         if len(self.tasks) < count:
             return
         tasks = [self.tasks[number] for number in range(count)]
         names = list(dict.fromkeys(task.node for task in tasks))
         addresses = slurm.node_addresses(names)
-        if self.run.record["launcher"] == "torchrun":
+        if self.run.record.launcher == "torchrun":
             names.sort(key=addresses.__getitem__)  # as c10d does, so that the master is the node of rank 0
         node_ranks = {name: rank for rank, name in enumerate(names)}
         master = next(task for task in tasks if task.node == names[0])
@@ -124,48 +142,73 @@ class Attempt(Exits):
         answer += f"hpslurm_node_ranks=({' '.join(str(node_ranks[task.node]) for task in tasks)})\n"
         answer += f"hpslurm_addresses=({' '.join(shlex.quote(addresses[name]) for name in names)})\n"
 
-        each = self.run.record["ranks"] // self.run.record["nodes"]
-        nodes = [{"name": name, "ranks": list(range(at * each, (at + 1) * each))} for name, at in node_ranks.items()]
-        self.update(nodes=nodes, master=f"{addresses[master.node]}:{master.free_port}")
-        self.say(
-            f"attempt {self.folder.number}, job {self.record['job_id']}, on {', '.join(names)}; "
-            f"master {self.record['master']}"
-        )
+        record, each = self.record, self.run.record.ranks // self.run.record.nodes
+        record.nodes = [
+            NodeRanks(name=name, ranks=list(range(at * each, (at + 1) * each))) for at, name in enumerate(names)
+        ]
+        record.master = f"{addresses[master.node]}:{master.free_port}"
+        self.save()
+        self.say(f"attempt {record.number}, job {record.job_id}, on {', '.join(names)}; master {record.master}")
         write_text(self.run.steps / f"{step}.joined", answer)
 
-    def ask_to_stop(self, why: str) -> None:
-        self.note(stop=why)
-        with contextlib.suppress(OSError):
+    def ask_to_stop(self, why: Stop) -> None:
+        logger.info("the attempt is to stop: %s", why)
+        self.record.stop = why
+        self.try_to_save()
+        with ignoring(logger, "create the stop file", OSError):
             self.folder.stop_file.touch()
 
     def has_stopped_early(self) -> bool:
         return self.folder.stopped_early.exists()
 
     def on_output(self) -> None:
-        if not self.record["first_output_at"]:
-            self.note(first_output_at=now())
+        if not self.record.first_output_at:
+            self.record.first_output_at = now()
+            self.try_to_save()
 
-    def name_culprit(self, rank: int | None) -> None:
+    def verdict(self, srun_status: int) -> Verdict:
+        """If it was stopped, the reason for that counts, however its processes ended."""
+        if self.record.stop:
+            state, reason = STOPS[self.record.stop]
+            if self.record.grace_ran_out:
+                reason += ", and killed when its resume.grace ran out"
+            return Verdict(state, None, reason)
+        verdict = super().verdict(srun_status)
+        if verdict.culprit:
+            self.record.failed_rank, self.record.failed_node = verdict.culprit.rank, verdict.culprit.node
+            self.record.failed_ranks = self.failed_ranks()
+        return verdict
+
+    def conclude(self, verdict: Verdict) -> None:
+        """It is saved only by `end`, so that nobody sees a failure without what follows it."""
+        record = self.record
+        record.state, record.exit_code, record.reason = verdict.state, verdict.exit_code, verdict.reason
+        record.seconds = time.monotonic() - self._began
+        record.checkpoints_at_end = (
+            None if record.state == State.SUCCEEDED else scan_checkpoints(self.run.checkpoint_dir)
+        )
+
+    def diagnose(self) -> Cause:
+        with self.folder.log.open("rb") as log:
+            cause = cause_of_failure(log, Known.of_attempt(self.run.record, self.record))
+        cause.evidence = cause.evidence or self.record.reason or ""
+        self.record.cause = fitted(cause, self.run, attempt=self.record.number)
+        logger.info("the cause is %s, on node %s; retry: %s", cause.kind, cause.node, cause.retry)
+        return self.record.cause
+
+    def name_culprit(self, rank: int) -> None:
         """The log may show that the rank which failed first only followed another."""
-        if culprit := next((end for end in self._exits() if end.code and rank is not None and end.rank == rank), None):
-            self.record.update(failed_rank=rank, failed_node=culprit.node, exit_code=culprit.code, reason=str(culprit))
+        if culprit := next((end for end in self.exits() if end.code and end.rank == rank), None):
+            self.record.failed_rank, self.record.failed_node = rank, culprit.node
+            self.record.exit_code, self.record.reason = culprit.code, str(culprit)
 
-    def outcome(self, srun_status: int) -> tuple[str, int | None, str | None]:
-        """State, exit code and reason."""
-        if self.record["stop"]:
-            state, reason = reasons.STOPS[self.record["stop"]]
-            return state, None, reason + ", and killed when its resume.grace ran out" * ("grace_ran_out" in self.record)
-        return self.verdict(srun_status)
-
-    def conclude(self, state: str, exit_code: int | None, reason: str | None) -> None:
-        """Kept back until `end`, so that nobody sees a failure without what follows it."""
-        self.record.update(state=state, exit_code=exit_code, reason=reason, seconds=time.monotonic() - self._began)
-        self.record["checkpoints_at_end"] = None if state == "succeeded" else checkpoints.look(self.run)
-
-    def end(self, then: str | None = None, decision: str = "") -> None:
-        state, reason = self.record["state"], self.record["reason"]
-        self.say(f"attempt {self.folder.number} {state}" + (f": {reason}" if reason not in (None, state) else ""))
+    def end(self, then: Action | None = None, decision: str = "") -> None:
+        record = self.record
+        is_plain_cancel = record.state == State.CANCELLED and not record.grace_ran_out
+        reason = f": {record.reason}" if record.reason and not is_plain_cancel else ""
+        self.say(f"attempt {record.number} {record.state}{reason}")
         if decision:
             self.say(decision if then else f"the run ends: {decision}")
         os.close(self._log)  # first, so that whoever sees the verdict can read the whole log
-        self.update(then=then, decision=decision or None, warnings={}, ended_at=now())
+        record.then, record.decision, record.warnings, record.ended_at = then, decision or None, {}, now()
+        self.save()

@@ -4,8 +4,8 @@ import signal
 from abc import abstractmethod
 from typing import NamedTuple
 
+from ..core.states import State
 from ..core.store import RunDir
-from ..core.wire import Json
 
 # How a process typically ends because a peer has: an exception, or NCCL's abort.
 _ECHO_CODES = (1, 128 + signal.SIGABRT)
@@ -30,10 +30,15 @@ class Exit(NamedTuple):
         return f"{self.who} on {self.node} {'exited before the program began' if self.left_early else how}"
 
 
+class Verdict(NamedTuple):
+    state: State
+    exit_code: int | None
+    reason: str | None
+    culprit: Exit | None = None  # the process that seems to have failed first
+
+
 class Exits:
     """Of an attempt of a run, or of a sweep's trial. TaskOutput fills it."""
-
-    record: Json
 
     def __init__(self, run: RunDir) -> None:
         self.run = run
@@ -62,39 +67,36 @@ class Exits:
     def step_id(self) -> str | None:
         return self.step and self.step.rpartition("-")[2]
 
-    def admit(self, step: str, number: int, count: int, task: Task) -> None:
+    def join(self, step: str, number: int, count: int, task: Task) -> None:
         self.step, self.task_count = step, count
         self.tasks[number] = task
 
-    def _exits(self) -> list[Exit]:
+    def exits(self) -> list[Exit]:
         return [*self.rank_exits.values(), *self.task_exits.values()]
 
     @property
     def was_signalled(self) -> bool:
         """srun and torchrun signal the other processes when one fails, which is no request from outside."""
-        failed = any(end.code and not end.was_signalled for end in self._exits())
-        return not failed and (any(end.was_signalled for end in self._exits()) or self.has_stopped_early())
+        failed = any(end.code and not end.was_signalled for end in self.exits())
+        return not failed and (any(end.was_signalled for end in self.exits()) or self.has_stopped_early())
 
-    def failures(self) -> list[tuple[str, int | None, int]]:
-        """Node, rank and status of each process that failed of its own accord. A launcher only repeats its ranks'."""
-        own = [end for end in self._exits() if end.code and not end.was_signalled]
-        return [(end.node, end.rank, end.code) for end in [end for end in own if end.rank is not None] or own]
+    def failures(self) -> list[Exit]:
+        """The processes that failed of their own accord. A launcher only repeats the failure of its ranks."""
+        own = [end for end in self.exits() if end.code and not end.was_signalled]
+        return [end for end in own if end.rank is not None] or own
 
-    def verdict(self, srun_status: int) -> tuple[str, int | None, str | None]:
-        """State, exit code and reason. Success needs a reported 0 from every task and every rank."""
-        if failures := [end for end in self._exits() if end.code]:
-            cause = min(failures, key=lambda end: (end.was_signalled, end.rank is None, end.code in _ECHO_CODES))
-            ranks = [rank for _, rank, _ in self.failures() if rank is not None]
-            self.record.update(failed_rank=cause.rank, failed_node=cause.node, failed_ranks=ranks)
-            return "failed", cause.code, str(cause)
-        has_ranks = self.run.record["launcher"] in ("torchrun", "accelerate")
-        if self.task_count and len(self.task_exits) == self.task_count:
-            if has_ranks and len(self.rank_exits) < self.run.record["ranks"]:
-                return (
-                    "failed",
-                    None,
-                    f"only {len(self.rank_exits)} of {self.run.record['ranks']} ranks ran to their end",
-                )
-            return "succeeded", 0, None
-        what = "a task ended without finishing the program" if self.tasks else "srun could not start the tasks"
-        return "failed", srun_status or None, what
+    def failed_ranks(self) -> list[int]:
+        return [end.rank for end in self.failures() if end.rank is not None]
+
+    def verdict(self, srun_status: int) -> Verdict:
+        """Success needs a reported 0 from every task and every rank."""
+        if failures := [end for end in self.exits() if end.code]:
+            first = min(failures, key=lambda end: (end.was_signalled, end.rank is None, end.code in _ECHO_CODES))
+            return Verdict(State.FAILED, first.code, str(first), first)
+        if not self.task_count or len(self.task_exits) != self.task_count:
+            what = "a task ended without finishing the program" if self.tasks else "srun could not start the tasks"
+            return Verdict(State.FAILED, srun_status or None, what)
+        run = self.run.record
+        if run.launcher in ("torchrun", "accelerate") and len(self.rank_exits) < run.ranks:
+            return Verdict(State.FAILED, None, f"only {len(self.rank_exits)} of {run.ranks} ranks ran to their end")
+        return Verdict(State.SUCCEEDED, 0, None)

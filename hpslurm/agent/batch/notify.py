@@ -2,61 +2,82 @@
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 
+from ..core.record import Record, StrEnum
+from ..core.records import NotifySettings
+from ..core.secrets import secret_hider
+from ..core.states import State
 from ..core.store import RunDir
-from ..core.wire import Json
 
-_PATIENCE_SECONDS = 15
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 15
+
+
+class Notice(StrEnum):
+    ENDED = "ended"
+    RESTARTED = "restarted"
+    STALLED = "stalled"
+    DEGRADED = "degraded"
+
+
+class Message(Record):
+    text: str
+    event: Notice
+    run: str
+    state: State
+    job_id: int
+    attempt: int
 
 
 class Notifier:
-    def __init__(self, run: RunDir, hide_secrets: Callable[[bytes], bytes]) -> None:
-        self._run, self._hide_secrets = run, hide_secrets
-        self._settings = run.record.get("notify") or {}
+    def __init__(self, run: RunDir) -> None:
+        self._run = run
+        self._settings = run.record.notify or NotifySettings()
         self._threads: list[threading.Thread] = []
 
-    def tell(self, event: str, text: str, attempt: Json) -> None:
-        if event not in (self._settings.get("events") or [event]):
+    def send(self, event: Notice, text: str, state: State, job_id: int, attempt: int) -> None:
+        if self._settings.events and event not in self._settings.events:
             return
-        state = attempt["state"] if event == "ended" else "running"
-        notice = {"text": f"{self._run.id} {text}", "event": event, "run": self._run.id, "state": state}
-        notice |= {"job_id": attempt["job_id"], "attempt": attempt["number"]}
-        for way in (way for way in _WAYS if self._settings.get(way)):
-            self._threads.append(threading.Thread(target=self._send, args=(way, notice), daemon=True))
+        run = self._run.id
+        message = Message(text=f"{run} {text}", event=event, run=run, state=state, job_id=job_id, attempt=attempt)
+        for way in (way for way in _WAYS if getattr(self._settings, way)):
+            self._threads.append(threading.Thread(target=self._send, args=(way, message), daemon=True))
             self._threads[-1].start()
 
     def finish(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS + 1
+        deadline = time.monotonic() + _TIMEOUT_SECONDS + 1
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _send(self, way: str, notice: Json) -> None:
+    def _send(self, way: str, message: Message) -> None:
         try:
-            _WAYS[way](self._settings[way], notice, self._run)
+            _WAYS[way](getattr(self._settings, way), message, self._run)
         except Exception as error:  # whatever it is, the training matters more
-            line = f"hpslurm: the {way} notice '{notice['event']}' was not sent: {error}\n"
-            os.write(sys.stderr.fileno(), self._hide_secrets(line.encode(errors="replace")))
+            line = f"the {way} notice '{message.event}' was not sent: {error}"
+            logger.info("%s", line)
+            hide_secrets = secret_hider(self._run.record.secrets)
+            os.write(sys.stderr.fileno(), hide_secrets(f"hpslurm: {line}\n".encode(errors="replace")))
 
 
-def _post(url: str, notice: Json, _: RunDir) -> None:
-    import urllib.error
-    import urllib.request
+def _post(url: str, notice: Message, _: RunDir) -> None:
+    import urllib.request  # it takes longer to load than the rest of the supervisor
 
     url = os.environ[url.strip("${}")] if url.startswith("$") else url
     # Slack reads <...> as a link or a mention, and a log's text must stay text.
-    text = notice["text"].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    body = json.dumps(notice | {"text": text}).encode()
+    text = notice.text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    body = json.dumps(vars(notice.replace(text=text))).encode()
     for delay in (1, 3, None):
         try:
             request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-            with urllib.request.urlopen(request, timeout=_PATIENCE_SECONDS / 4):
+            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS / 4):
                 return
         except urllib.error.HTTPError as error:
             if delay is None or (error.code < 500 and error.code != 429):
@@ -69,19 +90,19 @@ def _post(url: str, notice: Json, _: RunDir) -> None:
         time.sleep(delay)
 
 
-def _publish(topic: str, notice: Json, run: RunDir) -> None:
-    message = {"TopicArn": topic, "Subject": f"{notice['run']} {notice['event']}", "Message": notice["text"]}
+def _publish(topic: str, notice: Message, run: RunDir) -> None:
+    message = {"TopicArn": topic, "Subject": f"{notice.run} {notice.event}", "Message": notice.text}
     _call(
         ["aws", "sns", "publish", "--region", topic.split(":")[3], "--cli-input-json", json.dumps(message)], notice, run
     )
 
 
-def _run_command(text: str, notice: Json, run: RunDir) -> None:
+def _run_command(text: str, notice: Message, run: RunDir) -> None:
     _call(["bash", "-c", text], notice, run)
 
 
-def _call(command: list[str], notice: Json, run: RunDir) -> None:
-    variables = {"HPSLURM_EVENT": notice["event"], "HPSLURM_STATE": notice["state"], "HPSLURM_MESSAGE": notice["text"]}
+def _call(command: list[str], notice: Message, run: RunDir) -> None:
+    variables = {"HPSLURM_EVENT": notice.event, "HPSLURM_STATE": notice.state, "HPSLURM_MESSAGE": notice.text}
     # Its own output goes to slurm.log.
     with subprocess.Popen(
         command,
@@ -91,7 +112,7 @@ def _call(command: list[str], notice: Json, run: RunDir) -> None:
         start_new_session=True,
     ) as process:
         try:
-            process.communicate(json.dumps(notice).encode() + b"\n", _PATIENCE_SECONDS)
+            process.communicate(json.dumps(vars(notice)).encode() + b"\n", _TIMEOUT_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

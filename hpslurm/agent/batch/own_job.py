@@ -1,11 +1,17 @@
 """The Slurm job that the supervisor runs in: what Slurm says of it, and when its time is up."""
 
+import logging
 import math
 import os
 import time
+from signal import Signals
 
 from ..core import slurm
+from ..core.debug import ignoring
 from ..core.errors import HpslurmError
+from ..core.states import Stop
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_GRACE_SECONDS = 120
 _MARGIN_SECONDS = 2
@@ -64,33 +70,30 @@ class OwnJob:
             self.refresh()
         return is_due()
 
-    def why_it_stops(self) -> str | None:
+    def why_it_stops(self) -> Stop | None:
         """The job's state is COMPLETING whatever the cause, so the cause is read from other fields."""
         job = self.details if self.refresh() else {}
         state = job.get("JobState", "RUNNING")
         if int(job.get("Restarts", 0)) > self.requeues:
-            return "requeued"
+            return Stop.REQUEUED
         if job.get("Reason") == "TimeLimit" or state == "TIMEOUT":
-            return "time_limit"
+            return Stop.TIME_LIMIT
         if job.get("PreemptTime", "None") != "None":
-            return "preempted"
+            return Stop.PREEMPTED
         if job.get("Reason") == "NodeDown" or state == "NODE_FAIL":
-            return "node_failure"
-        return "cancelled" if state in ("COMPLETING", "CANCELLED") else None
+            return Stop.NODE_FAILURE
+        return Stop.CANCELLED if state in ("COMPLETING", "CANCELLED") else None
 
-    def step_is_running(self, step: str) -> bool | None:
-        """None if Slurm does not answer."""
-        try:
+    def step_is_running(self, step: str) -> bool:
+        """False too if Slurm does not answer."""
+        with ignoring(logger, f"ask Slurm about step {step}", HpslurmError):
             listed = slurm.ask("squeue", "--noheader", "--all", f"--steps={self.name}.{step}", "--format=%i")
-        except slurm.CommandFailedError:
-            return False
-        except HpslurmError:
-            return None
-        return f"{self.name}.{step}" in listed.split() and self.refresh() and self.details["JobState"] == "RUNNING"
+            return f"{self.name}.{step}" in listed.split() and self.refresh() and self.details["JobState"] == "RUNNING"
+        return False
 
-    def signal_step(self, step: str, name: str) -> bool:
-        try:
-            slurm.ask("scancel", f"--signal={name}", f"{self.name}.{step}")
-        except HpslurmError:
-            return False
-        return True
+    def signal_step(self, step: str, number: Signals) -> bool:
+        logger.info("sending %s to step %s", number.name, step)
+        with ignoring(logger, f"signal step {step}", HpslurmError):
+            slurm.ask("scancel", f"--signal={number.name.removeprefix('SIG')}", f"{self.name}.{step}")
+            return True
+        return False

@@ -9,7 +9,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ..core.diagnosis.causes import likeness
-from ..core.wire import Json
+from ..core.records import AttemptRecord, Cause, ResumeSettings
+from ..core.states import Action, State, Stop
+from .exits import Exit
 
 LOOP_CRASHES, LOOP_SECONDS = 8, 600
 _OF_THE_PROGRAM = re.compile(
@@ -18,101 +20,98 @@ _OF_THE_PROGRAM = re.compile(
 
 
 class Decision(NamedTuple):
-    action: str | None  # "restart" in this allocation, a "successor" job, or None to end the run
-    why: str
+    action: Action | None  # None ends the run
+    why: str = ""
     bad_node: str | None = None
 
 
-def decide(attempts: list[Json], settings: Json) -> Iterator[Decision]:
-    """What to do, best first: Slurm may refuse a successor. `attempts` ends with the one that has just ended."""
+def decide(attempts: list[AttemptRecord], settings: ResumeSettings) -> Iterator[Decision]:
+    """What to do, best first, as Slurm may refuse a successor.
+
+    `attempts` are those since a person last started the run. The last of them has just ended.
+    """
     last = attempts[-1]
-    if last["stop"] in ("time_limit", "preempted"):
-        if last["stop"] == "preempted" or settings["on_time_limit"] == "continue":
-            if last["stop"] == "time_limit" and _allocations_without_progress(attempts) >= 2:
-                yield Decision(None, "two allocations in a row wrote no checkpoint")
-            yield Decision("successor", "a new job continues")
-        yield Decision(None, "")
-    elif last["state"] == "failed" and last["stop"] in (None, "hang", "signal"):
-        yield from _after_a_crash(attempts, settings["max_restarts"])
-    else:
-        yield Decision(None, "")
+    if last.stop == Stop.PREEMPTED or (last.stop == Stop.TIME_LIMIT and settings.on_time_limit == "continue"):
+        if last.stop == Stop.TIME_LIMIT and _jobs_without_progress(attempts) >= 2:
+            yield Decision(None, "two allocations in a row wrote no checkpoint")
+        yield Decision(Action.SUCCESSOR, "a new job continues")
+    elif last.state == State.FAILED and last.stop in (None, Stop.HANG, Stop.SIGNAL) and settings.max_restarts:
+        yield from _after_a_crash(attempts, settings.max_restarts)
+    yield Decision(None)
 
 
-def _after_a_crash(attempts: list[Json], most: int) -> Iterator[Decision]:
-    last, cause = attempts[-1], attempts[-1]["cause"]
-    crashes = [each for each in attempts if each["state"] == "failed"]
-    barren = list(takewhile(lambda each: not each["progress"], reversed(attempts)))
+def _made_progress(attempts: list[AttemptRecord]) -> set[int]:
+    """Their numbers. An attempt's end is judged by the next one's start, as one whose node died recorded no end."""
+    ends = [each.checkpoints for each in attempts[1:]] + [attempts[-1].checkpoints_at_end or attempts[-1].checkpoints]
+    return {each.number for each, end in zip(attempts, ends, strict=True) if each.checkpoints.mark != end.mark}
+
+
+def _after_a_crash(attempts: list[AttemptRecord], most: int) -> Iterator[Decision]:
+    last, progress = attempts[-1], _made_progress(attempts)
+    crashes = [each for each in attempts if each.state == State.FAILED]
+    since_progress = len(list(takewhile(lambda each: each.number not in progress, reversed(attempts))))
     # The attempt that made the last progress needed a restart too, if it crashed.
-    restarts = sum(each["state"] == "failed" for each in attempts[-len(barren) - 1 : -1])
-    if not most:
-        yield Decision(None, "")
-    elif cause["retry"] == "no":
+    restarts = sum(each.state == State.FAILED for each in attempts[-since_progress - 1 : -1])
+    if last.cause and last.cause.retry == "no":
         yield Decision(None, "a restart would not help")
     elif restarts >= most:
         yield Decision(None, f"resume.max_restarts ({most}) is used up, with no new checkpoint")
     elif _is_looping(attempts, max(LOOP_CRASHES, most + 1)):
         yield Decision(None, f"it crashed again and again, each time within {LOOP_SECONDS // 60} minutes")
     else:
-        earlier = next(
-            (each for each in reversed(crashes[:-1]) if each["number"] >= last["number"] - len(barren)), None
-        )
-        is_repeat = earlier and not last["progress"] and _signature(earlier) == _signature(last)
-        if (node := _bad_node(crashes)) and _allocations_without_progress(attempts) < 2:
-            yield Decision("successor", f"node {node} is at fault, so a new job continues with a substitute", node)
-        if is_repeat:
+        if (node := _bad_node(crashes, last.number in progress)) and _jobs_without_progress(attempts) < 2:
+            yield Decision(Action.SUCCESSOR, f"node {node} is at fault, so a new job continues with a substitute", node)
+        recent = [each for each in crashes[:-1] if each.number >= last.number - since_progress]
+        if recent and _signature(recent[-1]) == _signature(last):
             yield Decision(None, "it failed twice in the same way, with no new checkpoint")
-        yield Decision("restart", f"restart {restarts + 1} of {most} since the last checkpoint")
+        yield Decision(Action.RESTART, f"restart {restarts + 1} of {most} since the last checkpoint")
 
 
-def _signature(attempt: Json) -> tuple[object, ...]:
-    cause = attempt.get("cause") or {}
-    evidence = "" if cause.get("kind") == "hang" else likeness(cause.get("evidence", ""))
-    return cause.get("kind"), attempt["exit_code"], evidence
+def _signature(attempt: AttemptRecord) -> tuple[object, ...]:
+    if not (cause := attempt.cause):
+        return None, attempt.exit_code, ""
+    return cause.kind, attempt.exit_code, "" if cause.kind == "hang" else likeness(cause.evidence)
 
 
-def _is_looping(attempts: list[Json], count: int) -> bool:
+def _is_looping(attempts: list[AttemptRecord], count: int) -> bool:
     latest = attempts[-count:]
-    return len(latest) == count and all(
-        each["state"] == "failed" and each.get("seconds", 0) < LOOP_SECONDS for each in latest
-    )
+    return len(latest) == count and all(each.state == State.FAILED and each.seconds < LOOP_SECONDS for each in latest)
 
 
-def _bad_node(crashes: list[Json]) -> str | None:
+def _bad_node(crashes: list[AttemptRecord], makes_progress: bool) -> str | None:
     """One whose hardware has failed, or that alone was to blame for the last crashes.
 
     A substitute may mean hours in the queue, so a run that still makes progress needs more proof.
     """
     last = crashes[-1]
-    if last["cause"]["retry"] == "elsewhere":
-        return last["cause"]["node"] or None
-    node, count = last["blamed"], 3 if last["progress"] else 2
+    if last.cause and last.cause.retry == "elsewhere":
+        return last.cause.node or None
+    node, count = last.blamed, 3 if makes_progress else 2
     follows_the_job = any(
-        each.get("blamed") not in (None, node)
-        and _signature(each) == _signature(last)
-        and each["job_id"] != last["job_id"]
+        each.blamed not in (None, node) and _signature(each) == _signature(last) and each.job_id != last.job_id
         for each in crashes
     )
-    is_again = [each.get("blamed") for each in crashes[-count:]] == [node] * count
+    is_again = [each.blamed for each in crashes[-count:]] == [node] * count
     return node if is_again and not follows_the_job else None
 
 
-def blame(cause: Json, failures: list[tuple[str, int | None, int]], nodes: int) -> str | None:
-    """The node where a crash began, if the program is not the likelier culprit. `failures` are (node, rank, status)."""
-    node = cause["node"]
-    if nodes == 1 or cause.get("is_victim") or len(cause.get("nodes_alike", ())) > 1:
+def blame(cause: Cause, failures: list[Exit], nodes: int) -> str | None:
+    """The node where a crash began, if the program is not the likelier culprit."""
+    if nodes == 1 or cause.is_victim or len(cause.nodes_alike) > 1:
         return None
-    if cause["kind"] in ("exception", "hang") and cause["rank"] == 0:
+    if cause.kind in ("exception", "hang") and cause.rank == 0:
         return None  # rank 0 alone saves, logs and evaluates
-    if cause["kind"] == "exception" and _OF_THE_PROGRAM.match(cause["evidence"]):
+    if cause.kind == "exception" and _OF_THE_PROGRAM.match(cause.evidence):
         return None
-    own = {status for place, _, status in failures if place == node}
-    elsewhere = {status for place, _, status in failures if place != node}
-    is_everywhere = cause["kind"] not in ("exception", "hang") and not cause.get("nodes_alike") and own & elsewhere
-    return None if is_everywhere else node
+    own = {each.code for each in failures if each.node == cause.node}
+    elsewhere = {each.code for each in failures if each.node != cause.node}
+    is_everywhere = cause.kind not in ("exception", "hang") and not cause.nodes_alike and own & elsewhere
+    return None if is_everywhere else cause.node
 
 
-def _allocations_without_progress(attempts: list[Json]) -> int:
+def _jobs_without_progress(attempts: list[AttemptRecord]) -> int:
     """Of the latest jobs in a row. One that was preempted may have had no chance."""
-    jobs = list(dict.fromkeys(each["job_id"] for each in reversed(attempts) if each["stop"] != "preempted"))
-    fruitful = {each["job_id"] for each in attempts if each["progress"]}
+    progress = _made_progress(attempts)
+    jobs = dict.fromkeys(each.job_id for each in reversed(attempts) if each.stop != Stop.PREEMPTED)
+    fruitful = {each.job_id for each in attempts if each.number in progress}
     return len(list(takewhile(lambda job: job not in fruitful, jobs)))

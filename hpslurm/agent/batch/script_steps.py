@@ -1,13 +1,16 @@
 """What became of the sruns in someone's own script, as far as srun's messages and Slurm tell."""
 
-import contextlib
+import logging
 import re
 from collections import Counter
 from functools import cached_property
 
 from ..core import hostlist, slurm
+from ..core.debug import ignoring
 from ..core.errors import HpslurmError
 from .own_job import OwnJob
+
+logger = logging.getLogger(__name__)
 
 _TASKS_FAILED = re.compile(r"srun: error: .*: tasks? (\d[\d,-]*): ")
 # An error that begins with the name of one of Slurm's functions is one that srun lives through.
@@ -19,31 +22,31 @@ _RETRIED = "Retrying step. Attempt number"  # by HyperPod
 _ENDED_ON_PURPOSE = "srun: forcing job termination"  # as when the script kills a step that it has put in the background
 _OF_A_KILLED_TASK = (": Killed", ": Terminated")
 _OF_A_KILLED_STEP = "Timed out waiting for job step to complete"
-_MOST_COMPLAINTS = 100
+_MOST_ERRORS = 100
 
 
 class ScriptSteps:
     def __init__(self, job: OwnJob) -> None:
         self._job = job
-        self._complaints: dict[str, None] = {}  # in order, and since HyperPod last ran a step again
+        self._errors: dict[str, None] = {}  # in order, and since HyperPod last ran a step again
         self._failures_by_task: Counter[str] = Counter()
         self._kills_by_task: Counter[str] = Counter()
         self._steps_ended = 0  # on purpose
         self._was_retried = False
 
-    def hear(self, raw: bytes) -> None:
+    def read_line(self, raw: bytes) -> None:
         if b"srun: " not in raw and _RETRIED.encode() not in raw:
             return
         line = raw.decode(errors="replace").strip()[:600]
         if _RETRIED in line:
             self._was_retried = True
-            self._complaints.clear()
+            self._errors.clear()
         elif _ENDED_ON_PURPOSE in line:
             self._steps_ended += 1
-        elif self._is_a_complaint(line) and len(self._complaints) < _MOST_COMPLAINTS:
-            self._complaints[line] = None
+        elif self._is_an_error(line) and len(self._errors) < _MOST_ERRORS:
+            self._errors[line] = None
 
-    def _is_a_complaint(self, line: str) -> bool:
+    def _is_an_error(self, line: str) -> bool:
         """Counts the tasks that it names. Each step that the script has ended excuses one kill of a task."""
         if not (found := _TASKS_FAILED.search(line)):
             return bool(_REFUSED.search(line)) and not (self._steps_ended and line.endswith(_OF_A_KILLED_STEP))
@@ -61,22 +64,21 @@ class ScriptSteps:
     def _further_step(self) -> tuple[int | None, str]:
         """Its number is how many steps came before. Its messages are those that every srun here has."""
         one_task = [f"--jobid={self._job.own_id}", "--overlap", "--nodes=1", "--ntasks=1", "--chdir=/"]
-        try:
-            number, messages = slurm.finish(slurm.start("srun", *one_task, "printenv", "SLURM_STEP_ID"))
+        with ignoring(logger, "count the script's steps", HpslurmError, ValueError, IndexError):
+            number, messages = slurm.Command("srun", *one_task, "printenv", "SLURM_STEP_ID").finish()
             return int(number.split()[-1]), messages
-        except (HpslurmError, ValueError, IndexError):
-            return None, ""
+        return None, ""
 
     @property
     def failure(self) -> str | None:
         """srun's words on the first step that failed for good. A stale slurm.conf makes it complain of any step."""
-        real = (line for line in self._complaints if _TASKS_FAILED.search(line) or line not in self._further_step[1])
+        real = (line for line in self._errors if _TASKS_FAILED.search(line) or line not in self._further_step[1])
         return next(real, None)
 
     def has_any_failed(self) -> bool:
         """Slurm is asked for a script that sends srun's messages to a file. It also counts what was got over."""
         if not (self.failure or self._was_retried or self._job.requeues):
-            with contextlib.suppress(HpslurmError):
+            with ignoring(logger, "ask Slurm whether a step failed", HpslurmError):
                 shown = slurm.ask("scontrol", "--details", "show", "job", self._job.name)
                 harmless = "0:|137:|143:" if self._steps_ended else "0:0"
                 return bool(re.search(rf"DerivedExitCode=(?!{harmless})", shown))

@@ -34,7 +34,7 @@ class TaskOutput(Generic[AnyAttempt]):
         self.tag = tag or os.urandom(6).hex()
         self._marker = b"\x1e" + self.tag.encode() + b" "
         self._on_rerun, self._hide_secrets = on_rerun, hide_secrets
-        self._launcher = attempt.run.record["launcher"]
+        self._launcher = attempt.run.record.launcher
         self._tasks_are_ranks = self._launcher in ("srun", "none")
         self._unlabeller = Unlabeller() if is_labelled else OneTask()
         self._lines: list[bytes] = []
@@ -69,7 +69,7 @@ class TaskOutput(Generic[AnyAttempt]):
             step, count, node, port = details
             if self.attempt.step not in (None, step):
                 self.attempt = self._on_rerun()
-            self.attempt.admit(step, number, int(count), Task(node, port))
+            self.attempt.join(step, number, int(count), Task(node, port))
             return
         node, exits = self.attempt.tasks[number].node, self.attempt.task_exits
         if kind == "rank":

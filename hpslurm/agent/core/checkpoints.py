@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 
-from .store import RunDir, as_text
-from .wire import Json
+from .records import Checkpoints
+from .store import as_text
 
 _MOST_FILES = 20_000  # Lustre takes about a millisecond for each
 _UNFINISHED = (".tmp", ".draft", ".part", ".partial", ".lock")
@@ -29,12 +29,7 @@ def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
                         yield entry.path, entry.stat(follow_symlinks=False)
 
 
-def look(run: RunDir) -> Json:
-    return look_in(run.checkpoint_dir)
-
-
-def look_in(folder: str) -> Json:
-    """A number that changes with the files, and when the newest was written."""
+def scan_checkpoints(folder: str) -> Checkpoints:
     found = [(path, info.st_size, info.st_mtime_ns) for path, info in islice(_files(folder), _MOST_FILES)]
     newest = max((written for *_, written in found), default=None)
-    return {"mark": zlib.crc32(ascii(found).encode()), "saved_at": newest and as_text(newest / 1e9)}
+    return Checkpoints(mark=zlib.crc32(ascii(found).encode()), saved_at=as_text(newest / 1e9) if newest else None)

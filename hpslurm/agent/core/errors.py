@@ -1,4 +1,4 @@
-"""The three kinds of error. The agent raises them, and the client raises them again as they were."""
+"""The kinds of error. The agent raises them, and the client raises them again as they were."""
 
 
 class HpslurmError(Exception):
@@ -19,4 +19,12 @@ class UnreachableError(HpslurmError):
     exit_status = 3
 
 
-ERROR_OF_STATUS = {kind.exit_status: kind for kind in (HpslurmError, InputError, UnreachableError)}
+class JobKeyError(InputError):
+    """Its arguments are a key of the job, the problem and the fix. The client adds the file and the line."""
+
+
+class RefusedError(HpslurmError):
+    """sbatch refused the job. The message is Slurm's."""
+
+
+ERRORS = {kind.__name__: kind for kind in (JobKeyError, RefusedError, InputError, UnreachableError, HpslurmError)}

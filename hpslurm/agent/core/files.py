@@ -8,20 +8,43 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import HpslurmError
-from .wire import Json, Message
+from .record import Record
 
 CHUNK_BYTES = 1 << 18  # half a second through SSM, and so one step of a progress bar
 
 
-def describe(path: str | Path, name: str) -> Json | None:
+class FileEntry(Record):
+    """A file, a link or a folder."""
+
+    name: str
+    link: str | None = None
+    folder: bool = False
+    size: int = 0
+    mode: int = 0
+    mtime: int = 0
+    hash: str = ""  # only for code that is shipped over a network
+    start: int = 0  # how many of its bytes a pull already has
+
+    @property
+    def is_file(self) -> bool:
+        return self.link is None and not self.folder
+
+
+class ShippedFiles(Record):
+    """shipped.json"""
+
+    files: list[FileEntry]
+
+
+def describe(path: str | Path, name: str) -> FileEntry | None:
     """The entry that stands for a file, link or folder. Sockets, pipes and devices have none."""
     info = os.lstat(path)
     if stat.S_ISLNK(info.st_mode):
-        return {"name": name, "link": os.readlink(path)}
+        return FileEntry(name=name, link=os.readlink(path))
     if stat.S_ISDIR(info.st_mode):
-        return {"name": name, "folder": True}
+        return FileEntry(name=name, folder=True)
     if stat.S_ISREG(info.st_mode):
-        return {"name": name, "size": info.st_size, "mode": info.st_mode & 0o777, "mtime": int(info.st_mtime)}
+        return FileEntry(name=name, size=info.st_size, mode=info.st_mode & 0o777, mtime=int(info.st_mtime))
     return None
 
 
@@ -36,7 +59,7 @@ def read_chunks(path: str | Path, start: int, end: int) -> Iterator[bytes]:
             yield chunk
 
 
-def take_chunks(incoming: Iterator[Message], size: int) -> Iterator[bytes]:
+def take_chunks(incoming: Iterator[tuple[object, bytes]], size: int) -> Iterator[bytes]:
     """The next `size` bytes of a stream that `read_chunks` fed."""
     while size > 0:
         message = next(incoming, None)
@@ -67,18 +90,18 @@ class Destination:
                 self._checked.add(path)
         return path / parts[-1]
 
-    def add_without_content(self, entry: Json) -> None:
-        path = self.place(entry["name"])
-        if "folder" in entry:
+    def add_without_content(self, entry: FileEntry) -> None:
+        path = self.place(entry.name)
+        if entry.link is None:
             path.mkdir(exist_ok=True)
         else:
             path.unlink(missing_ok=True)
-            path.symlink_to(entry["link"])
+            path.symlink_to(entry.link)
 
 
-def stamp(path: Path, entry: Json) -> None:
-    path.chmod(entry["mode"] | 0o600)
-    os.utime(path, (entry["mtime"], entry["mtime"]))
+def stamp(path: Path, entry: FileEntry) -> None:
+    path.chmod(entry.mode | 0o600)
+    os.utime(path, (entry.mtime, entry.mtime))
 
 
 def remove(path: Path) -> None:

@@ -1,25 +1,49 @@
-"""Hand a run's script to sbatch, once."""
+"""Hand a run's script to sbatch, once, and keep the jobs that wait for the run waiting."""
 
+import logging
+import os
 import re
 import time
+from collections.abc import Mapping
 
 from . import slurm
-from .errors import HpslurmError, UnreachableError
-from .history import History, Queue
+from .debug import ignoring
+from .errors import HpslurmError, RefusedError, UnreachableError
+from .history import Queue
+from .load import load_jobs
 from .store import RunDir
 
+logger = logging.getLogger(__name__)
 
-def sbatch_once(run: RunDir, options: list[str], variables: dict[str, str]) -> int:
-    """sbatch can fail and still have queued the job. So it is never repeated; the queue is searched instead."""
-    earlier = History(run, Queue([])).job_ids
+
+class NotQueuedError(UnreachableError):
+    """Slurm did not answer sbatch, and does not have the job."""
+
+
+def _sbatch(*words: str, variables: Mapping[str, str] | None = None, script: str | None = None) -> tuple[str, str]:
+    command = slurm.Command("sbatch", *words, variables=variables, piped=script is not None)
     try:
-        sbatch = slurm.start("sbatch", "--parsable", *options, str(run.script), variables=variables)
-        answer, messages = slurm.finish(sbatch)
+        return command.finish(None if script is None else script.encode(errors="surrogateescape"))
+    except slurm.CommandFailedError as error:
+        raise RefusedError(str(error)) from None
+
+
+def sbatch_test_only(script: str, options: list[str]) -> str:
+    """Returns Slurm's forecast. Nothing is queued."""
+    return _sbatch("--test-only", *options, script=script)[1]
+
+
+def sbatch_once(run: RunDir, options: list[str], variables: Mapping[str, str]) -> int:
+    """sbatch can fail and still have queued the job. So it is never repeated; the queue is searched instead."""
+    earlier = load_jobs(run, Queue()).job_ids
+    try:
+        answer, messages = _sbatch("--parsable", *options, str(run.script), variables=variables)
         if ids := re.findall(r"^(\d+)(?:;\S+)?$", answer, re.MULTILINE):
             return int(ids[-1])
         trouble = f"sbatch gave no job id: {(answer + messages).strip()!r}."
     except UnreachableError as error:
         trouble = str(error)
+    logger.info("searching the queue for the job: %s", trouble)
     try:
         for delay in (0, 1, 2):
             time.sleep(delay)
@@ -33,5 +57,16 @@ def sbatch_once(run: RunDir, options: list[str], variables: dict[str, str]) -> i
     raise NotQueuedError(f"{trouble} No job was queued, so it is safe to submit again.")
 
 
-class NotQueuedError(UnreachableError):
-    """Slurm did not answer sbatch, and does not have the job."""
+def move_dependents(old: int, new: int, keeps_old: bool = False) -> None:
+    """A job that waits for `old` really waits for the run. A sweep's old array may live on beside the new one."""
+    replacement = rf"\1:{old},\1:{new}" if keeps_old else rf"\1:{new}"
+    with ignoring(logger, "list the jobs that wait for this one", HpslurmError):
+        listed = slurm.ask(
+            "squeue", "--noheader", "--all", "--states=pending", f"--user={os.getuid()}", "--format=%F %E"
+        )
+        for job_id, _, dependency in {line.partition(" ") for line in listed.splitlines()}:
+            before = re.sub(r"\(\w+\)|_\*", "", dependency)
+            after = re.sub(rf"(after(?:ok|any|notok)):{old}\b", replacement, before)
+            if after != before and job_id != str(new):
+                with ignoring(logger, f"make job {job_id} wait for job {new}", HpslurmError):
+                    slurm.ask("scontrol", "update", f"jobid={job_id}", f"dependency={after}")

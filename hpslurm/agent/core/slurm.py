@@ -1,18 +1,24 @@
 """Calls to Slurm's commands. Only old options and explicit formats: `--json` changes with each release."""
 
+import logging
 import os
 import re
 import subprocess
+import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from .debug import ignoring
 from .errors import HpslurmError, UnreachableError
 
+logger = logging.getLogger(__name__)
+
 TIMEOUT_SECONDS = 90
-ENDED_STATES = {
+_ENDED_STATES = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED",
     "REVOKED", "TIMEOUT",
 }  # fmt: skip
-WAITING_STATES = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_WAITING_STATES = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 # Inherited from a surrounding job, these would change what a command prints or what a new job gets.
 _INHERITED = re.compile(
@@ -48,6 +54,14 @@ class QueuedJob(NamedTuple):
     comment: str
     tasks: str = ""  # its index in an array, or those of the tasks that still wait
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING_STATES
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED_STATES
+
 
 def is_configured() -> bool:
     named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
@@ -61,47 +75,53 @@ def environment() -> dict[str, str]:
     return clean
 
 
-def start(*command: str, variables: dict[str, str] | None = None, piped: bool = False) -> subprocess.Popen[bytes]:
-    try:
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment() | (variables or {}),
-        )
-    except FileNotFoundError:
-        raise UnreachableError(
-            f"Slurm's {command[0]} is not on PATH on {os.uname().nodename}. "
-            "Use the cluster's head node, and have a login shell there find Slurm's commands."
-        ) from None
-
-
 class CommandFailedError(HpslurmError):
     """Slurm answered, and said no."""
 
 
-def finish(process: subprocess.Popen[bytes], stdin: bytes | None = None) -> tuple[str, str]:
-    """The output and the messages of a command that succeeded."""
-    name = process.args[0]  # type: ignore[index]
-    try:
-        output, messages = (stream.decode(errors="replace") for stream in process.communicate(stdin, TIMEOUT_SECONDS))
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-        raise UnreachableError(f"Slurm's controller did not answer {name!s} in {TIMEOUT_SECONDS} s.") from None
-    if process.returncode == 0:
-        return output, messages
-    complaint = messages.strip() or output.strip() or f"{name!s} ended with status {process.returncode}"
-    if _NO_ANSWER.search(complaint) or process.returncode < 0:
-        raise UnreachableError(
-            f"Slurm's controller does not answer: {complaint.splitlines()[-1]}. Check it with 'scontrol ping'."
-        )
-    raise CommandFailedError(complaint)
+class Command(subprocess.Popen[bytes]):
+    """One of Slurm's commands, started at once. Secrets go in `variables`, as the words are logged."""
+
+    def __init__(self, *words: str, variables: Mapping[str, str] | None = None, piped: bool = False) -> None:
+        self._words, self._began = words, time.monotonic()
+        try:
+            super().__init__(
+                words,
+                stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**environment(), **(variables or {})},
+            )
+        except FileNotFoundError:
+            raise UnreachableError(
+                f"Slurm's {words[0]} is not on PATH on {os.uname().nodename}. "
+                "Use the cluster's head node, and have a login shell there find Slurm's commands."
+            ) from None
+
+    def finish(self, stdin: bytes | None = None) -> tuple[str, str]:
+        """Returns the output and the messages of a command that succeeded."""
+        name = self._words[0]
+        try:
+            output, messages = (stream.decode(errors="replace") for stream in self.communicate(stdin, TIMEOUT_SECONDS))
+        except subprocess.TimeoutExpired:
+            self.kill()
+            self.wait()
+            raise UnreachableError(f"Slurm's controller did not answer {name} in {TIMEOUT_SECONDS} s.") from None
+        finally:
+            call = re.sub(r"[\s\x1f]+", " ", " ".join(self._words))
+            logger.debug("%.300s: %.3f s, status %s", call, time.monotonic() - self._began, self.returncode)
+        if self.returncode == 0:
+            return output, messages
+        message = messages.strip() or output.strip() or f"{name} ended with status {self.returncode}"
+        if _NO_ANSWER.search(message) or self.returncode < 0:
+            raise UnreachableError(
+                f"Slurm's controller does not answer: {message.splitlines()[-1]}. Check it with 'scontrol ping'."
+            )
+        raise CommandFailedError(message)
 
 
 def ask(*command: str) -> str:
-    return finish(start(*command, variables={"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}))[0]
+    return Command(*command, variables={"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}).finish()[0]
 
 
 def queue() -> list[QueuedJob]:
@@ -129,21 +149,19 @@ def records(text: str) -> list[dict[str, str]]:
 
 def job_details(own_id: int) -> dict[str, str]:
     """Empty if Slurm cannot say. The id of an array's last task also lists its other tasks."""
-    try:
+    with ignoring(logger, f"ask Slurm about job {own_id}", HpslurmError):
         jobs = records(ask("scontrol", "--oneliner", "show", "job", str(own_id)))
-    except HpslurmError:
-        return {}
-    return next((job for job in jobs if job.get("JobId") == str(own_id)), {})
+        return next((job for job in jobs if job.get("JobId") == str(own_id)), {})
+    return {}
 
 
 def node_addresses(names: list[str]) -> dict[str, str]:
     """The address at which Slurm itself reaches each node. A node's name need not be in DNS."""
     addresses = {name: name for name in names}
     unresolved = [name for name in names if not re.fullmatch(r"[\d.]+", name)]
-    try:
-        if unresolved:
+    if unresolved:
+        # The names are the next best thing, and a busy controller must not stop a job.
+        with ignoring(logger, "ask Slurm for the nodes' addresses", HpslurmError):
             for node in records(ask("scontrol", "--oneliner", "show", "nodes", ",".join(unresolved))):
                 addresses[node["NodeName"]] = node.get("NodeAddr", node["NodeName"])
-    except HpslurmError:
-        pass  # the names are the next best thing, and a busy controller must not stop a job
     return addresses

@@ -1,6 +1,82 @@
-"""Slurm's codes in plain words."""
+"""The states of runs and attempts, the reasons for which they stop, and Slurm's codes in plain words."""
 
 import re
+from typing import NamedTuple
+
+from .record import StrEnum
+
+
+class State(StrEnum):
+    """Of a run, of an attempt, or of an attempt at a sweep's trial."""
+
+    PENDING = "pending"  # waits in Slurm's queue
+    RUNNING = "running"  # holds its nodes
+    SUCCEEDED = "succeeded"  # every process reported an exit status of 0
+    FAILED = "failed"
+    CANCELLED = "cancelled"  # stopped by a person, or because a run that it comes after failed
+    UNKNOWN = "unknown"  # left no result, and Slurm does not say why
+    INTERRUPTED = "interrupted"  # attempts only: lost its nodes or its time, and the run went on
+    RETRYING = "retrying"  # trials only: failed, and gets another attempt
+
+    @property
+    def is_alive(self) -> bool:
+        return self in (State.PENDING, State.RUNNING)
+
+
+class Stop(StrEnum):
+    """Why an attempt, a trial or a sweep's worker did not run to its own end."""
+
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "time_limit"
+    PREEMPTED = "preempted"
+    NODE_FAILURE = "node_failure"
+    SIGNAL = "signal"  # a signal that came from neither Slurm nor hpslurm
+    HANG = "hang"  # silent for resume.hang_timeout
+    REQUEUED = "requeued"
+    TIMEOUT = "timeout"  # trials only: ran longer than sweep.timeout
+    BAD_NODE = "bad_node"  # workers only: its node's hardware failed a trial
+    REPLACED = "replaced"  # workers only: another worker has taken its trials
+    DONE = "done"  # workers only: no trial is left
+    DIED = "died"  # workers only: its process was killed
+
+    @property
+    def words(self) -> str:
+        return self.replace("_", " ")
+
+
+class Action(StrEnum):
+    """How a run goes on after an attempt."""
+
+    RESTART = "restart"  # in the same allocation
+    SUCCESSOR = "successor"  # in a new Slurm job
+
+
+class Ending(NamedTuple):
+    state: State
+    reason: str
+
+
+STOPS = {
+    Stop.CANCELLED: Ending(State.CANCELLED, "cancelled"),
+    Stop.TIME_LIMIT: Ending(State.FAILED, "stopped at its time limit"),
+    Stop.PREEMPTED: Ending(State.FAILED, "preempted by another job"),
+    Stop.NODE_FAILURE: Ending(State.FAILED, "one of its nodes failed"),
+    Stop.SIGNAL: Ending(State.FAILED, "stopped by a signal from outside"),
+    Stop.HANG: Ending(State.FAILED, "hung, with no output or heartbeat for its hang_timeout"),
+    Stop.REQUEUED: Ending(State.INTERRUPTED, "requeued by Slurm"),
+}
+
+# What Slurm's state means for a job that left no result. COMPLETED is absent: by itself it proves nothing.
+SLURM_ENDINGS = {
+    "CANCELLED": STOPS[Stop.CANCELLED],
+    "TIMEOUT": STOPS[Stop.TIME_LIMIT],
+    "PREEMPTED": STOPS[Stop.PREEMPTED],
+    "NODE_FAIL": STOPS[Stop.NODE_FAILURE],
+    "BOOT_FAIL": Ending(State.FAILED, "its nodes did not boot"),
+    "DEADLINE": Ending(State.FAILED, "its deadline passed"),
+    "OUT_OF_MEMORY": Ending(State.FAILED, "killed for using too much memory"),
+    "FAILED": Ending(State.FAILED, "the batch script failed or was killed, and left no result"),
+}
 
 # The first pattern that matches the start of squeue's reason wins.
 _WHY_PENDING = (
@@ -33,29 +109,6 @@ _WHY_PENDING = (
     ("Licenses", "waiting for a license"),
     ("Cleaning|Prolog", "waiting for its nodes to be made ready"),
 )
-
-# Why an attempt was stopped -> (the attempt's state, the words for it).
-STOPS = {
-    "cancelled": ("cancelled", "cancelled"),
-    "time_limit": ("failed", "stopped at its time limit"),
-    "preempted": ("failed", "preempted by another job"),
-    "node_failure": ("failed", "one of its nodes failed"),
-    "signal": ("failed", "stopped by a signal from outside"),
-    "hang": ("failed", "hung, with no output or heartbeat for its hang_timeout"),
-    "requeued": ("interrupted", "requeued by Slurm"),
-}
-
-# How Slurm says that a job ended, for when no supervisor could.
-ENDINGS = {
-    "CANCELLED": STOPS["cancelled"],
-    "TIMEOUT": STOPS["time_limit"],
-    "PREEMPTED": STOPS["preempted"],
-    "NODE_FAIL": STOPS["node_failure"],
-    "BOOT_FAIL": ("failed", "its nodes did not boot"),
-    "DEADLINE": ("failed", "its deadline passed"),
-    "OUT_OF_MEMORY": ("failed", "killed for using too much memory"),
-    "FAILED": ("failed", "the batch script failed or was killed, and left no result"),
-}
 
 
 def why_pending(code: str) -> str:

@@ -14,7 +14,8 @@ from functools import cached_property
 from pathlib import Path
 
 from .errors import HpslurmError
-from .wire import Json
+from .record import Json, R, Record
+from .records import AttemptRecord, Event, EventKind, RunRecord
 
 FORMAT = 1
 INSTALLATION = Path(__file__).parents[2]  # on the cluster: this version's folder, which Python can run
@@ -43,17 +44,21 @@ def write_text(path: Path, text: str) -> None:
     draft.rename(path)
 
 
-def write_json(path: Path, value: Json) -> None:
-    write_text(path, json.dumps(value, indent=1) + "\n")
+def write_json(path: Path, value: Record | Json) -> None:
+    write_text(path, json.dumps(value, indent=1, default=vars) + "\n")
+
+
+def _damaged(path: Path, how: object) -> HpslurmError:
+    return HpslurmError(f"{path} is damaged ({how}). Restore it, or remove its folder.")
 
 
 def read_json(path: Path) -> Json:
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
-        raise HpslurmError(f"{path} is damaged ({error}). Restore it, or remove its folder.") from None
+        raise _damaged(path, error) from None
     if not isinstance(value, dict):
-        raise HpslurmError(f"{path} is damaged (not a JSON object). Restore it, or remove its folder.")
+        raise _damaged(path, "not a JSON object")
     return value
 
 
@@ -64,6 +69,13 @@ def read_versioned(path: Path) -> Json:
             f"{path} has format {value.get('format')}, but this hpslurm reads format {FORMAT}. Upgrade hpslurm."
         )
     return value
+
+
+def read_record(path: Path, kind: type[R], is_versioned: bool = False) -> R:
+    try:
+        return kind.from_json(read_versioned(path) if is_versioned else read_json(path))
+    except ValueError as error:
+        raise _damaged(path, error) from None
 
 
 def names_in(folder: Path) -> list[str]:
@@ -116,6 +128,9 @@ class AttemptDir:
     def number(self) -> int:
         return int(self.path.name)
 
+    def record(self) -> AttemptRecord:
+        return read_record(self.record_file, AttemptRecord)
+
 
 class RunDir:
     def __init__(self, path: Path) -> None:
@@ -137,6 +152,7 @@ class RunDir:
     earlier = _Entry("earlier")
     attempts_folder = _Entry("attempts")
     events_folder = _Entry("events")
+    debug_logs = _Entry("debug")
 
     @classmethod
     def of_this_job(cls) -> "RunDir":
@@ -145,11 +161,23 @@ class RunDir:
     @property
     def checkpoint_dir(self) -> str:
         """The job's fixed place, else the run's own."""
-        return str(self.record["checkpoint_dir"] or self.checkpoints)
+        return self.record.checkpoint_dir or str(self.checkpoints)
 
     @property
     def workdir(self) -> str:
-        return str(self.record["workdir"] or self.code)
+        return self.record.workdir or str(self.code)
+
+    @property
+    def s3_prefix(self) -> str | None:
+        sync_to = self.record.storage.sync_to
+        return f"{sync_to.rstrip('/')}/{self.id}/" if sync_to else None
+
+    def copy_trouble_file(self, own_id: int) -> Path:
+        return self.delivery / f"trouble-{own_id}.json"
+
+    def delivery_file(self, number: int) -> Path:
+        """`number` is that of the run's last attempt, or of the sweep's round."""
+        return self.delivery / f"ended-{number}.json"
 
     @property
     def token(self) -> str:
@@ -159,23 +187,14 @@ class RunDir:
     @property
     def is_deleted(self) -> bool:
         """Only its checkpoints and records are left."""
-        return (self.events_folder / "deleted-0.json").exists()
+        return (self.events_folder / f"{EventKind.DELETED}-0.json").exists()
 
     def is_cancelled(self, job_id: int) -> bool:
-        return f"cancelled-{job_id}.json" in names_in(self.events_folder)  # a listing makes NFS look again
+        return f"{EventKind.CANCELLED}-{job_id}.json" in names_in(self.events_folder)  # a listing makes NFS look again
 
     @cached_property
-    def record(self) -> Json:
-        return read_versioned(self.record_file)
-
-    @property
-    def is_sweep(self) -> bool:
-        return bool(self.record.get("sweep"))
-
-    @property
-    def delivers(self) -> bool:
-        """Whether it owes a copy in S3 or a snapshot."""
-        return any(self.record.get("storage", {}).get(key) for key in ("sync_to", "snapshot"))
+    def record(self) -> RunRecord:
+        return read_record(self.record_file, RunRecord, is_versioned=True)
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.attempts_folder / str(number))
@@ -184,17 +203,17 @@ class RunDir:
         numbers = sorted(int(name) for name in names_in(self.attempts_folder) if name.isdecimal())
         return [self.attempt(number) for number in numbers]
 
-    def attempt_records(self) -> list[Json]:
-        return [read_json(attempt.record_file) for attempt in self.attempts()]
+    def attempt_records(self) -> list[AttemptRecord]:
+        return [attempt.record() for attempt in self.attempts()]
 
-    def add_event(self, kind: str, job_id: int | None, **details: object) -> None:
+    def add_event(self, event: Event) -> None:
         """One file for each kind and job, since appends from two machines can be lost."""
-        event = {"kind": kind, "job_id": job_id, "time": now(), **details}
-        write_json(self.events_folder / f"{kind}-{job_id or 0}.json", event)
+        event.time = now()
+        write_json(self.events_folder / f"{event.kind}-{event.job_id or 0}.json", event)
 
-    def events(self) -> list[Json]:
+    def events(self) -> list[Event]:
         names = sorted(name for name in names_in(self.events_folder) if name.endswith(".json"))
-        return [read_json(self.events_folder / name) for name in names]
+        return [read_record(self.events_folder / name, Event) for name in names]
 
 
 class Root:

@@ -7,20 +7,38 @@ import io
 import json
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
-Json = dict[str, Any]
+from .record import Json as Json
+from .record import Record
+
 Message = tuple[Json, bytes]
 
 # Starts every reply, so that whatever a shell start-up file prints can be skipped.
 GREETING = b"hpslurm-agent"
 
 
-def encode(header: Json, payload: bytes = b"", pack: bool = False) -> bytes:
+class Packet(Record):
+    """The header of a message of `hpslurm forward`, which carries many TCP connections. Most only have bytes."""
+
+    connection: int = 0
+    node: str | None = None  # the first message: the relay has started on this node
+    open: bool = False
+    end: bool = False  # of one direction
+    reset: bool = False
+    refused: bool = False
+    taken: int = 0  # the other end may send this much more, so a reader that stalls holds up no other connection
+
+
+def encode(header: Record, payload: bytes = b"", pack: bool = False) -> bytes:
+    message = _framed(vars(header), payload)
+    return _framed({"packed": True}, zlib.compress(message, 4)) if pack and _is_worth_packing(message) else message
+
+
+def _framed(header: dict[str, object], payload: bytes) -> bytes:
     if payload:
         header = {**header, "bytes": len(payload)}
-    message = json.dumps(header, separators=(",", ":")).encode() + b"\n" + payload
-    return encode({"packed": True}, zlib.compress(message, 4)) if pack and _is_worth_packing(message) else message
+    return json.dumps(header, separators=(",", ":"), default=vars).encode() + b"\n" + payload
 
 
 def _is_worth_packing(message: bytes) -> bool:

@@ -1,1 +1,1 @@
-"""The requests that the agent answers on the head node. `main.OPERATIONS` says which module has each."""
+"""Answers one request on the head node. `operations.py` says which module has each operation."""

@@ -6,66 +6,74 @@ from pathlib import Path
 
 from ..core import files, slurm
 from ..core.errors import HpslurmError
-from ..core.history import History, Queue, describe
-from ..core.store import AttemptDir, read_json
-from ..core.wire import Json
-from ..main import Request
-from . import sweep_control as steering
-from .lookup import Candidates
+from ..core.history import Queue
+from ..core.load import load_history
+from ..core.records import Event, EventKind
+from ..core.replies import Status
+from ..core.states import Stop
+from ..core.store import AttemptDir
+from . import sweep_control
+from .lookup import RunFinder
+from .requests import Cancel, Delete
+from .server import Caller
+from .status import describe
 
-_PATIENCE_WITH_SUPERVISOR_SECONDS = 10
+_SUPERVISOR_TIMEOUT_SECONDS = 10
 
 
-def cancel(request: Request, run: str, at_once: bool) -> Json:
+def cancel(caller: Caller, request: Cancel) -> Status:
     """The supervisor is asked first, as scancel would cap the time to save at Slurm's KillWait."""
-    candidates = Candidates(request)
-    found = candidates.exactly(run, prefer_alive=True)
-    history = History(found, candidates.queue)
-    told: set[int] = set()
-    listens = not at_once and found.record["launcher"] != "sbatch"
+    finder = RunFinder(caller)
+    run = finder.exactly(request.run, prefer_alive=True)
+    history = load_history(run, finder.queue)
+    cancelled: set[int] = set()
     # Again, since a job may have handed the run over to another meanwhile.
-    while jobs := {job.job_id for job in history.live_jobs} - told:
-        told |= jobs
+    while jobs := {job.job_id for job in history.live_jobs} - cancelled:
+        cancelled |= jobs
         for job_id in jobs:
-            found.add_event("cancelled", job_id, by=request.user)
-        working = [each for each in history.running_attempts() if each["array_size"] == 1 and listens]
-        heeded = {each["job_id"] for each in working if _heeds(found.attempt(each["number"]))}
-        if found.is_sweep and not at_once:
-            heeded = steering.heeding(history)
-        if jobs - heeded:
-            slurm.ask("scancel", *map(str, sorted(jobs - heeded)))
-        history = History(found, Queue.load())
-    return describe(found, Queue.load())
+            run.add_event(Event(kind=EventKind.CANCELLED, job_id=job_id, by=caller.user))
+        if request.at_once or run.record.is_script:
+            stopping = set()
+        elif history.ledger:
+            stopping = sweep_control.await_cancel(history, history.ledger)
+        else:
+            attempts = [each for each in history.running_attempts if each.array_size == 1]
+            stopping = {each.job_id for each in attempts if _await_cancel(run.attempt(each.number))}
+        if jobs - stopping:
+            slurm.ask("scancel", *map(str, sorted(jobs - stopping)))
+        history = load_history(run, Queue.load())
+    return describe(run, Queue.load())
 
 
-def _heeds(attempt: AttemptDir) -> bool:
-    deadline = time.monotonic() + _PATIENCE_WITH_SUPERVISOR_SECONDS
-    while (record := read_json(attempt.record_file))["stop"] != "cancelled":
-        if record["ended_at"] or time.monotonic() > deadline:
+def _await_cancel(attempt: AttemptDir) -> bool:
+    """Returns whether its supervisor has seen the cancel."""
+    deadline = time.monotonic() + _SUPERVISOR_TIMEOUT_SECONDS
+    while (record := attempt.record()).stop != Stop.CANCELLED:
+        if record.ended_at or time.monotonic() > deadline:
             return False
         time.sleep(0.05)
     return True
 
 
-def delete(request: Request, run: str, checkpoints: bool) -> Json:
-    candidates = Candidates(request)
-    found = candidates.exactly(run, prefer_alive=False)
-    if History(found, candidates.queue).live_jobs:
-        raise HpslurmError(f"Run {found.id} is still alive. Stop it first with 'hpslurm cancel {found.id}'.")
-    fixed = found.record["checkpoint_dir"]
+def delete(caller: Caller, request: Delete) -> str | None:
+    """Returns where its checkpoints still are."""
+    finder = RunFinder(caller)
+    run = finder.exactly(request.run, prefer_alive=False)
+    if load_history(run, finder.queue).live_jobs:
+        raise HpslurmError(f"Run {run.id} is still alive. Stop it first with 'hpslurm cancel {run.id}'.")
     # A fixed checkpoint_dir may serve other runs, and one inside this run is as good as its own.
-    own = Path(os.path.realpath(found.checkpoint_dir))
-    inside = own.is_relative_to(os.path.realpath(found.path))
-    if checkpoints or not (inside and any(names for _, _, names in os.walk(own))):
-        hidden = found.path.with_name(f".{found.id}")
-        found.path.rename(hidden)
+    own = Path(os.path.realpath(run.checkpoint_dir))
+    inside = own.is_relative_to(os.path.realpath(run.path))
+    if request.checkpoints or not (inside and any(names for _, _, names in os.walk(own))):
+        hidden = run.path.with_name(f".{run.id}")
+        run.path.rename(hidden)
         files.remove(hidden)
-        return {"kept": None if inside else fixed}
-    found.add_event("deleted", None, by=request.user)
-    holder = found.path / own.relative_to(os.path.realpath(found.path)).parts[0]
-    records = {found.record_file, found.events_folder, found.attempts_folder, found.delivery, found.path / "sweep"}
-    for path in set(found.path.iterdir()) - {holder, *records}:
+        return None if inside else run.record.checkpoint_dir
+    run.add_event(Event(kind=EventKind.DELETED, job_id=None, by=caller.user))
+    holder = run.path / own.relative_to(os.path.realpath(run.path)).parts[0]
+    records = {run.record_file, run.events_folder, run.attempts_folder, run.delivery, run.path / "sweep"}
+    for path in set(run.path.iterdir()) - {holder, *records}:
         files.remove(path)
-    for attempt in found.attempts():
+    for attempt in run.attempts():
         attempt.log.unlink(missing_ok=True)
-    return {"kept": found.checkpoint_dir}
+    return run.checkpoint_dir

@@ -1,15 +1,33 @@
-"""Run a command beside a running job, on its nodes, as a further step."""
+"""Run a command, or the relay of `hpslurm forward`, on a running job's nodes, as a further step."""
 
+import contextlib
+import logging
 import os
 import subprocess
-from typing import NamedTuple
+import threading
+from typing import Literal, NamedTuple
 
-from ..core import hostlist, slurm
+from ..core import hostlist, slurm, wire
+from ..core.debug import timed
 from ..core.errors import HpslurmError, InputError
-from ..core.history import History, describe
+from ..core.load import current_outcome, load_history
+from ..core.processes import write_all
+from ..core.replies import Output
 from ..core.srun_output import Unlabeller
-from ..main import Request
-from .lookup import Candidates
+from ..core.states import State
+from .lookup import RunFinder
+from .probe import python_for_nodes
+from .requests import Execute, Tunnel
+from .run_layout import share_agent
+from .server import Caller
+
+logger = logging.getLogger(__name__)
+
+
+class _Allocation(NamedTuple):
+    own_id: int
+    attempt: int
+    nodes: list[str]
 
 
 class Step(NamedTuple):
@@ -18,64 +36,65 @@ class Step(NamedTuple):
     variables: dict[str, str]
 
 
-def step_beside(request: Request, run: str | None, node: str | None, all_nodes: bool = False) -> Step:
-    candidates = Candidates(request)
-    found = candidates.for_reading(run)
-    history = History(found, candidates.queue)
-    attempts = [attempt for attempt in history.running_attempts() if attempt["nodes"]]
-    if found.is_sweep:  # each worker stands for an attempt
-        if all_nodes:
-            raise InputError(f"Each worker of {found.id} is a job of its own. Name one of their nodes with --node.")
-        jobs = [job for job in history.live_jobs if job.state == "RUNNING"]
-        attempts = [
-            {"own_id": job.own_id, "number": 1, "nodes": [{"name": name} for name in hostlist.expand(job.nodes)]}
-            for job in jobs
-        ]
-    if not attempts:
-        state = describe(found, candidates.queue)["state"].replace("running", "still starting")
-        raise HpslurmError(f"The state of {found.id} is {state}, and only a running one has nodes to go to.")
-    homes = {each["name"]: attempt for attempt in attempts for each in attempt["nodes"]}
+def step_beside(caller: Caller, run: str, node: str | None, all_nodes: bool = False) -> Step:
+    finder = RunFinder(caller)
+    found = finder.for_reading(run)
+    history = load_history(found, finder.queue)
+    if not found.record.sweep:
+        started = [each for each in history.running_attempts if each.nodes]
+        allocations = [_Allocation(each.own_id, each.number, [one.name for one in each.nodes]) for each in started]
+    elif all_nodes:
+        raise InputError(f"Each worker of {found.id} is a job of its own. Name one of their nodes with --node.")
+    else:
+        workers = [job for job in history.live_jobs if job.state == "RUNNING"]
+        allocations = [_Allocation(job.own_id, 1, hostlist.expand(job.nodes)) for job in workers]
+    if not allocations:
+        state = current_outcome(history).state
+        words = "still starting" if state == State.RUNNING else state.value
+        raise HpslurmError(f"The state of {found.id} is {words}, and only a running one has nodes to go to.")
+    homes = {name: allocation for allocation in allocations for name in allocation.nodes}
     if node is not None and node not in homes:
         raise InputError(f"Run {found.id} is not on {node}. Its nodes are {', '.join(homes)}.")
     node = node or next(iter(homes))
-    attempt = homes[node]
-    names = [each["name"] for each in attempt["nodes"]] if all_nodes else [node]
+    own_id, attempt, nodes = homes[node]
+    names = nodes if all_nodes else [node]
     variables = {
         "HPSLURM_RUN_DIR": str(found.path),
         "HPSLURM_OUTPUT_DIR": str(found.outputs),
         "HPSLURM_CHECKPOINT_DIR": found.checkpoint_dir,
-        "HPSLURM_ATTEMPT": str(attempt["number"]),
+        "HPSLURM_ATTEMPT": str(attempt),
     }
-    options = [f"--jobid={attempt['own_id']}", "--overlap", f"--nodelist={','.join(names)}", f"--nodes={len(names)}"]
+    options = [f"--jobid={own_id}", "--overlap", f"--nodelist={','.join(names)}", f"--nodes={len(names)}"]
     options += [f"--ntasks={len(names)}", "--ntasks-per-node=1", "--wait=0", "--kill-on-bad-exit=0"]
     options += ["--quiet", f"--chdir={found.workdir}"]
     return Step(node, options, variables)
 
 
-def execute(request: Request, run: str | None, command: list[str], node: str | None, all_nodes: bool) -> int:
-    _, options, variables = step_beside(request, run, node, all_nodes)
-    if all_nodes:
+def execute(caller: Caller, request: Execute) -> int:
+    node, options, variables = step_beside(caller, request.run, request.node, request.all_nodes)
+    if request.all_nodes:
         # Each task first says where it is, since srun labels lines by task number only.
         options += ["--label", "bash", "-c", 'echo "$SLURMD_NODENAME"; echo "$SLURMD_NODENAME" >&2; exec "$@"', "-"]
-    srun = slurm.start("srun", *options, *command, variables=variables)
+    srun = slurm.Command("srun", *options, *request.command, variables=variables)
     try:
-        _relay(request, srun, all_nodes)
-        return srun.wait()
+        with timed(logger, f"srun beside the job on {node}"):  # not the user's words, which may hold a secret
+            _relay(caller, srun, request.all_nodes)
+            return srun.wait()
     finally:
         srun.terminate()
 
 
-def _relay(request: Request, srun: subprocess.Popen[bytes], labelled: bool) -> None:
+def _relay(caller: Caller, srun: subprocess.Popen[bytes], labelled: bool) -> None:
     assert srun.stdout and srun.stderr
-    streams = {srun.stdout.fileno(): "stdout", srun.stderr.fileno(): "stderr"}
+    streams: dict[int, Literal["stdout", "stderr"]] = {srun.stdout.fileno(): "stdout", srun.stderr.fileno(): "stderr"}
     namers = {descriptor: _NodeNamer() for descriptor in streams}
     while streams:
-        for descriptor in request.pause(60, tuple(streams)):
+        for descriptor in caller.pause(60, tuple(streams)):
             name, chunk = streams[descriptor], os.read(descriptor, 1 << 16)
             if not chunk:
                 del streams[descriptor]
             if text := namers[descriptor].rewrite(chunk) if labelled else chunk:
-                request.send({"stream": name}, text)
+                caller.send(Output(stream=name), text)
 
 
 class _NodeNamer:
@@ -93,3 +112,30 @@ class _NodeNamer:
             else:
                 self._names[task] = line
         return text
+
+
+def tunnel(caller: Caller, request: Tunnel) -> None:
+    """Start the relay on the job's node, and pass messages both ways."""
+    step = step_beside(caller, request.run, request.node)
+    relay = [python_for_nodes(), "-I", "-S", str(share_agent(caller.root)), "relay", str(request.port)]
+    srun = slurm.Command("srun", *step.options, "--unbuffered", *relay, piped=True)
+    assert srun.stdout and srun.stderr
+    try:
+        with timed(logger, f"srun of the relay on {step.node}"):
+            has_started = wire.await_greeting(srun.stdout)
+        if not has_started:
+            raise HpslurmError(f"The relay did not start on {step.node}: {srun.stderr.read().decode(errors='replace')}")
+        threading.Thread(target=_to_the_node, args=(caller, srun), daemon=True).start()
+        caller.send(wire.Packet(node=step.node))
+        for header, payload in wire.decode(srun.stdout):
+            caller.send(wire.Packet.from_json(header), payload)
+    finally:
+        srun.terminate()
+
+
+def _to_the_node(caller: Caller, srun: subprocess.Popen[bytes]) -> None:
+    assert srun.stdin
+    with contextlib.suppress(OSError):
+        for header, payload in caller.incoming:
+            write_all(srun.stdin.fileno(), wire.encode(wire.Packet.from_json(header), payload))
+    srun.terminate()

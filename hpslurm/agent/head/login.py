@@ -1,12 +1,15 @@
 """The environment of a login shell, which a command started through SSH does not get."""
 
-import contextlib
+import logging
 import os
 import subprocess
 
 from ..core import slurm
+from ..core.debug import ignoring, timed
 
-_PATIENCE_SECONDS = 30
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 30
 _REPORT = "/bin/sh -c 'env -0 >\"$HPSLURM_ENVIRONMENT_FILE\"'"
 _OF_THE_SHELL_ITSELF = (b"_", b"PWD", b"OLDPWD", b"SHLVL", b"HPSLURM_ENVIRONMENT_FILE")
 
@@ -23,13 +26,13 @@ def finds_slurm() -> bool:
 
 def adopt_environment() -> None:
     """So that a job from a laptop gets what it would if its user had logged in and submitted it there."""
-    import tempfile
+    import tempfile  # here, as `status` does not need it
 
     name = os.path.basename(shell())
     start = [f"-{name}"] if name.endswith("csh") else [name, "-l"]  # csh takes -l only by itself
     # Not a pipe: start-up files print, and may leave processes that hold one open.
     with tempfile.NamedTemporaryFile() as file:
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        with ignoring(logger, "start a login shell", OSError, subprocess.TimeoutExpired), timed(logger, "login shell"):
             subprocess.run(
                 [*start, "-c", _REPORT],
                 executable=shell(),
@@ -37,7 +40,7 @@ def adopt_environment() -> None:
                 input=f"{_REPORT}\n".encode(),  # for the other shell that a profile may exec
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                timeout=_PATIENCE_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
                 start_new_session=True,
             )
         for key, _, value in (entry.partition(b"=") for entry in file.read().split(b"\0")):

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import InputError
 from ..core.history import History
-from ..core.store import RunDir, whole_lines
-from ..core.wire import Json
-from ..main import Request
-from .lookup import Candidates
+from ..core.replies import RunUpdate
+from ..core.store import RunDir, names_in, whole_lines
+from ..core.sweep.folder import SweepDir
+from ..core.sweep.journal import BEFORE
+from ..core.sweep.ledger import Phase
+from .lookup import RunFinder
+from .requests import LogSelection, ReadLogs
+from .server import Caller
 
 _BLOCK_BYTES = 1 << 16
 BATCH_LOG = 0  # stands for slurm.log, which is all there is when a job fails before its first attempt
@@ -22,19 +25,10 @@ class LogReader:
     The client gets them too, and hands them back to go on after a dropped connection.
     """
 
-    def __init__(
-        self,
-        run: RunDir,
-        attempt: int | None,
-        after: int,
-        rank: int | None,
-        node: str | None,
-        tail: int | None,
-        offsets: dict[str, int],
-    ) -> None:
-        self.run = run
-        self.attempt, self._after = attempt, after
-        self.offsets = {int(number): offset for number, offset in offsets.items()}
+    def __init__(self, run: RunDir, selection: LogSelection) -> None:
+        self.run, self.offsets = run, selection.offsets
+        self.attempt, self._after = selection.attempt, selection.after
+        rank, node, tail = selection.rank, selection.node, selection.tail
         self._filter = None
         self._check(rank, node)
         if rank is not None or node is not None:
@@ -45,16 +39,16 @@ class LogReader:
             self._skip_to_last(tail)
 
     def _check(self, rank: int | None, node: str | None) -> None:
-        ranks = self.run.record["ranks"]
+        ranks = self.run.record.ranks
         if rank is not None and not 0 <= rank < ranks:
             raise InputError(f"Run {self.run.id} has no rank {rank}. Its ranks are 0 to {ranks - 1}.")
         self._check_place(node)
 
     def _check_place(self, node: str | None) -> None:
         attempts = self.run.attempt_records()
-        if self.attempt is not None and self.attempt not in [attempt["number"] for attempt in attempts]:
+        if self.attempt is not None and self.attempt not in [attempt.number for attempt in attempts]:
             raise InputError(f"Run {self.run.id} has no attempt {self.attempt}. It has made {len(attempts)}.")
-        names = sorted({each["name"] for attempt in attempts for each in attempt["nodes"]})
+        names = sorted({each.name for attempt in attempts for each in attempt.nodes})
         if node is not None and names and node not in names:
             raise InputError(f"Run {self.run.id} did not run on {node}. Its nodes are {', '.join(names)}.")
 
@@ -76,27 +70,24 @@ class LogReader:
         """Read backwards, so that the end of a 2 GB log costs no more than the end of a small one."""
         for number, path in reversed(self._files(final=True)):
             for end, line in _lines_backwards(path):
-                self.offsets[number] = end
+                self.offsets[str(number)] = end
                 if count == 0:
                     break
                 if self._matching(line):
                     count -= 1
             else:
-                self.offsets[number] = 0
+                self.offsets[str(number)] = 0
 
     def is_complete(self, history: History) -> bool:
         """Whether no more lines will come, although the run goes on."""
         return False
 
-    def send_new(self, request: Request, final: bool) -> bool:
-        sent = False
+    def send_new(self, caller: Caller, final: bool) -> None:
         for number, path in self._files(final):
-            for lines in whole_lines(path, self.offsets.get(number, 0)):
-                self.offsets[number] = self.offsets.get(number, 0) + len(lines)
+            for lines in whole_lines(path, self.offsets.get(str(number), 0)):
+                self.offsets[str(number)] = self.offsets.get(str(number), 0) + len(lines)
                 if wanted := self._matching(lines):
-                    request.send({"attempt": self._attempt_of(number), "offsets": self.offsets}, wanted)
-                sent = True
-        return sent
+                    caller.send(RunUpdate(attempt=self._attempt_of(number), offsets=self.offsets), wanted)
 
 
 def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -118,13 +109,49 @@ def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
         return
 
 
-def reader_for(run: RunDir, trial: int | None = None, **selection: Any) -> LogReader:
-    if trial is None and not run.is_sweep:
-        return LogReader(run, **selection)
-    from .sweep_logs import TrialLogs, WorkerLogs
+class WorkerLogs(LogReader):
+    """What a sweep's workers say of their trials, and the log of `before`, which belongs to no trial."""
 
-    return WorkerLogs(run, **selection) if trial is None else TrialLogs(run, trial, **selection)
+    def _check(self, rank: int | None, node: str | None) -> None:
+        if rank is not None or self.attempt is not None:
+            raise InputError(f"Run {self.run.id} is a sweep, whose ranks and attempts are its trials'. Add --trial N.")
+
+    def _files(self, final: bool) -> list[tuple[int, Path]]:
+        sweep = SweepDir(self.run)
+        jobs = sorted(int(name[:-4]) for name in names_in(sweep.worker_logs) if name[:-4].isdecimal())
+        before = [(-attempt, path) for attempt, path in sweep.logs_of(BEFORE).items()]
+        return before + [(job, sweep.worker_logs / f"{job}.log") for job in jobs if job > self._after]
+
+    def _attempt_of(self, number: int) -> int:
+        return 1
 
 
-def read_logs(request: Request, run: str | None, logs: Json) -> None:
-    reader_for(Candidates(request).for_reading(run), **logs).send_new(request, final=True)
+class TrialLogs(LogReader):
+    def __init__(self, run: RunDir, trial: int, selection: LogSelection) -> None:
+        self._sweep = SweepDir(run)
+        self._trial = self._sweep.checked(trial)
+        super().__init__(run, selection)
+
+    def _check_place(self, node: str | None) -> None:
+        if self.attempt is not None and not Path(self._sweep.claim(self._trial, self.attempt)).is_symlink():
+            raise InputError(f"Trial {self._trial} of {self.run.id} has no attempt {self.attempt}.")
+
+    def _files(self, final: bool) -> list[tuple[int, Path]]:
+        return [
+            (number, path)
+            for number, path in self._sweep.logs_of(self._trial).items()
+            if self.attempt in (None, number)
+        ]
+
+    def is_complete(self, history: History) -> bool:
+        return bool(history.ledger and history.ledger.phases[self._trial] in (Phase.SUCCEEDED, Phase.FAILED))
+
+
+def reader_for(run: RunDir, selection: LogSelection) -> LogReader:
+    if selection.trial is not None:
+        return TrialLogs(run, selection.trial, selection)
+    return WorkerLogs(run, selection) if run.record.sweep else LogReader(run, selection)
+
+
+def read_logs(caller: Caller, request: ReadLogs) -> None:
+    reader_for(RunFinder(caller).for_reading(request.run), request.logs).send_new(caller, final=True)

@@ -5,23 +5,24 @@ from functools import cached_property
 from itertools import groupby
 
 from ..core.errors import HpslurmError, InputError
-from ..core.history import History, Queue
+from ..core.history import Queue
+from ..core.load import load_history, load_jobs
 from ..core.store import RUN_ID, RunDir
-from ..main import Request
+from .server import Caller
 
 
 def _field(run: RunDir, name: str) -> str:
     """Empty for a run that cannot be read, which must not hide the others."""
     try:
-        return str(run.record[name])
+        return str(getattr(run.record, name))
     except (OSError, HpslurmError):
         return ""
 
 
-class Candidates:
-    def __init__(self, request: Request) -> None:
-        self.root = request.root
-        self.user = request.user
+class RunFinder:
+    def __init__(self, caller: Caller) -> None:
+        self.root = caller.root
+        self.user = caller.user
 
     @cached_property
     def queue(self) -> Queue:
@@ -56,7 +57,7 @@ class Candidates:
     def exactly(self, text: str, prefer_alive: bool) -> RunDir:
         """For commands that destroy: never a guess between runs."""
         runs = list(self._named(text)) or self._by_prefix(text)
-        alive = [run for run in runs if prefer_alive and runs[1:] and History(run, self.queue).live_jobs]
+        alive = [run for run in runs if prefer_alive and runs[1:] and load_history(run, self.queue).live_jobs]
         return self._only(text, alive or [run for run in runs if not run.is_deleted] or runs)
 
     def _named(self, text: str) -> Iterator[RunDir]:
@@ -65,7 +66,7 @@ class Candidates:
             return
         for run in self.newest_first():
             name = _field(run, "name")
-            if name and (name == text or (text.isdecimal() and int(text) in History(run, self.queue).job_ids)):
+            if name and (name == text or (text.isdecimal() and int(text) in load_jobs(run, self.queue).job_ids)):
                 yield run
 
     def _by_prefix(self, text: str) -> list[RunDir]:

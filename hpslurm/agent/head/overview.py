@@ -7,12 +7,13 @@ import os
 from pathlib import Path
 
 from ..core import hyperpod, slurm
-from ..core.history import ALIVE, describe
-from ..core.wire import Json
-from ..main import Request
+from ..core.record import Json
+from ..core.replies import Curve, Overview, QueueEntry, Status
 from . import probe
-from .lookup import Candidates
-from .status import list_runs
+from .lookup import RunFinder
+from .requests import GetOverview, ListRuns
+from .server import Caller
+from .status import describe, list_runs
 
 _RUNS, _POINTS, _WHOLE_BYTES = 30, 400, 1 << 20
 _NOT_METRICS = ("time", "step")
@@ -37,8 +38,8 @@ def _rows(file: Path) -> list[Json]:
     return rows
 
 
-def _curve(run: Json, metric: str | None) -> Json | None:
-    rows = _rows(Path(run["output_dir"], "metrics.jsonl"))
+def _curve(run: Status, metric: str | None) -> Curve | None:
+    rows = _rows(Path(run.output_dir, "metrics.jsonl"))
     numbers = [
         {name: each for name, each in row.items() if type(each) in (int, float) and math.isfinite(each)} for row in rows
     ]
@@ -48,25 +49,25 @@ def _curve(run: Json, metric: str | None) -> Json | None:
     name = metric or next((each for each in ("reward", "loss") if each in names), names[0])
     points = [(row.get("step", at), row[name]) for at, row in enumerate(numbers) if name in row]
     thinned = points[:: max(1, len(points) // _POINTS)]
-    return {"run": run["run"], "metric": name, "metrics": names, "points": thinned[:-1] + points[-1:]}
+    return Curve(run=run.run, metric=name, metrics=names, points=thinned[:-1] + points[-1:])
 
 
-def overview(request: Request, run: str | None, metric: str | None) -> Json:
+def overview(caller: Caller, request: GetOverview) -> Overview:
     layout = "--format=" + "\x1f".join(["%i", "%u", "%T", "%M", "%D", "%r", "%j"])
     keys = ("id", "user", "state", "time", "nodes", "reason", "name")
     rows = (
         line.split("\x1f") for line in slurm.ask("squeue", "--noheader", "--all", "--sort=-t,i", layout).split("\n")
     )
-    runs = sorted(list_runs(request, _RUNS, [], False, False), key=lambda each: each["state"] not in ALIVE)
-    if run:
-        candidates = Candidates(request)
-        chosen = [describe(candidates.for_reading(run), candidates.queue)]
-        runs = chosen + [each for each in runs if each["run"] != chosen[0]["run"]]
+    runs = sorted(list_runs(caller, ListRuns(limit=_RUNS)), key=lambda each: not each.state.is_alive)
+    if request.run:
+        finder = RunFinder(caller)
+        chosen = [describe(finder.for_reading(request.run), finder.queue)]
+        runs = chosen + [each for each in runs if each.run != chosen[0].run]
     else:
-        chosen = [each for each in runs if each.get("submitted_by") == request.user][:5]
-    return {
-        "nodes": probe.nodes_in(slurm.ask(*probe.SHOW_NODES), hyperpod.instances()),
-        "jobs": [dict(zip(keys, row, strict=True)) for row in rows if len(row) == len(keys)],
-        "runs": runs,
-        "curve": next(filter(None, (_curve(each, metric) for each in chosen)), None),
-    }
+        chosen = [each for each in runs if each.submitted_by == caller.user][:5]
+    return Overview(
+        nodes=probe.nodes_in(slurm.ask(*probe.SHOW_NODES), hyperpod.instances()),
+        jobs=[QueueEntry(**dict(zip(keys, row, strict=True))) for row in rows if len(row) == len(keys)],
+        runs=runs,
+        curve=next(filter(None, (_curve(each, request.metric) for each in chosen)), None),
+    )

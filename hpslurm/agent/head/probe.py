@@ -6,24 +6,25 @@ import sys
 from pathlib import Path
 
 from ..core import hyperpod, slurm
+from ..core.replies import Facts, Node, Partition
 from ..core.store import login_name, now
-from ..core.wire import Json
-from ..main import Request
+from .requests import Probe
+from .server import Caller
 
 SHOW_NODES = ("scontrol", "--oneliner", "--all", "--details", "show", "nodes")
 _INSTANCE_TYPE = re.compile(r"(?:ml\.)?([a-z]+\d[a-z\d-]*\.(?:\d*x?large|medium|metal))")
 _SERVICE_NAME = re.compile(r"(^|[^a-z])(login|head|controller)([^a-z]|node|$)")
 
 
-def probe(request: Request) -> Json:
+def probe(caller: Caller, request: Probe) -> Facts:
     asked = [
-        slurm.start(*SHOW_NODES),
-        slurm.start("scontrol", "--oneliner", "--all", "show", "partitions"),
-        slurm.start("scontrol", "show", "config"),
-        slurm.start("srun", "--help"),
+        slurm.Command(*SHOW_NODES),
+        slurm.Command("scontrol", "--oneliner", "--all", "show", "partitions"),
+        slurm.Command("scontrol", "show", "config"),
+        slurm.Command("srun", "--help"),
     ]
     try:
-        nodes, partitions, config_text, srun_help = [slurm.finish(process)[0] for process in asked]
+        nodes, partitions, config_text, srun_help = [process.finish()[0] for process in asked]
     finally:
         for process in asked:
             process.kill()
@@ -33,21 +34,21 @@ def probe(request: Request) -> Json:
     # Each task of an array counts as a job, and others need room too.
     limits = [int(config.get("MaxArraySize", 1001)), int(config.get("MaxJobCount", 10_000)) // 2]
     limits += map(int, re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", "")))
-    return {
-        "root": str(request.root.path),
-        "user": login_name(),
-        "home": str(Path.home()),
-        "time": now(),
-        "python": python_for_nodes(),
-        "nodes": nodes_in(nodes, instances),
-        "partitions": [_partition(each) for each in slurm.records(partitions) if "PartitionName" in each],
-        "auto_resume": "--auto-resume" in srun_help,
-        "pyxis": "--container-image" in srun_help,
-        "schedules_memory": "MEMORY" in config.get("SelectTypeParameters", "").upper(),
-        "topology": next((kind for kind in ("tree", "block") if kind in config.get("TopologyPlugin", "")), None),
-        "most_array_tasks": min(limits),
-        "max_switch_wait": int(switch_wait[1]) if switch_wait else 300,
-    }
+    return Facts(
+        root=str(caller.root.path),
+        user=login_name(),
+        home=str(Path.home()),
+        time=now(),
+        python=python_for_nodes(),
+        nodes=nodes_in(nodes, instances),
+        partitions=[_partition(each) for each in slurm.records(partitions) if "PartitionName" in each],
+        auto_resume="--auto-resume" in srun_help,
+        pyxis="--container-image" in srun_help,
+        schedules_memory="MEMORY" in config.get("SelectTypeParameters", "").upper(),
+        topology=next((kind for kind in ("tree", "block") if kind in config.get("TopologyPlugin", "")), None),
+        most_array_tasks=min(limits),
+        max_switch_wait=int(switch_wait[1]) if switch_wait else 300,
+    )
 
 
 def python_for_nodes() -> str:
@@ -57,7 +58,7 @@ def python_for_nodes() -> str:
     return system if version and int(version[1]) >= 10 else os.path.realpath(sys.executable)
 
 
-def nodes_in(text: str, instances: dict[str, hyperpod.Instance]) -> list[Json]:
+def nodes_in(text: str, instances: dict[str, hyperpod.Instance]) -> list[Node]:
     return [_node(node, instances) for node in slurm.records(text) if "NodeName" in node]
 
 
@@ -70,36 +71,36 @@ def _gpus(gres: str) -> list[tuple[str, str]]:
     return re.findall(r"(?:^|,)gpu(?::([^:,]*))?:(\d+)(?=,|$)", re.sub(r"\([^)]*\)", "", gres))
 
 
-def _node(node: dict[str, str], instances: dict[str, hyperpod.Instance]) -> Json:
+def _node(node: dict[str, str], instances: dict[str, hyperpod.Instance]) -> Node:
     name = node["NodeName"]
     features, partitions = _words(node.get("AvailableFeatures", "")), _words(node.get("Partitions", ""))
     instance = instances.get(node.get("NodeAddr", "")) or instances.get(name)
     hints = [instance.instance_type or "" if instance else "", node.get("InstanceType", ""), *features, *partitions]
     gpus = _gpus(node.get("Gres", ""))
     looks_like_service = not gpus and any(_SERVICE_NAME.search(word.lower()) for word in (name, *features))
-    return {
-        "name": name,
-        "state": node.get("State", "unknown").lower(),
-        "reason": node.get("Reason"),
-        "partitions": partitions,
-        "features": features,
-        "instance_type": next((f"ml.{match[1]}" for match in map(_INSTANCE_TYPE.fullmatch, hints) if match), None),
-        "is_compute": instance.is_compute if instance else not looks_like_service,
-        "cpus": int(node.get("CPUEfctv") or node["CPUTot"]),
-        "cpus_in_use": int(node.get("CPUAlloc", 0)),
-        "threads_per_core": int(node.get("ThreadsPerCore", 1)),
-        "memory_mib": int(node.get("RealMemory", 1)) - int(node.get("MemSpecLimit", 0)),
-        "gpus": sum(int(count) for _, count in gpus),
-        "gpus_in_use": sum(int(count) for _, count in _gpus(node.get("GresUsed", ""))),
-        "gpu_model": "+".join(model for model, _ in gpus if model) or None,
-    }
+    return Node(
+        name=name,
+        state=node.get("State", "unknown").lower(),
+        reason=node.get("Reason"),
+        partitions=partitions,
+        features=features,
+        instance_type=next((f"ml.{match[1]}" for match in map(_INSTANCE_TYPE.fullmatch, hints) if match), None),
+        is_compute=instance.is_compute if instance else not looks_like_service,
+        cpus=int(node.get("CPUEfctv") or node["CPUTot"]),
+        cpus_in_use=int(node.get("CPUAlloc", 0)),
+        threads_per_core=int(node.get("ThreadsPerCore", 1)),
+        memory_mib=int(node.get("RealMemory", 1)) - int(node.get("MemSpecLimit", 0)),
+        gpus=sum(int(count) for _, count in gpus),
+        gpus_in_use=sum(int(count) for _, count in _gpus(node.get("GresUsed", ""))),
+        gpu_model="+".join(model for model, _ in gpus if model) or None,
+    )
 
 
-def _partition(partition: dict[str, str]) -> Json:
-    return {
-        "name": partition["PartitionName"],
-        "is_default": partition.get("Default") == "YES",
-        "is_up": partition.get("State") == "UP",
-        "max_time": partition.get("MaxTime", "UNLIMITED"),
-        "default_time": partition.get("DefaultTime", "NONE"),
-    }
+def _partition(partition: dict[str, str]) -> Partition:
+    return Partition(
+        name=partition["PartitionName"],
+        is_default=partition.get("Default") == "YES",
+        is_up=partition.get("State") == "UP",
+        max_time=partition.get("MaxTime", "UNLIMITED"),
+        default_time=partition.get("DefaultTime", "NONE"),
+    )

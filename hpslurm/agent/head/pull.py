@@ -7,18 +7,21 @@ from pathlib import Path
 
 from ..core import files
 from ..core.errors import HpslurmError, InputError
-from ..core.store import RunDir, names_in, read_json
+from ..core.files import FileEntry, ShippedFiles
+from ..core.record import Record
+from ..core.replies import Listing
+from ..core.store import RunDir, names_in, read_record
 from ..core.sweep.folder import SweepDir
-from ..core.wire import Json
-from ..main import Request
-from .lookup import Candidates
+from .lookup import RunFinder
+from .requests import Fetch, ListResults
+from .server import Caller
 
 
-def list_results(request: Request, run: str | None, paths: list[str], checkpoints: bool, trial: int | None) -> Json:
-    found = Candidates(request).for_reading(run)
-    if trial is not None:
-        return _list_trial(SweepDir.of(found), trial, paths, checkpoints)
-    entries: list[Json] = []
+def list_results(caller: Caller, request: ListResults) -> Listing:
+    found, paths, checkpoints = RunFinder(caller).for_reading(request.run), request.paths, request.checkpoints
+    if request.trial is not None:
+        return _list_trial(SweepDir(found), request.trial, paths, checkpoints)
+    entries: list[FileEntry] = []
     for name in paths:
         name = os.path.normpath(name)
         if name.split("/")[0] in ("", ".", "..") or not os.path.lexists(_source(found, name)):
@@ -32,53 +35,54 @@ def list_results(request: Request, run: str | None, paths: list[str], checkpoint
             entries += _walk(found, str(path.relative_to(found.path)))
     if checkpoints:
         entries += _walk(found, found.checkpoints.name)
-    unique = list({entry["name"]: entry for entry in entries}.values())
+    unique = list({entry.name: entry for entry in entries}.values())
     left = not checkpoints and not paths and bool(names_in(_source(found, found.checkpoints.name)))
-    return {"run": found.id, "entries": unique, "checkpoints_left": left}
+    return Listing(entries=unique, checkpoints_left=left)
 
 
-def _list_trial(sweep: SweepDir, trial: int, paths: list[str], checkpoints: bool) -> Json:
+def _list_trial(sweep: SweepDir, trial: int, paths: list[str], checkpoints: bool) -> Listing:
     run, folder = sweep.run, f"trial-{sweep.checked(trial)}"
     if paths:
         raise InputError("Give either --trial or paths.")
     if not os.path.isdir(sweep.output_dir(trial)):
         raise HpslurmError(f"Trial {trial} of {run.id} has no outputs: it has not begun, or they were deleted.")
-    names = ["outputs", *["checkpoints"] * checkpoints, *(f"{number}.log" for number in sweep.logs_of(trial))]
+    names = ["outputs", "checkpoints"] if checkpoints else ["outputs"]
+    names += [f"{number}.log" for number in sweep.logs_of(trial)]
     left = not checkpoints and bool(names_in(Path(sweep.checkpoint_dir(trial))))
     entries = [entry for name in names for entry in _walk(run, f"{folder}/{name}")]
-    return {"run": run.id, "entries": entries, "checkpoints_left": left}
+    return Listing(entries=entries, checkpoints_left=left)
 
 
-def fetch(request: Request, run: str, wanted: list[Json]) -> None:
+def fetch(caller: Caller, request: Fetch) -> None:
     """Send each file from its `start` to the size that was listed. One that has grown since is no harm."""
-    found = request.root.run(run)
-    for entry in wanted:
-        path = _source(found, entry["name"])
-        for chunk in files.read_chunks(path, entry["start"], entry["size"]):
-            request.send({}, chunk)
+    found = caller.root.run(request.run)
+    for entry in request.wanted:
+        path = _source(found, entry.name)
+        for chunk in files.read_chunks(path, entry.start, entry.size):
+            caller.send(Record(), chunk)
         latest = path.stat()
-        if int(latest.st_mtime) != entry["mtime"] and latest.st_size <= entry["size"]:
+        if int(latest.st_mtime) != entry.mtime and latest.st_size <= entry.size:
             raise HpslurmError(f"{path} was rewritten while it was being copied. Pull again.")
-        request.send({"complete": entry["name"]})
+        caller.send(Record())  # the file is whole
 
 
 def _source(run: RunDir, name: str) -> Path:
     """`checkpoints` means the job's checkpoint directory, wherever that is, and `trial-N` all that is a trial's."""
     if own := re.fullmatch(r"trial-(\d+)/(?:(\d+)\.log|(outputs|checkpoints)(/.*)?)", name, re.DOTALL):
-        sweep, trial = SweepDir.of(run), int(own[1])
+        sweep, trial = SweepDir(run), int(own[1])
         folder = sweep.output_dir if own[3] == "outputs" else sweep.checkpoint_dir
         return Path(sweep.log(trial, int(own[2])) if own[2] else folder(trial) + (own[4] or ""))
     first, _, rest = name.partition("/")
-    if first == run.checkpoints.name and run.record["checkpoint_dir"]:
-        return Path(os.path.realpath(run.record["checkpoint_dir"]), rest)
+    if first == run.checkpoints.name and run.record.checkpoint_dir:
+        return Path(os.path.realpath(run.record.checkpoint_dir), rest)
     return run.path / name
 
 
-def _walk(run: RunDir, name: str) -> Iterator[Json]:
+def _walk(run: RunDir, name: str) -> Iterator[FileEntry]:
     path = _source(run, name)
     try:
         entry = files.describe(path, name)
-        children = sorted(os.listdir(path)) if entry and "folder" in entry else []
+        children = sorted(os.listdir(path)) if entry and entry.folder else []
     except FileNotFoundError:  # a running job removes files as it goes
         return
     if entry:
@@ -87,13 +91,13 @@ def _walk(run: RunDir, name: str) -> Iterator[Json]:
         yield from _walk(run, f"{name}/{child}")
 
 
-def written_beside_the_code(run: RunDir) -> Iterator[Json]:
+def written_beside_the_code(run: RunDir) -> Iterator[FileEntry]:
     """Many programs save into their working directory."""
     if not run.shipped_list.exists():
         return
-    shipped = {f"{run.code.name}/{entry['name']}": entry for entry in read_json(run.shipped_list)["files"]}
+    shipped = {f"{run.code.name}/{entry.name}": entry for entry in read_record(run.shipped_list, ShippedFiles).files}
     for entry in _walk(run, run.code.name):
-        original = shipped.get(entry["name"], {})
-        changed = any(entry.get(key) != original.get(key) for key in ("size", "mtime", "link"))
-        if changed and "/__pycache__/" not in entry["name"]:
+        old = shipped.get(entry.name, FileEntry(name=entry.name, folder=True))
+        is_same = (entry.folder, entry.link, entry.size, entry.mtime) == (old.folder, old.link, old.size, old.mtime)
+        if not is_same and "/__pycache__/" not in entry.name:
             yield entry

@@ -3,96 +3,88 @@
 import os
 from pathlib import Path
 
-from ..core import files, slurm
+from ..core import files
 from ..core.errors import HpslurmError, InputError
-from ..core.history import History, Queue
-from ..core.sbatch import sbatch_once
-from ..core.store import RunDir, names_in, read_json, write_json, write_text
-from ..core.wire import Json
-from ..main import Request
-from . import sweep_control as steering
-from . import upload
-from .lookup import Candidates
-from .path_checks import MistakeError, check_paths
+from ..core.history import History
+from ..core.load import load_history
+from ..core.record import Json
+from ..core.records import Event, EventKind, RunRecord
+from ..core.replies import Submitted
+from ..core.sbatch import sbatch_once, sbatch_test_only
+from ..core.store import RunDir, names_in, read_json
+from ..core.sweep.folder import SweepDir
+from . import sweep_control, upload
+from .lookup import RunFinder
+from .path_checks import check_paths
 from .pull import written_beside_the_code
-from .run_layout import lay_out, pin_needs
-from .submit import queued
+from .requests import Resume, StoredJob
+from .run_layout import create_run, pin_environment, write_job_files
+from .server import Caller
+from .submit import just_queued
 
-_FOR_LIFE = ("format", "name", "submitted_by", "submitted_at", "after")
 
-
-def _ended(request: Request, run: str) -> RunDir:
-    candidates = Candidates(request)
-    found = candidates.exactly(run, prefer_alive=False)
-    if found.is_deleted:
+def _ended(caller: Caller, run_id: str) -> History:
+    finder = RunFinder(caller)
+    run = finder.exactly(run_id, prefer_alive=False)
+    if run.is_deleted:
         raise HpslurmError(
-            f"Run {found.id} was deleted. Submit its job again with --set checkpoint_dir={found.checkpoint_dir}"
+            f"Run {run.id} was deleted. Submit its job again with --set checkpoint_dir={run.checkpoint_dir}"
         )
-    if History(found, candidates.queue).live_jobs:
-        raise HpslurmError(f"Run {found.id} is still alive. To change it, first: hpslurm cancel {found.id}")
-    return found
+    if (history := load_history(run, finder.queue)).live_jobs:
+        raise HpslurmError(f"Run {run.id} is still alive. To change it, first: hpslurm cancel {run.id}")
+    return history
 
 
-def stored_job(request: Request, run: str, may_live: bool = False, changes: bool = False) -> Json:
-    found = request.root.run(run) if may_live else _ended(request, run)
-    if changes and found.record["launcher"] == "sbatch":
+def stored_job(caller: Caller, request: StoredJob) -> Json:
+    run = caller.root.run(request.run) if request.may_be_alive else _ended(caller, request.run).run
+    if request.is_for_a_change and run.record.is_script:
         raise InputError(
-            f"Run {found.id} is a script of your own, and resumes only as it is. Edit it, and submit it again."
+            f"Run {run.id} is a script of your own, and resumes only as it is. Edit it, and submit it again."
         )
-    return read_json(found.job_file)
+    return read_json(run.job_file)
 
 
-def resume(
-    request: Request,
-    run: str,
-    draft: str,
-    secrets: Json,
-    change: Json | None,
-    code: list[Json],
-    ships: bool,
-    retries: bool,
-) -> Json:
-    """`change` has the new `record`, `job` and `script`. Without it, the stored script is submitted as it is."""
-    found = _ended(request, run)
-    if found.is_sweep:
-        steering.check_work_is_left(History(found, Queue([])), retries)
-    record = found.record | (change["record"] if change else {}) | {key: found.record[key] for key in _FOR_LIFE}
-    record |= {"secrets": sorted(secrets)} | ({} if ships else {key: found.record[key] for key in ("commit", "source")})
-    new = RunDir(request.root.uploads / draft)
+def _new_record(old: RunRecord, request: Resume) -> RunRecord:
+    record = RunRecord(**vars(old) | (vars(request.files.record) if request.files else {}))
+    record.name, record.after, record.secrets = old.name, old.after, sorted(request.secrets)
+    if not request.updates_code:
+        record.commit, record.source = old.commit, old.source
+    return record
+
+
+def resume(caller: Caller, request: Resume) -> Submitted:
+    history = _ended(caller, request.run)
+    old, record = history.run.record, _new_record(history.run.record, request)
+    if history.ledger:
+        sweep_control.check_work_is_left(history, history.ledger, request.retries)
+    warnings = check_paths(record, caller.root, history.run)
+    if request.files:
+        request.files.record = record
+        sbatch_test_only(request.files.script, [])
+    run, draft = RunDir(history.run.path), RunDir(caller.root.uploads / request.draft)
+    draft.path.mkdir()
     try:
-        warnings = check_paths(record, request.root, found)
-        if change:
-            slurm.finish(
-                slurm.start("sbatch", "--test-only", piped=True), change["script"].encode(errors="surrogateescape")
-            )
-        new.path.mkdir()
-        try:
-            lay_out(new, request.root, record)
-            upload.receive(request, new, record, code)
-            _ended(request, run)  # the upload may have been long
-            found.earlier.mkdir(exist_ok=True)
-            spare = RunDir(new.path.rename(found.earlier / str(len(names_in(found.earlier)) + 1)))
-        except BaseException:
-            upload.set_aside(request, new)
-            raise
-        _take_over(found, spare, record, change, ships)
-        pin_needs(found, request.root, record)
-        attempts = len(found.attempts())
-        if found.is_sweep:
-            is_resized = record["sweep"]["parallel"] != found.record["sweep"]["parallel"]
-            is_resized |= bool(change and change["names_parallel"])  # 'sweep scale' may have changed it since
-            parallel = record["sweep"]["parallel"] if is_resized else None
-            job_id = steering.begin_round(History(found, Queue([])), retries, parallel, secrets)
-        else:
-            job_id = sbatch_once(found, [], secrets)
-        if job_id is None:
-            raise HpslurmError(f"Run {found.id} was started again by someone else meanwhile.")
-    except MistakeError as mistake:
-        return {"mistake": mistake.args}
-    except slurm.CommandFailedError as refusal:
-        return {"refusal": str(refusal)}
-    found.add_event("submitted", job_id, after_attempt=attempts, by=request.user)
-    return {"status": queued(RunDir(found.path), job_id), "warnings": warnings}
+        create_run(draft, caller.root, record)
+        upload.receive(caller, draft, record, request.code)
+        history = _ended(caller, request.run)  # the upload may have been long
+        run.earlier.mkdir(exist_ok=True)
+        spare = RunDir(draft.path.rename(run.earlier / str(len(names_in(run.earlier)) + 1)))
+    except BaseException:
+        upload.set_aside(caller, draft)
+        raise
+    _take_over(run, spare, request)
+    pin_environment(run, caller.root)
+    if history.ledger and record.sweep and old.sweep:
+        # Also where the number is the same as at first, as 'sweep scale' may have changed it since.
+        is_resized = request.sets_parallel or record.sweep.parallel != old.sweep.parallel
+        parallel = record.sweep.parallel if is_resized else None
+        job_id = sweep_control.begin_round(SweepDir(run), history.ledger, request.retries, parallel, request.secrets)
+    else:
+        job_id = sbatch_once(run, [], request.secrets)
+    if job_id is None:
+        raise HpslurmError(f"Run {run.id} was started again by someone else meanwhile.")
+    run.add_event(Event(kind=EventKind.SUBMITTED, job_id=job_id, after_attempt=len(history.attempts), by=caller.user))
+    return Submitted(status=just_queued(run, job_id), warnings=warnings)
 
 
 def _swap(one: Path, other: Path) -> None:
@@ -102,16 +94,14 @@ def _swap(one: Path, other: Path) -> None:
     between.rename(other)
 
 
-def _take_over(run: RunDir, spare: RunDir, record: Json, change: Json | None, ships: bool) -> None:
+def _take_over(run: RunDir, spare: RunDir, request: Resume) -> None:
     """`spare` has the new files, and is left with the old."""
-    written = [entry["name"].removeprefix("code/") for entry in written_beside_the_code(run) if ships]
+    written = [entry.name.removeprefix("code/") for entry in written_beside_the_code(run) if request.updates_code]
     kept = []
-    if change:
-        write_json(spare.job_file, change["job"])
-        write_text(spare.script, change["script"])
-        write_json(spare.record_file, record)
+    if request.files:
+        write_job_files(spare, request.files)
         kept += [run.job_file, run.script, run.record_file, run.support]
-    if ships:
+    if request.updates_code:
         kept += [run.code, run.shipped_list]
     for path in kept:
         if path.is_dir():

@@ -4,13 +4,14 @@ import os
 import shutil
 from pathlib import Path
 
-from ..core.store import INSTALLATION, Root, RunDir
-from ..core.wire import Json
+from ..core.records import RunRecord
+from ..core.store import INSTALLATION, Root, RunDir, write_json, write_text
+from .requests import JobFiles
 
 _BYTECODE = shutil.ignore_patterns("__pycache__")
 
 
-def lay_out(run: RunDir, root: Root, record: Json) -> None:
+def create_run(run: RunDir, root: Root, record: RunRecord) -> None:
     folders = (run.code, run.outputs, run.checkpoints, run.support, run.steps, run.attempts_folder, run.events_folder)
     for folder in folders:
         folder.mkdir()
@@ -20,7 +21,7 @@ def lay_out(run: RunDir, root: Root, record: Json) -> None:
     # With no __init__.py, so that an installed hpslurm wins over it.
     (run.support / "python/hpslurm").mkdir(parents=True)
     shutil.copyfile(INSTALLATION / "training.py", run.support / "python/hpslurm/training.py")
-    if record.get("recipe"):
+    if record.recipe:
         shutil.copytree(INSTALLATION / "hpslurm_recipes", run.support / "python/hpslurm_recipes", ignore=_BYTECODE)
     (run.support / "agent").symlink_to(os.path.relpath(share_agent(root), run.support))
 
@@ -40,8 +41,14 @@ def share_agent(root: Root) -> Path:
     return shared
 
 
-def pin_needs(run: RunDir, root: Root, record: Json) -> None:
-    if record.get("needs"):
-        from ..core.storage.environment import pin_what_is_made
+def write_job_files(run: RunDir, files: JobFiles) -> None:
+    write_json(run.job_file, files.job)
+    write_text(run.script, files.script)
+    write_json(run.record_file, files.record)
 
-        pin_what_is_made(run, root, record["needs"])
+
+def pin_environment(run: RunDir, root: Root) -> None:
+    if run.record.needs:
+        from ..core.storage.environment import pin_finished  # here, as most jobs build nothing
+
+        pin_finished(run, root)

@@ -1,4 +1,4 @@
-"""`hpslurm shell` takes two calls: one works out the command, and one with the user's terminal becomes it."""
+"""`hpslurm shell` takes two calls: one works out the command, and one runs it on the user's terminal."""
 
 import binascii
 import contextlib
@@ -12,47 +12,43 @@ import threading
 
 from ..core import slurm
 from ..core.processes import shell_status
-from ..core.wire import Json
-from ..main import Request
+from ..core.replies import ShellPlan
 from . import login
 from .execute import step_beside
+from .requests import PlanShell
+from .server import Caller
 
 
-def plan_shell(
-    request: Request,
-    run: str | None,
-    node: str | None,
-    allocation: list[str] | None,
-    command: list[str],
-    has_terminal: bool,
-) -> Json:
-    # A login shell reads the start-up files itself, and would stack their effects if it had them already.
-    plan = {"command": command or [login.shell(), "-l"], "variables": {}, "login": request.is_remote and bool(command)}
-    plan["is_watched"] = request.is_remote and not has_terminal
-    pty = ["--pty"] if has_terminal else []
-    if run:
-        step = step_beside(request, run, node)
-        start, plan["variables"] = ["srun", *step.options, *pty], step.variables
-    elif allocation:
+def plan_shell(caller: Caller, request: PlanShell) -> ShellPlan:
+    pty = ["--pty"] if request.has_terminal else []
+    start, variables = [], dict[str, str]()
+    if request.run:
+        _, options, variables = step_beside(caller, request.run, request.node)
+        start = ["srun", *options, *pty]
+    elif request.allocation:
         # An interactive step takes no resources, so srun works inside it as in a batch script.
-        start = ["salloc", *allocation, "srun", "--interactive", "--preserve-env", *pty]
-    else:
-        return plan
-    return plan | {"command": start + (command or [login.shell(), "-l"]), "login": request.is_remote}
+        start = ["salloc", *request.allocation, "srun", "--interactive", "--preserve-env", *pty]
+    return ShellPlan(
+        command=start + (request.command or [login.shell(), "-l"]),
+        variables=variables,
+        # A login shell reads the start-up files itself, and would stack their effects if it had them already.
+        login=caller.is_remote and bool(start or request.command),
+        is_watched=caller.is_remote and not request.has_terminal,
+    )
 
 
-def become(encoded_plan: str) -> int:
-    plan = json.loads(binascii.a2b_base64(encoded_plan))
-    if plan["login"]:
+def run_shell(encoded_plan: str) -> int:
+    plan = ShellPlan.from_json(json.loads(binascii.a2b_base64(encoded_plan)))
+    if plan.login:
         login.adopt_environment()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would hand that on
-    environment = slurm.environment() | plan["variables"]
+    environment = slurm.environment() | plan.variables
     try:
-        if plan["is_watched"]:
-            return _run_watched(plan["command"], environment)
-        os.execvpe(plan["command"][0], plan["command"], environment)
+        if plan.is_watched:
+            return _run_watched(plan.command, environment)
+        os.execvpe(plan.command[0], plan.command, environment)
     except OSError as error:
-        print(f"{plan['command'][0]}: {error.strerror} on the head node.", file=sys.stderr)
+        print(f"{plan.command[0]}: {error.strerror} on the head node.", file=sys.stderr)
         return 127
 
 

@@ -1,51 +1,146 @@
 """The status of one run, or of many with a single squeue."""
 
-from itertools import islice
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, zip_longest
 
+from ..core import hostlist
 from ..core.errors import HpslurmError
-from ..core.history import Queue, describe
+from ..core.history import History, Queue
+from ..core.load import current_outcome, load_history
+from ..core.records import AttemptRecord, EventKind
+from ..core.replies import Delivered, Status
+from ..core.states import State
 from ..core.storage.mounts import nearly_full
-from ..core.store import RunDir
-from ..core.wire import Json
-from ..main import Request
-from .lookup import Candidates
+from ..core.store import RunDir, as_text
+from .lookup import RunFinder
+from .requests import GetStatus, ListRuns, RunIds
+from .server import Caller
+from .sweep_status import add_sweep
+
+_SIZES_AT_ONCE = 8  # Lustre answers slowly, but many at a time
 
 
-def status(request: Request, run: str | None, exact: bool = False, prefer_alive: bool = False) -> Json:
-    candidates = Candidates(request)
-    found = candidates.exactly(run or "", prefer_alive) if exact else candidates.for_reading(run)
-    described = describe(found, candidates.queue)
-    places = dict.fromkeys(filter(None, (str(request.root.path), found.record["checkpoint_dir"])))
-    full = [f"writes to {place}, which {words}" for place in places if (words := nearly_full(place))]
-    advice = "; see 'hpslurm list --size' and 'hpslurm delete --older-than'"
-    return described | {"warnings": described.get("warnings", []) + [each + advice for each in full[:1]]}
+def status(caller: Caller, request: GetStatus) -> Status:
+    finder = RunFinder(caller)
+    run = finder.exactly(request.run or "", request.prefer_alive) if request.exact else finder.for_reading(request.run)
+    found = describe(run, finder.queue)
+    for place in filter(None, (str(caller.root.path), run.record.checkpoint_dir)):
+        if words := nearly_full(place):
+            advice = "see 'hpslurm list --size' and 'hpslurm delete --older-than'"
+            found.warnings = [*found.warnings, f"writes to {place}, which {words}; {advice}"]
+            break
+    return found
 
 
-def list_runs(request: Request, limit: int | None, states: list[str], mine: bool, sizes: bool) -> list[Json]:
-    candidates = Candidates(request)
-    queue = candidates.queue
-    statuses = (_describe_or_explain(run, queue) for run in candidates.newest_first())
+def list_runs(caller: Caller, request: ListRuns) -> list[Status]:
+    finder = RunFinder(caller)
+    queue = finder.queue
+    statuses = (_describe_or_explain(run, queue) for run in finder.newest_first())
     wanted = (
         each
         for each in statuses
-        if (sizes or not each.get("deleted"))  # the checkpoints that a deleted run has kept take room too
-        and (not states or each["state"] in states)
-        and (not mine or each.get("submitted_by") == request.user)
+        if (request.sizes or not each.deleted)  # the checkpoints that a deleted run has kept take room too
+        and (not request.states or each.state in request.states)
+        and (not request.mine or each.submitted_by == caller.user)
     )
-    listed = list(islice(wanted, limit))
-    if sizes:
-        from .storage.cleaning import with_sizes
-
-        return with_sizes(listed)
-    return listed
+    listed = list(islice(wanted, request.limit))
+    return with_sizes(listed) if request.sizes else listed
 
 
-def _describe_or_explain(run: RunDir, queue: Queue) -> Json:
+def run_ids(caller: Caller, request: RunIds) -> list[str]:
+    return caller.root.run_ids()
+
+
+def _describe_or_explain(run: RunDir, queue: Queue) -> Status:
     try:
         return describe(run, queue)
     except (HpslurmError, OSError) as error:
-        return {"run": run.id, "name": run.id, "run_dir": str(run.path), "state": "unknown", "reason": str(error)}
+        return Status(run=run.id, name=run.id, run_dir=str(run.path), state=State.UNKNOWN, reason=str(error))
 
 
-def run_ids(request: Request) -> list[str]:
-    return request.root.run_ids()
+def describe(run: RunDir, queue: Queue) -> Status:
+    return status_of(load_history(run, queue))
+
+
+def status_of(history: History) -> Status:
+    run, record, result = history.run, history.run.record, current_outcome(history)
+    attempts = [
+        _as_shown(attempt, following, history, result.state)
+        for attempt, following in zip_longest(history.attempts, history.attempts[1:])
+    ]
+    if history.live_jobs:
+        nodes = [name for job in history.live_jobs if not job.is_waiting for name in hostlist.expand(job.nodes)]
+    else:
+        nodes = [node.name for node in attempts[-1].nodes] if attempts else []
+    resumes = [each.time for each in history.events if each.kind == EventKind.SUBMITTED and each.by is not None]
+    found = Status(
+        run=run.id,
+        name=record.name,
+        job_id=history.job_id,
+        run_dir=str(run.path),
+        state=result.state,
+        is_working=result.is_working,
+        exit_code=result.exit_code,
+        reason=result.reason,
+        cause=result.cause,
+        decision=result.decision,
+        warnings=result.warnings,
+        attempts=attempts,
+        nodes=nodes,
+        request=record.request,
+        submitted_by=record.submitted_by,
+        submitted_at=record.submitted_at,
+        resumed_at=max(resumes, default=None),
+        started_at=attempts[0].started_at if attempts else None,
+        ended_at=attempts[-1].ended_at if attempts and not history.live_jobs else None,
+        commit=record.commit,
+        output_dir=str(run.outputs),
+        checkpoint_dir=run.checkpoint_dir,
+        deleted=history.event(EventKind.DELETED) is not None,
+    )
+    if history.ledger:
+        add_sweep(found, history, history.ledger)
+    if record.delivers:
+        found.storage = Delivered(copied_to=run.s3_prefix, is_copied=False, snapshot=None)
+        if not history.live_jobs and (delivery := history.deliveries.get(history.delivery_number)):
+            found.storage.is_copied, found.storage.snapshot = delivery.is_copied, delivery.snapshot
+    return found
+
+
+def _as_shown(attempt: AttemptRecord, following: AttemptRecord | None, history: History, state: State) -> AttemptRecord:
+    """With what its supervisor could not know. `state` is the run's."""
+    shown = attempt.replace()
+    # Slurm rounds down to a second, which can lie before the last attempt's end. Only it knows of a requeue.
+    if attempt.queued_at and (submitted := history.event(EventKind.SUBMITTED, attempt.job_id)):
+        shown.queued_at = max(attempt.queued_at, min(submitted.time, attempt.started_at))
+    at_end = attempt.checkpoints_at_end or (following.checkpoints if following else None)
+    if at_end and at_end.mark != attempt.checkpoints.mark:
+        shown.saved_at = at_end.saved_at
+    if attempt.state == State.RUNNING and attempt not in history.running_attempts:  # its supervisor has died
+        shown.state = state if attempt in history.last_attempts and not state.is_alive else State.INTERRUPTED
+        shown.reason = "it left no result, as when its first node is lost"
+        with contextlib.suppress(OSError):
+            shown.ended_at = as_text(history.run.attempt(attempt.number).log.stat().st_mtime)
+    return shown
+
+
+def _size_of(path: str) -> int:
+    """What deleting it would free: not a file that is also linked from elsewhere, such as an image."""
+    total, links = 0, dict[int, int]()
+    for parent, _, names in os.walk(path):
+        for name in names:
+            with contextlib.suppress(OSError):
+                info = os.lstat(os.path.join(parent, name))
+                if info.st_nlink > 1:
+                    links[info.st_ino] = links.get(info.st_ino, 0) + 1
+                if links.get(info.st_ino, 1) == info.st_nlink:
+                    total += info.st_size
+    return total
+
+
+def with_sizes(statuses: list[Status]) -> list[Status]:
+    with ThreadPoolExecutor(_SIZES_AT_ONCE) as pool:
+        sizes = pool.map(_size_of, (each.run_dir for each in statuses))
+        return [each.replace(bytes=size) for each, size in zip(statuses, sizes, strict=True)]

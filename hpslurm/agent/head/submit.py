@@ -5,159 +5,130 @@ import re
 import time
 
 from ..core import slurm
-from ..core.errors import InputError
-from ..core.history import ALIVE, History, Queue, describe, has_done_its_work
-from ..core.sbatch import NotQueuedError, sbatch_once
-from ..core.store import FORMAT, RunDir, now, write_json, write_text
-from ..core.wire import Json
-from ..main import Request
+from ..core.errors import InputError, JobKeyError, RefusedError
+from ..core.history import Queue
+from ..core.load import load_history
+from ..core.outcome import program_succeeded
+from ..core.records import Event, EventKind, RunRecord
+from ..core.replies import Forecast, Problem, Status, Submitted
+from ..core.sbatch import NotQueuedError, sbatch_once, sbatch_test_only
+from ..core.store import FORMAT, RunDir, now
+from ..core.sweep.array import submit_workers
+from ..core.sweep.folder import SweepDir
 from . import upload
-from .lookup import Candidates
-from .path_checks import MistakeError, check_paths
-from .run_layout import lay_out, pin_needs
+from .lookup import RunFinder
+from .path_checks import check_paths
+from .requests import DryRun, FindSubmission, Submit
+from .run_layout import create_run, pin_environment, write_job_files
+from .server import Caller
+from .status import describe
+from .storage.sharing import check_root
 
 
-def submit(
-    request: Request,
-    run: str,
-    record: Json,
-    job: Json,
-    script: str,
-    code: list[Json],
-    secrets: Json,
-    trials: Json | None,
-    look: Json | None,
-) -> Json:
-    """`look` has the arguments of `check_root`, where the nodes are other machines."""
-    try:
-        warnings, after = check_paths(record, request.root), _earlier_runs(request, record)
-    except MistakeError as mistake:
-        return {"mistake": mistake.args}
-    record = {"format": FORMAT, "submitted_by": request.user, "submitted_at": now(), **record}
-    record |= {"after": [status["run"] for status in after], "secrets": sorted(secrets)}
-    request.root.create()
-    if look:
-        from .storage.sharing import check_root
-
-        warnings += [("root", doubt[0], doubt[1])] if (doubt := check_root(request, **look)["doubt"]) else []
+def submit(caller: Caller, request: Submit) -> Submitted:
+    record = request.files.record
+    warnings, after = check_paths(record, caller.root), _earlier_runs(caller, record)
+    record.format, record.submitted_by, record.submitted_at = FORMAT, caller.user, now()
+    record.after, record.secrets = [status.run for status in after], sorted(request.secrets)
+    caller.root.create()
+    if request.root_check:
+        warnings += check_root(caller, request.root_check).warnings
 
     # Built elsewhere, so that an interrupted upload is never taken for a run.
-    draft, final = RunDir(request.root.uploads / run), request.root.run(run)
+    draft, run = RunDir(caller.root.uploads / request.run), caller.root.run(request.run)
     draft.path.mkdir()
     try:
-        lay_out(draft, request.root, record)
-        upload.receive(request, draft, record, code)
-        write_json(draft.job_file, job)
-        write_text(draft.script, script)
-        write_json(draft.record_file, record)
-        pin_needs(draft, request.root, record)
-        if trials:
-            from ..core.sweep.folder import SweepDir
-
-            SweepDir(draft).lay_out(trials)
-        draft.path.rename(final.path)
+        create_run(draft, caller.root, record)
+        upload.receive(caller, draft, record, request.code)
+        write_job_files(draft, request.files)
+        pin_environment(draft, caller.root)
+        if request.trials:
+            SweepDir(draft).create(request.trials, request.trial_rows)
+        draft.path.rename(run.path)
     except BaseException:
-        upload.set_aside(request, draft)
+        upload.set_aside(caller, draft)
         raise
 
     try:
-        options = _dependency(request, after)
-        job_id = _start_workers(final, options, secrets, warnings) if trials else sbatch_once(final, options, secrets)
-    except slurm.CommandFailedError as refusal:
-        upload.set_aside(request, final)
-        return {"refusal": str(refusal)}
-    except NotQueuedError:
-        upload.set_aside(request, final)  # without its directory, a job that Slurm accepts even later ends at once
+        options = _dependency(caller, after)
+        if not record.sweep:
+            job_id = sbatch_once(run, options, request.secrets)
+        else:
+            job_id, count = submit_workers(run, list(range(record.sweep.workers)), options, request.secrets)
+            if count < record.sweep.workers:
+                problem = f"a limit on submitted jobs allows only {count} of {record.sweep.workers} workers."
+                fix = "They run all trials; 'hpslurm sweep scale' adds more later."
+                warnings.append(Problem(key="sweep.parallel", problem=problem, fix=fix))
+    except (RefusedError, NotQueuedError, slurm.CommandFailedError):
+        upload.set_aside(caller, run)  # without its directory, a job that Slurm accepts even later ends at once
         raise
-    final.add_event("submitted", job_id)
-    return {"status": queued(final, job_id), "warnings": warnings}
+    run.add_event(Event(kind=EventKind.SUBMITTED, job_id=job_id))
+    return Submitted(status=just_queued(run, job_id), warnings=warnings)
 
 
-def _start_workers(run: RunDir, options: list[str], secrets: Json, warnings: list[tuple[str, str, str]]) -> int:
-    from ..core.sweep import array
-    from ..core.sweep.folder import SweepDir
-
-    wanted = run.record["sweep"]["workers"]
-    job_id, count = array.start(SweepDir(run), list(range(wanted)), options, secrets)
-    if count < wanted:
-        problem = f"a limit on submitted jobs allows only {count} of {wanted} workers."
-        warnings.append(("sweep.parallel", problem, "They run all trials; 'hpslurm sweep scale' adds more later."))
-    return job_id
-
-
-def queued(run: RunDir, job_id: int) -> Json:
+def just_queued(run: RunDir, job_id: int) -> Status:
     """The status of a run whose job sbatch has just taken, without asking Slurm."""
     return describe(run, Queue([slurm.QueuedJob(job_id, job_id, "PENDING", "None", "", "", str(run.path), run.token)]))
 
 
-def settle(request: Request, run: str, draft: str, earlier_job: int | None) -> Json | None:
+def find_submission(caller: Caller, request: FindSubmission) -> Status | None:
     """After a connection was lost in `submit` or `resume`, whose agent may be at work still.
 
-    The run's status if it has a new job, else None for good.
+    Returns the run's status if it has a new job, else None for good.
     """
-    if upload.set_aside(request, RunDir(request.root.uploads / draft)):
+    if upload.set_aside(caller, RunDir(caller.root.uploads / request.draft)):
         return None
-    final = request.root.run(run)
+    run = caller.root.run(request.run)
     deadline = time.monotonic() + slurm.TIMEOUT_SECONDS + 15
     with contextlib.suppress(FileNotFoundError):
-        while final.path.is_dir() and time.monotonic() < deadline:
-            status = describe(final, Queue.load())
-            if status["job_id"] not in (None, earlier_job):
+        while run.path.is_dir() and time.monotonic() < deadline:
+            status = describe(run, Queue.load())
+            if status.job_id not in (None, request.earlier_job):
                 return status
-            request.pause(0.5)
-    if draft == run:
-        upload.set_aside(request, final)
+            caller.pause(0.5)
+    if request.draft == request.run:
+        upload.set_aside(caller, run)
     return None
 
 
-def rehearse(request: Request, record: Json, script: str) -> Json:
+def dry_run(caller: Caller, request: DryRun) -> Forecast:
     """Ask Slurm whether it would take the script. Nothing is written."""
-    try:
-        warnings, options = (
-            check_paths(record, request.root),
-            _dependency(request, _earlier_runs(request, record)),
-        )
-        options += ["--array=0"] * bool(record.get("sweep"))  # a limit on submitted jobs would only mean fewer workers
-        sbatch = slurm.start("sbatch", "--test-only", *options, piped=True)
-        _, answer = slurm.finish(sbatch, script.encode(errors="surrogateescape"))
-    except MistakeError as mistake:
-        return {"mistake": mistake.args}
-    except slurm.CommandFailedError as refusal:
-        return {"refusal": str(refusal)}
-    forecast = re.search(r"to start at (\S+).* on nodes (\S+)", answer)
-    if forecast and forecast[1][:4] > str(time.gmtime().tm_year + 1):  # it is behind a job with no time limit
-        forecast = None
-    return {"start": forecast and forecast[1], "nodes": forecast and forecast[2], "warnings": warnings}
+    warnings = check_paths(request.record, caller.root)
+    options = _dependency(caller, _earlier_runs(caller, request.record))
+    if request.record.sweep:
+        options.append("--array=0")  # a limit on submitted jobs would only mean fewer workers
+    forecast = re.search(r"to start at (\S+).* on nodes (\S+)", sbatch_test_only(request.script, options))
+    if not forecast or forecast[1][:4] > str(time.gmtime().tm_year + 1):  # behind a job with no time limit
+        return Forecast(start=None, nodes=None, warnings=warnings)
+    return Forecast(start=forecast[1], nodes=forecast[2], warnings=warnings)
 
 
-def _earlier_runs(request: Request, record: Json) -> list[Json]:
-    if not (names := record["after"]):
-        return []
-    candidates = Candidates(request)
+def _earlier_runs(caller: Caller, record: RunRecord) -> list[Status]:
+    finder = RunFinder(caller)
     try:
-        earlier = [describe(candidates.for_reading(name), candidates.queue) for name in names]
+        earlier = [describe(finder.for_reading(name), finder.queue) for name in record.after]
     except InputError as error:
-        raise MistakeError("after", str(error), "") from None
+        raise JobKeyError("after", str(error), "") from None
     for status in earlier:
-        if status["state"] not in ALIVE and not has_done_its_work(status):
-            problem = f"run {status['run']} is {status['state']}, so this job would never start."
-            raise MistakeError("after", problem, "Submit that run again first, or take it out of 'after'.")
-    if (record.get("recipe") or {}).get("takes_model"):
-        first = request.root.run(earlier[0]["run"])
-        if first.is_sweep:
-            raise MistakeError("after", f"{first.id} is a sweep, with many models.", "Give the path of one trial's.")
-        if not (first.record.get("recipe") or {}).get("makes_model", True):
-            raise MistakeError("after", f"{first.id} trains no model.", "Name a run that does first.")
+        if not status.state.is_alive and not program_succeeded(status.state, status.exit_code):
+            problem = f"run {status.run} is {status.state}, so this job would never start."
+            raise JobKeyError("after", problem, "Submit that run again first, or take it out of 'after'.")
+    if earlier and record.recipe and record.recipe.takes_model:
+        first = caller.root.run(earlier[0].run)
+        if first.record.sweep:
+            raise JobKeyError("after", f"{first.id} is a sweep, with many models.", "Give the path of one trial's.")
+        if first.record.recipe and not first.record.recipe.makes_model:
+            raise JobKeyError("after", f"{first.id} trains no model.", "Name a run that does first.")
     return earlier
 
 
-def _dependency(request: Request, earlier: list[Json]) -> list[str]:
+def _dependency(caller: Caller, earlier: list[Status]) -> list[str]:
     """Not in the script, since Slurm soon forgets a job and would then refuse the script for good."""
     conditions = []
-    for status in (each for each in earlier if not has_done_its_work(each)):
-        if status.get("sweep"):  # no worker's exit speaks for a sweep; the job looks for itself when it starts
-            jobs = History(request.root.run(status["run"]), Queue.load()).live_jobs
+    for status in (each for each in earlier if not program_succeeded(each.state, each.exit_code)):
+        if status.sweep:  # no worker's exit speaks for a sweep; the job looks for itself when it starts
+            jobs = load_history(caller.root.run(status.run), Queue.load()).live_jobs
             conditions += [f"afterany:{each}" for each in sorted({job.job_id for job in jobs})]
         else:
-            conditions.append(f"afterok:{status['job_id']}")
+            conditions.append(f"afterok:{status.job_id}")
     return ["--dependency=" + ",".join(conditions), "--kill-on-invalid-dep=yes"] if conditions else []

@@ -1,112 +1,107 @@
 """What the head node tells a sweep: to go on, to try its failures again, to grow or shrink, to stop."""
 
 import time
+from collections.abc import Mapping
 
-from ..batch import successor as handover
 from ..core import slurm
 from ..core.errors import HpslurmError, InputError
-from ..core.history import History, Queue, describe
-from ..core.slurm import WAITING_STATES
-from ..core.store import RunDir
+from ..core.history import History, Queue
+from ..core.load import load_history
+from ..core.records import Event, EventKind
+from ..core.replies import Status
+from ..core.sbatch import move_dependents
+from ..core.states import Stop
 from ..core.sweep import array
 from ..core.sweep.folder import SweepDir
 from ..core.sweep.journal import WorkerName
-from ..core.sweep.ledger import FAILED
-from ..core.sweep.schedule import workers_for
-from ..core.wire import Json
-from ..main import Request
-from .lookup import Candidates
+from ..core.sweep.ledger import Ledger, Phase
+from ..core.sweep.schedule import Schedule, workers_for
+from .lookup import RunFinder
+from .requests import AdjustSweep
+from .server import Caller
+from .status import describe
 
-_PATIENCE_WITH_WORKERS_SECONDS = 10
+_WORKERS_TIMEOUT_SECONDS = 10
 
 
-def check_work_is_left(history: History, retries: bool) -> None:
-    ledger, run = history.ledger, history.run.id
-    if retries and not ledger.count(FAILED):
-        raise HpslurmError(
-            f"No trial of {run} has failed."
-            + " 'hpslurm resume' runs the rest." * bool(ledger.unfinished and not history.live_jobs)
-        )
+def check_work_is_left(history: History, ledger: Ledger, retries: bool) -> None:
+    run, failed = history.run.id, ledger.count(Phase.FAILED)
+    if retries and not failed:
+        advice = " 'hpslurm resume' runs the rest." if ledger.unfinished and not history.live_jobs else ""
+        raise HpslurmError(f"No trial of {run} has failed.{advice}")
     if not retries and not ledger.unfinished:
-        raise HpslurmError(
-            f"Every trial of {run} has ended."
-            + f" To run the failed ones again: hpslurm sweep retry {run}" * bool(ledger.count(FAILED))
-        )
+        advice = f" To run the failed ones again: hpslurm sweep retry {run}" if failed else ""
+        raise HpslurmError(f"Every trial of {run} has ended.{advice}")
 
 
-def _orders_for(sweep: SweepDir, parallel: int, left: int) -> Json:
-    workers = workers_for(min(parallel, left), sweep.settings)
-    return {
-        "parallel": min(parallel, workers_for(parallel, sweep.settings) * sweep.settings["slots"]),
-        "workers": workers,
-    }
+def _resized(sweep: SweepDir, schedule: Schedule, parallel: int, left: int) -> Schedule:
+    most = workers_for(parallel, sweep.settings) * sweep.settings.slots
+    return schedule.replace(parallel=min(parallel, most), workers=workers_for(min(parallel, left), sweep.settings))
 
 
-def begin_round(history: History, retries: bool, parallel: int | None, secrets: Json) -> int | None:
-    """The job of the workers that had to be added, if any."""
-    sweep, ledger = SweepDir(RunDir(history.run.path)), history.ledger
-    earlier = sweep.orders()
-    number = earlier["round"] + 1
-    orders = earlier | {"round": number} | ({"retry_round": number} if retries else {})
-    left = ledger.unfinished + ledger.count(FAILED) * retries
-    return _carry_out(sweep, earlier, orders | _orders_for(sweep, parallel or earlier["parallel"], left), secrets)
+def begin_round(
+    sweep: SweepDir, ledger: Ledger, retries: bool, parallel: int | None, secrets: Mapping[str, str]
+) -> int | None:
+    """Returns the job of the workers that had to be added, if any."""
+    earlier = sweep.schedule()
+    left = ledger.unfinished + (ledger.count(Phase.FAILED) if retries else 0)
+    schedule = _resized(sweep, earlier, parallel or earlier.parallel, left)
+    schedule.round += 1
+    if retries:
+        schedule.retry_round = schedule.round
+    return _apply(sweep, earlier, schedule, secrets)
 
 
-def _carry_out(sweep: SweepDir, earlier: Json, orders: Json, secrets: Json) -> int | None:
-    sweep.give_orders(**orders)
-    history = History(sweep.run, Queue.load())  # after the orders, which a worker reads once more before it leaves
-    present, wanted = array.lanes_of(history.live_jobs), set(range(orders["workers"]))
-    for job in history.live_jobs:
-        if job.state in WAITING_STATES and (spare := array.lanes_of([job]) - wanted):
+def _apply(sweep: SweepDir, earlier: Schedule, schedule: Schedule, secrets: Mapping[str, str]) -> int | None:
+    sweep.write_schedule(schedule)
+    live_jobs = load_history(sweep.run, Queue.load()).live_jobs  # only now: a worker reads the schedule as it leaves
+    present, wanted = array.worker_indexes(live_jobs), set(range(schedule.workers))
+    for job in live_jobs:
+        if job.is_waiting and (spare := array.worker_indexes([job]) - wanted):
             slurm.ask("scancel", "--state=PENDING", f"{job.job_id}_[{','.join(map(str, sorted(spare)))}]")
     if not (missing := sorted(wanted - present)):
         return None
     try:
-        job_id, _ = array.start(sweep, missing, [], secrets)
+        job_id, _ = array.submit_workers(sweep.run, missing, [], secrets)
     except HpslurmError:
         if not present:
-            sweep.give_orders(**earlier)
+            sweep.write_schedule(earlier)
         raise
-    for old in {job.job_id for job in history.live_jobs}:
-        handover.move_dependents(old, job_id, keeps_old=True)
+    for old in {job.job_id for job in live_jobs}:
+        move_dependents(old, job_id, keeps_old=True)
     return job_id
 
 
-def steer(request: Request, run: str, parallel: int | None, retries: bool, secrets: Json) -> Json:
+def adjust_sweep(caller: Caller, request: AdjustSweep) -> Status:
     """For a sweep that is alive."""
-    candidates = Candidates(request)
-    sweep = SweepDir.of(candidates.exactly(run, prefer_alive=True))
-    history = History(sweep.run, candidates.queue)
-    if not history.live_jobs or history.event("cancelled", history.job_id):
-        raise HpslurmError(f"Run {run} has ended, or is ending. Use: hpslurm resume {run} --set sweep.parallel=N")
-    if retries:
-        check_work_is_left(history, retries=True)
-        job_id = begin_round(history, True, None, secrets)
+    finder = RunFinder(caller)
+    sweep = SweepDir(run := finder.exactly(request.run, prefer_alive=True))
+    history = load_history(run, finder.queue)
+    if not history.ledger or not history.live_jobs or history.event(EventKind.CANCELLED, history.job_id):
+        raise HpslurmError(f"Run {run.id} has ended, or is ending. Use: hpslurm resume {run.id} --set sweep.parallel=N")
+    if request.retries:
+        check_work_is_left(history, history.ledger, retries=True)
+        job_id = begin_round(sweep, history.ledger, True, None, request.secrets)
+    elif request.parallel and request.parallel >= 1:
+        earlier, left = sweep.schedule(), max(1, history.ledger.unfinished)
+        job_id = _apply(sweep, earlier, _resized(sweep, earlier, request.parallel, left), request.secrets)
     else:
-        if not parallel or parallel < 1:
-            raise InputError("A sweep runs at least one trial at a time. To pause it, cancel it and resume it later.")
-        earlier = sweep.orders()
-        job_id = _carry_out(
-            sweep, earlier, earlier | _orders_for(sweep, parallel, max(1, history.ledger.unfinished)), secrets
-        )
+        raise InputError("A sweep runs at least one trial at a time. To pause it, cancel it and resume it later.")
     if job_id:
-        sweep.run.add_event("submitted", job_id)
-    return describe(RunDir(sweep.run.path), Queue.load())
+        run.add_event(Event(kind=EventKind.SUBMITTED, job_id=job_id))
+    return describe(run, Queue.load())
 
 
-def heeding(history: History) -> set[int]:
-    """After a cancel has been recorded: the arrays whose workers have all seen it. Waiting ones are cancelled here."""
+def await_cancel(history: History, ledger: Ledger) -> set[int]:
+    """Returns the arrays whose workers have all seen a recorded cancel. Waiting workers are cancelled here."""
     array.cancel_waiting(history.live_jobs)
-    deadline = time.monotonic() + _PATIENCE_WITH_WORKERS_SECONDS
-    ledger, running = history.ledger, [job for job in history.live_jobs if job.state not in WAITING_STATES]
+    deadline = time.monotonic() + _WORKERS_TIMEOUT_SECONDS
+    running = [job for job in history.live_jobs if not job.is_waiting]
     while True:
-        ledger.refresh()
-        told = {
-            WorkerName.parse(name).own_id
-            for name, each in ledger.workers.items()
-            if "cancelled" in (each.get("stopping"), each.get("closed"))
-        }
-        deaf = {job.job_id for job in running if job.own_id not in told and job.own_id not in ledger.finished_jobs()}
-        if not deaf or time.monotonic() > deadline:
-            return {job.job_id for job in history.live_jobs} - deaf
+        ledger.refresh(SweepDir(history.run).workers)
+        stopping = (name for name, worker in ledger.workers.items() if worker.stopping == Stop.CANCELLED)
+        aware = {WorkerName.parse(name).own_id for name in stopping} | ledger.finished_jobs()
+        unaware = {job.job_id for job in running if job.own_id not in aware}
+        if not unaware or time.monotonic() > deadline:
+            return {job.job_id for job in history.live_jobs} - unaware
         time.sleep(0.1)

@@ -11,108 +11,111 @@ from pathlib import Path
 
 from ..core import files
 from ..core.errors import HpslurmError
-from ..core.store import Root, RunDir, names_in, read_json, write_json
-from ..core.wire import Json
-from ..main import Request
-from .lookup import Candidates
+from ..core.files import FileEntry, ShippedFiles
+from ..core.records import RunRecord
+from ..core.replies import UploadProgress
+from ..core.store import Root, RunDir, names_in, read_record, write_json
+from .lookup import RunFinder
+from .requests import UploadBlock
+from .server import Caller
 
 _RUNS_CONSIDERED, _RUNS_SEARCHED = 100, 4
 _LEFT_OVER = ".left"
 _ABANDONED_AFTER_SECONDS = 2 * 86400
 
 
-def receive(request: Request, draft: RunDir, record: Json, code: list[Json]) -> None:
-    """Returns only once the client has said `go`, so a client that never said it knows that there is no job."""
-    write_json(draft.shipped_list, {"files": code})
+def receive(caller: Caller, draft: RunDir, record: RunRecord, code: list[FileEntry]) -> None:
+    """Returns only once the client has told it to go ahead, so a client that never did knows that there is no job."""
+    write_json(draft.shipped_list, ShippedFiles(files=code))
     destination = files.Destination(draft.code)
-    missing = {index: entry for index, entry in enumerate(code) if "size" in entry}
-    if any("hash" in entry for entry in code):
-        for earlier in _sources(request, draft, record):
+    missing = {index: entry for index, entry in enumerate(code) if entry.is_file}
+    if any(entry.hash for entry in code):
+        for earlier in _sources(caller, draft, record):
             _copy_from(earlier, missing, destination)
             if not missing:
                 break
-    request.send({"wanted": list(missing)})
-    incoming = _Incoming(request)
+    caller.send(UploadProgress(wanted=list(missing)))
+    incoming = _Incoming(caller)
     for entry in missing.values():
-        if not _write(destination, entry, incoming.take(entry["size"])):
-            raise HpslurmError(f"{entry['name']} changed while it was being copied. Try again.")
+        if not _write(destination, entry, incoming.take(entry.size)):
+            raise HpslurmError(f"{entry.name} changed while it was being copied. Try again.")
     for entry in code:
-        if "size" not in entry:
+        if not entry.is_file:
             destination.add_without_content(entry)
     incoming.next_message()
-    _tidy(request.root)
+    _tidy(caller.root)
 
 
 class _Incoming:
     """The wanted files as one stream of bytes, so that small ones are compressed together."""
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
         self._rest = memoryview(b"")
 
     def next_message(self) -> bytes:
-        header, payload = next(self._request.incoming, ({"abort": "The upload was cut short. Try again."}, b""))
-        if "abort" in header:
-            raise HpslurmError(header["abort"])
+        header, payload = next(self._caller.incoming, ({"abort": "The upload was cut short. Try again."}, b""))
+        if reason := UploadBlock.from_json(header).abort:
+            raise HpslurmError(reason)
         return payload
 
     def take(self, size: int) -> Iterator[memoryview]:
         while size:
             if not self._rest:
                 self._rest = memoryview(self.next_message())
-                self._request.send({"received": len(self._rest)})
+                self._caller.send(UploadProgress(received=len(self._rest)))
             piece, self._rest = self._rest[:size], self._rest[size:]
             size -= len(piece)
             yield piece
 
 
-def _write(destination: files.Destination, entry: Json, chunks: Iterable[bytes | memoryview]) -> bool:
+def _write(destination: files.Destination, entry: FileEntry, chunks: Iterable[bytes | memoryview]) -> bool:
     """Whether the content is what the entry promised."""
-    path, digest = destination.place(entry["name"]), hashlib.sha256()
+    path, digest = destination.place(entry.name), hashlib.sha256()
     with path.open("wb") as file:
         for chunk in chunks:
             file.write(chunk)
-            if "hash" in entry:
+            if entry.hash:
                 digest.update(chunk)
     files.stamp(path, entry)
-    return digest.hexdigest().startswith(entry.get("hash", ""))
+    return digest.hexdigest().startswith(entry.hash)
 
 
-def _sources(request: Request, draft: RunDir, record: Json) -> Iterator[RunDir]:
+def _sources(caller: Caller, draft: RunDir, record: RunRecord) -> Iterator[RunDir]:
     """Uploads that did not become runs, then the recent runs that are most like this one."""
 
     def unlikeness(run: RunDir) -> list[bool]:
         try:
-            return [run.is_deleted, *(run.record.get(key) != record[key] for key in ("source", "name"))]
+            return [run.is_deleted, run.record.source != record.source, run.record.name != record.name]
         except (OSError, HpslurmError):
             return [True]
 
-    uploads = request.root.uploads
+    uploads = caller.root.uploads
     yield from (RunDir(uploads / name) for name in names_in(uploads) if name != draft.id)
-    yield from sorted(islice(Candidates(request).newest_first(), _RUNS_CONSIDERED), key=unlikeness)[:_RUNS_SEARCHED]
+    yield from sorted(islice(RunFinder(caller).newest_first(), _RUNS_CONSIDERED), key=unlikeness)[:_RUNS_SEARCHED]
 
 
-def _copy_from(earlier: RunDir, missing: dict[int, Json], destination: files.Destination) -> None:
+def _copy_from(earlier: RunDir, missing: dict[int, FileEntry], destination: files.Destination) -> None:
     """Copies, not links, and checked on the way: a job may write into its own code."""
     try:
-        names = {each["hash"]: each["name"] for each in read_json(earlier.shipped_list)["files"] if "hash" in each}
+        names = {each.hash: each.name for each in read_record(earlier.shipped_list, ShippedFiles).files if each.hash}
     except (OSError, HpslurmError):
         return
     for index, entry in list(missing.items()):
-        if name := names.get(entry.get("hash")):
+        if name := names.get(entry.hash):
             path = earlier.code / name
             with contextlib.suppress(OSError, HpslurmError):
-                is_whole = (files.describe(path, name) or {}).get("size") == entry["size"]
-                if is_whole and _write(destination, entry, files.read_chunks(path, 0, entry["size"])):
+                is_whole = (there := files.describe(path, name)) and there.is_file and there.size == entry.size
+                if is_whole and _write(destination, entry, files.read_chunks(path, 0, entry.size)):
                     del missing[index]
 
 
-def set_aside(request: Request, run: RunDir) -> bool:
+def set_aside(caller: Caller, run: RunDir) -> bool:
     """At one stroke it can no longer become a job. What came over a network is kept for the next try, if True."""
-    left = request.root.uploads / (run.id + _LEFT_OVER)
+    left = caller.root.uploads / (run.id + _LEFT_OVER)
     with contextlib.suppress(FileNotFoundError):
         run.path.rename(left)
-        if not request.is_remote:
+        if not caller.is_remote:
             shutil.rmtree(left, ignore_errors=True)
     return left.exists()
 

@@ -3,68 +3,71 @@
 import time
 
 from ..core.errors import UnreachableError
-from ..core.history import ALIVE, History, Queue, status_of
+from ..core.history import Queue
+from ..core.load import load_history
+from ..core.replies import RunUpdate, Status
+from ..core.states import State
 from ..core.store import RunDir
-from ..core.wire import Json
-from ..main import Request
 from .logs import reader_for
-from .lookup import Candidates
+from .lookup import RunFinder
+from .requests import Watch
+from .server import Caller
+from .status import status_of
 
-_PATIENCE_WITH_SLURM_SECONDS = 3600  # jobs outlive their controller, and so should the wait for them
-_PATIENCE_WITH_STORAGE_SECONDS = 5  # a result written on another node may show up late
+_SLURM_TIMEOUT_SECONDS = 3600  # jobs outlive their controller, and so should the wait for them
+_STORAGE_DELAY_SECONDS = 5  # a result written on another node may show up late
 
 
-def watch(request: Request, run: str | None, logs: Json | None, timeout: float | None) -> Json:
-    candidates = Candidates(request)
-    found = candidates.for_reading(run)
-    reader = reader_for(found, **logs) if logs else None
+def watch(caller: Caller, request: Watch) -> None:
+    finder = RunFinder(caller)
+    found, timeout = finder.for_reading(request.run), request.timeout
+    reader = reader_for(found, request.logs) if request.logs else None
     began = changed = asked = answered = time.monotonic()
     progress = _progress(found)
-    queue = candidates.queue
-    history = History(found, queue)
+    queue = finder.queue
+    history = load_history(found, queue)
     status = status_of(history)
-    request.send({"status": status, "offsets": reader.offsets if reader else {}})
-    was_alive = status["state"] in ALIVE
+    caller.send(RunUpdate(status=status, offsets=reader.offsets if reader else None))
+    was_alive = status.state.is_alive
 
     def goes_on() -> bool:
         if timeout is not None and time.monotonic() - began >= timeout:
             return False
         if reader and reader.is_complete(history):
             return False
-        if status["state"] == "unknown" and was_alive:
-            return time.monotonic() - changed < _PATIENCE_WITH_STORAGE_SECONDS
-        return status["state"] in ALIVE
+        if status.state == State.UNKNOWN and was_alive:
+            return time.monotonic() - changed < _STORAGE_DELAY_SECONDS
+        return status.state.is_alive
 
     while goes_on():
         if reader:
-            reader.send_new(request, final=False)
+            reader.send_new(caller, final=False)
         # Quick just after a change, then ever slower: the controller and the file system serve everyone.
         quiet = time.monotonic() - changed
-        request.pause(min(0.05 + quiet / 50, 0.5 if reader else 2))
+        caller.pause(min(0.05 + quiet / 50, 0.5 if reader else 2))
         earlier, progress = progress, _progress(found)
         latest = status
-        if found.is_sweep:  # its counts change all the time, and need no word from Slurm
-            history = History(found, queue, history.ledger)
+        if history.ledger:  # its counts change all the time, and need no word from Slurm
+            history = load_history(found, queue, history)
             latest = status_of(history)
         is_news = _outline(latest) != _outline(status)
         if progress != earlier or is_news or time.monotonic() - asked >= min(0.5 + quiet / 10, 30):
             asked = time.monotonic()
             try:
                 queue = Queue.load()
-                history = History(found, queue, history.ledger if found.is_sweep else None)
+                history = load_history(found, queue, history)
                 latest, answered = status_of(history), asked
             except UnreachableError as error:
-                if asked - answered > _PATIENCE_WITH_SLURM_SECONDS:
+                if asked - answered > _SLURM_TIMEOUT_SECONDS:
                     raise
-                latest = status | {"reason": f"{error} Still trying."}
+                latest = status.replace(reason=f"{error} Still trying.", is_working=False)
         if _outline(latest) != _outline(status):
             changed = time.monotonic()
         if latest != status:
             status = latest
-            request.send({"status": status})
+            caller.send(RunUpdate(status=status))
     if reader:
-        reader.send_new(request, final=True)
-    return status
+        reader.send_new(caller, final=True)
 
 
 def _progress(run: RunDir) -> list[object]:
@@ -72,6 +75,6 @@ def _progress(run: RunDir) -> list[object]:
     return [(each.number, each.record_file.read_bytes()) for each in run.attempts()[-1:]]
 
 
-def _outline(status: Json) -> Json:
+def _outline(status: Status) -> object:
     """Without a sweep's counts."""
-    return status | {"sweep": status["sweep"]["workers"]} if status.get("sweep") else status
+    return status.replace(sweep=None), status.sweep and status.sweep.workers

@@ -1,1 +1,1 @@
-"""Files that are copied into each run, and work in the program's own environment. None imports the agent."""
+"""What runs in a job's tasks. All but the relay are copied into each run, and use the program's own environment."""

@@ -13,103 +13,100 @@ from collections.abc import Callable
 
 from ..core import wire
 from ..core.processes import write_all
-from ..core.wire import Json
+from ..core.wire import Packet
 
 _WINDOW_BYTES = 1 << 20
 
 
-class _Line:
+class _Channel:
     def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
+        self.socket = connection
         self.arrived: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # an empty piece is the end
         self.credit: queue.SimpleQueue[int] = queue.SimpleQueue()
 
 
-class Switchboard:
-    """Either end. A message names its `line`, and carries bytes, or says `open`, `end` (one way) or `reset`.
+class Multiplexer:
+    """Either end."""
 
-    `taken` lets the other end send that much more, so a reader that stalls holds up no other line.
-    """
-
-    def __init__(self, send: Callable[[Json, bytes], None]) -> None:
+    def __init__(self, send: Callable[[Packet, bytes], None]) -> None:
         self._send = send
-        self._lines: dict[int, _Line] = {}
+        self._channels: dict[int, _Channel] = {}
 
     def add(self, number: int, connection: socket.socket, announce: bool = False) -> None:
         connection.settimeout(None)
-        line = self._lines[number] = _Line(connection)
+        channel = self._channels[number] = _Channel(connection)
         if announce:
-            self._send({"line": number, "open": True}, b"")
-        threading.Thread(target=self._serve, args=(number, line), daemon=True).start()
+            self._send(Packet(connection=number, open=True), b"")
+        threading.Thread(target=self._serve, args=(number, channel), daemon=True).start()
 
-    def _serve(self, number: int, line: _Line) -> None:
-        writer = threading.Thread(target=self._write, args=(number, line), daemon=True)
+    def _serve(self, number: int, channel: _Channel) -> None:
+        writer = threading.Thread(target=self._write, args=(number, channel), daemon=True)
         writer.start()
-        with line.connection:
+        with channel.socket:
             window = _WINDOW_BYTES
             with contextlib.suppress(OSError):
-                while chunk := line.connection.recv(1 << 16):
-                    self._send({"line": number}, chunk)
+                while chunk := channel.socket.recv(1 << 16):
+                    self._send(Packet(connection=number), chunk)
                     window -= len(chunk)
                     while window <= 0:
-                        window += line.credit.get()
+                        window += channel.credit.get()
             with contextlib.suppress(OSError):
-                self._send({"line": number, "end": True}, b"")
+                self._send(Packet(connection=number, end=True), b"")
             writer.join()
-            del self._lines[number]
+            del self._channels[number]
 
-    def _write(self, number: int, line: _Line) -> None:
+    def _write(self, number: int, channel: _Channel) -> None:
         try:
-            while piece := line.arrived.get():
-                line.connection.sendall(piece)
-                self._send({"line": number, "taken": len(piece)}, b"")
-            line.connection.shutdown(socket.SHUT_WR)
+            while piece := channel.arrived.get():
+                channel.socket.sendall(piece)
+                self._send(Packet(connection=number, taken=len(piece)), b"")
+            channel.socket.shutdown(socket.SHUT_WR)
         except OSError:
-            self.deliver({"line": number, "reset": True}, b"")
+            self.deliver(Packet(connection=number, reset=True), b"")
             with contextlib.suppress(OSError):
-                self._send({"line": number, "reset": True}, b"")
+                self._send(Packet(connection=number, reset=True), b"")
 
-    def deliver(self, header: Json, payload: bytes) -> None:
-        if not (line := self._lines.get(header["line"])):
+    def deliver(self, header: Packet, payload: bytes) -> None:
+        if not (channel := self._channels.get(header.connection)):
             return
-        if "taken" in header:
-            line.credit.put(header["taken"])
+        if header.taken:
+            channel.credit.put(header.taken)
             return
-        line.arrived.put(payload)
-        if "reset" in header:
-            line.credit.put(sys.maxsize)
+        channel.arrived.put(payload)
+        if header.reset:
+            channel.credit.put(sys.maxsize)
             with contextlib.suppress(OSError):
-                line.connection.shutdown(socket.SHUT_RD)
+                channel.socket.shutdown(socket.SHUT_RD)
 
     def hang_up(self) -> None:
-        for number in list(self._lines):
-            self.deliver({"line": number, "reset": True}, b"")
+        for number in list(self._channels):
+            self.deliver(Packet(connection=number, reset=True), b"")
 
 
-def _dial(port: int) -> socket.socket | None:
+def _connect(port: int) -> socket.socket | None:
     for host in ("localhost", os.uname().nodename):
         with contextlib.suppress(OSError):
             return socket.create_connection((host, port), timeout=10)
     return None
 
 
-def serve_port(port: int) -> int:
+def serve_port(port: str) -> int:
     lock = threading.Lock()
 
     def write(data: bytes) -> None:
         with lock:
             write_all(1, data)
 
-    def send(header: Json, payload: bytes) -> None:
+    def send(header: Packet, payload: bytes) -> None:
         write(wire.encode(header, payload))
 
-    switchboard = Switchboard(send)
+    multiplexer = Multiplexer(send)
     write(wire.greeting("ready"))
-    for header, payload in wire.decode(sys.stdin.buffer):
-        if "open" not in header:
-            switchboard.deliver(header, payload)
-        elif connection := _dial(port):
-            switchboard.add(header["line"], connection)
+    for fields, payload in wire.decode(sys.stdin.buffer):
+        if not (header := Packet.from_json(fields)).open:
+            multiplexer.deliver(header, payload)
+        elif connection := _connect(int(port)):
+            multiplexer.add(header.connection, connection)
         else:
-            send({"line": header["line"], "reset": True, "refused": True}, b"")
+            send(Packet(connection=header.connection, reset=True, refused=True), b"")
     return 0

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ...agent.core.errors import HpslurmError, InputError
+from ...agent.head.requests import CheckRoot
 from ...render.facts import Facts
 from ...render.plan import make_plan
 from ...render.slurm_options import look_at_root
@@ -140,6 +141,8 @@ def _check_root(link: Link, facts: Facts) -> tuple[str, list[Finding]]:
     try:
         look = look_at_root(make_plan(Job(command="true"), facts)[0])
     except JobError:
-        look = {"placement": [], "has_free_node": False}  # a cluster with no compute node yet can be saved all the same
-    answer = link.ask("check_root", **look)
-    return answer["file_system"], [Finding("root", "warning", *answer["doubt"])] if answer["doubt"] else []
+        look = CheckRoot(
+            placement=[], has_free_node=False
+        )  # a cluster with no compute node yet can be saved all the same
+    answer = link.ask(look)
+    return answer.file_system, [Finding(each.key, "warning", each.problem, each.fix) for each in answer.warnings]

@@ -2,18 +2,15 @@
 
 import statistics
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-import msgspec
 
 from ...agent.core.errors import InputError
+from ...agent.head.requests import CheckStorage
 from ...render.facts import Node
 from ...spec.findings import Finding
 from ...spec.units import counted, first_few
+from ..link import Link
+from ..values import as_public
 from .values import NodeStorage, StorageReport
-
-if TYPE_CHECKING:
-    from ..cluster import Cluster
 
 _SLOW_SHARE = 0.25  # of the usual rate. Nodes are measured together, so their rates vary
 _MOST_MIB = 65_536
@@ -23,25 +20,25 @@ def _why_not(node: Node) -> str | None:
     return None if node.is_free else "busy" if node.is_usable else node.state
 
 
-def check(cluster: "Cluster", path: str | None, partition: str | None, size_mib: int) -> StorageReport:
+def check(link: Link, path: str | None, partition: str | None, size_mib: int) -> StorageReport:
     if not 1 <= size_mib <= _MOST_MIB:
         raise InputError(f"--size {size_mib} is not allowed. Give 1 to {_MOST_MIB:,} MiB.")
-    facts = cluster.facts()
+    facts = link.facts()
     if partition and partition not in (names := [each.name for each in facts.partitions]):
         raise InputError(f"The cluster has no partition {partition}. Use one of {', '.join(names)}.")
     usable = [each.name for each in facts.partitions if each.is_up and partition in (None, each.name)]
     homes = {node.name: [name for name in node.partitions if name in usable] for node in facts.nodes or ()}
     nodes = [node for node in facts.nodes or () if node.is_compute and homes[node.name]]
     asked = {node.name: [f"--partition={homes[node.name][0]}"] for node in nodes if node.is_free}
-    cluster.link.note(f"Measuring from the head node and {counted(len(asked), 'node')}.")
-    answer = cluster.link.ask("check_storage", path=path, nodes=asked, size=size_mib << 20)
-    results = msgspec.convert(answer["nodes"], list[NodeStorage])
+    link.note(f"Measuring from the head node and {counted(len(asked), 'node')}.")
+    answer = link.ask(CheckStorage(path=path, nodes=asked, size=size_mib << 20))
+    results = as_public(answer.nodes, list[NodeStorage])
     results += [NodeStorage(node=node.name, skipped=_why_not(node)) for node in nodes if not node.is_free]
-    findings = list(_findings(answer["path"], results))
-    if answer["nearly_full"]:
+    findings = list(_findings(answer.path, results))
+    if answer.nearly_full:
         fix = "See 'hpslurm list --size' and 'hpslurm delete --older-than'."
-        findings.append(Finding("space", "warning", f"{answer['path']} {answer['nearly_full']}.", fix))
-    return StorageReport(answer["path"], results, findings)
+        findings.append(Finding("space", "warning", f"{answer.path} {answer.nearly_full}.", fix))
+    return StorageReport(answer.path, results, findings)
 
 
 def _names(results: list[NodeStorage]) -> str:

@@ -3,22 +3,19 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-
+from ...agent.core import replies
 from ...agent.core.errors import HpslurmError, InputError
 from ...agent.core.storage.weka import LOGIN
-from ...agent.core.wire import Json
+from ...agent.head import requests
 from ...spec import units
 from ...spec.findings import BadValueError, Finding
 from ...spec.job import BUCKET
-from ..values import as_list
+from ..link import Link
+from ..values import Cleared, Deleted, as_list, as_public
 from . import check, locators
 from .values import Prefetched, Restored, Snapshot, StorageReport, Tiered
-
-if TYPE_CHECKING:
-    from ..cluster import Cluster
 
 Confirm = Callable[[str], None] | None  # gets the question before a change, and raises to refuse it
 
@@ -51,18 +48,21 @@ class Snapshots(NamedTuple):
 class ClusterStorage:
     """Get it as `Cluster.storage`. Without `filesystem`, the WEKA file system is the one that the head node mounts."""
 
-    def __init__(self, cluster: "Cluster") -> None:
-        self._cluster, self._link = cluster, cluster.link
+    def __init__(self, link: Link, cluster: str, region: str | None) -> None:
+        self._link, self._cluster, self._region = link, cluster, region
 
-    def _ask(self, operation: str, **arguments: object) -> Any:
-        return self._link.ask_aloud(operation, secrets=weka_login(), **arguments)
+    def _ask(self, request: requests.Request[requests.Reply]) -> requests.Reply:
+        return self._link.ask(request.replace(secrets=weka_login()))
+
+    def _list(self, filesystem: str | None) -> replies.Snapshots:
+        return self._ask(requests.ListSnapshots(filesystem=filesystem))
 
     def check(self, path: str | None = None, *, partition: str | None = None, size_mib: int = 256) -> StorageReport:
         """Of the root of runs, or of `path`, from the head node and every compute node that is free."""
-        return check.check(self._cluster, path, partition, size_mib)
+        return check.check(self._link, path, partition, size_mib)
 
     def prefetch(self, paths: Sequence[str]) -> list[Prefetched]:
-        return msgspec.convert(self._ask("prefetch", paths=as_list(paths)), list[Prefetched])
+        return as_public(self._ask(requests.Prefetch(paths=as_list(paths))), list[Prefetched])
 
     def tier(
         self,
@@ -81,55 +81,58 @@ class ClusterStorage:
             "--start-demote": ("--demote-after", demote_after),
         }
         policy = {wekas: option(ours, units.seconds, text) for wekas, (ours, text) in given.items() if text}
-        filesystem = self._link.ask("weka_file_system", filesystem=filesystem)
+        filesystem = self._link.ask(requests.WekaFileSystem(filesystem=filesystem))
         if confirm:
             confirm(f"Tier {filesystem} to the bucket {bucket}? It is billed, and must then outlive the file system.")
-        request = {"bucket": bucket, "region": self._cluster.region, "group": group, "policy": policy}
-        return msgspec.convert(self._ask("tier", filesystem=filesystem, **request), Tiered)
+        request = requests.Tier(filesystem=filesystem, bucket=bucket, region=self._region, group=group, policy=policy)
+        return Tiered(filesystem, bucket, self._ask(request), group)
 
     def snapshot(self, name: str | None = None, *, filesystem: str | None = None, upload: bool = False) -> Snapshot:
         """With `upload`, returns when it is in S3."""
-        taken = self._ask("snapshot", filesystem=filesystem, name=name, upload=upload)
-        locators.keep(self._cluster.name, [taken])
-        return msgspec.convert(taken, Snapshot)
+        taken = self._ask(requests.TakeSnapshot(filesystem=filesystem, name=name, upload=upload))
+        locators.keep(self._cluster, [taken])
+        return as_public(taken, Snapshot)
 
     def snapshots(self, *, filesystem: str | None = None) -> Snapshots:
         """Those that WEKA has, and after them the uploaded ones that only a note still knows, as `gone`."""
-        answer = self._ask("list_snapshots", filesystem=filesystem)
-        present = answer["present"] or []
-        locators.keep(self._cluster.name, answer["noted"] + present)
-        listed = {each["locator"] for each in present}
-        state = "gone" if answer["present"] is not None else "noted"
+        answer = self._list(filesystem)
+        locators.keep(self._cluster, answer.noted + answer.present)
+        listed = {each.locator for each in answer.present}
+        state = "noted" if answer.problem else "gone"
         others = [
-            each | {"state": state if each["state"] == "uploaded" else "unfinished"}
-            for each in locators.known(self._cluster.name)
-            if each["locator"] not in listed and answer["filesystem"] in (None, each["filesystem"])
+            each.replace(state=state if each.state == "uploaded" else "unfinished")
+            for each in locators.known(self._cluster)
+            if each.locator not in listed and answer.filesystem in (None, each.filesystem)
         ]
-        if answer["problem"] and not others:
-            raise HpslurmError(answer["problem"])
-        doubt = Finding("weka", "warning", answer["problem"] or "", "These are the ones that were noted earlier.")
-        return Snapshots(msgspec.convert(present + others, list[Snapshot]), [doubt] * bool(answer["problem"]))
+        found = as_public(answer.present + others, list[Snapshot])
+        if not answer.problem:
+            return Snapshots(found, [])
+        if not others:
+            raise HpslurmError(answer.problem)
+        return Snapshots(
+            found, [Finding("weka", "warning", answer.problem, "These are the ones that were noted earlier.")]
+        )
 
     def restore(
         self, name: str, *, filesystem: str | None = None, force: bool = False, confirm: Confirm = None
     ) -> Restored:
         """Put the whole file system back. What it held is kept in a snapshot. `force` ignores jobs."""
-        filesystem = self._link.ask("weka_file_system", filesystem=filesystem)
-        answer = self._ask("list_snapshots", filesystem=filesystem)
-        if answer["problem"]:
-            raise HpslurmError(answer["problem"])
-        if name not in [each["name"] for each in answer["present"]]:
+        filesystem = self._link.ask(requests.WekaFileSystem(filesystem=filesystem))
+        answer = self._list(filesystem)
+        if answer.problem:
+            raise HpslurmError(answer.problem)
+        if name not in [each.name for each in answer.present]:
             raise InputError(
                 f"{filesystem} has no snapshot {name}. See 'hpslurm storage snapshots'. One in S3 needs --as."
             )
-        self._spare_jobs(force)
+        self._refuse_if_jobs_live(force)
         if confirm:
             confirm(f"Put all of {filesystem}, for every user, back to the snapshot {name}?")
-            self._spare_jobs(force)
-        return Restored(filesystem, name, self._ask("restore", filesystem=filesystem, name=name))
+            self._refuse_if_jobs_live(force)
+        return Restored(filesystem, name, self._ask(requests.Restore(filesystem=filesystem, name=name)))
 
-    def _spare_jobs(self, force: bool) -> None:
-        if not force and (jobs := self._link.ask("living_jobs")):
+    def _refuse_if_jobs_live(self, force: bool) -> None:
+        if not force and (jobs := self._link.ask(requests.LivingJobs())):
             lines = [f"  job {each}" for each in jobs[:_MOST_JOBS_NAMED]]
             count = units.counted(len(jobs), "running or queued job")
             first = f"Nothing was restored: that would change files under {count}."
@@ -147,19 +150,45 @@ class ClusterStorage:
         confirm: Confirm = None,
     ) -> Restored:
         """Make the file system `new` from an uploaded `snapshot`, by name or locator, also on another WEKA cluster."""
-        locators.keep(self._cluster.name, self._ask("list_snapshots", filesystem=None)["noted"])
-        source: Json = {"group": "default", "region": self._cluster.region}
-        source |= locators.find(self._cluster.name, snapshot)
-        total, on_ssd = (
-            option(name, units.mebibytes, text) << 20 if text else None
-            for name, text in (("--capacity", capacity), ("--ssd-capacity", ssd_capacity))
-        )
-        given: Json = {"bucket": bucket and _bucket(bucket), "group": group, "capacity": total}
-        source |= {key: value for key, value in given.items() if value}
-        if missing := [f"--{key}" for key in ("bucket", "capacity") if not source.get(key)]:
+        locators.keep(self._cluster, self._list(None).noted)
+        note = locators.find(self._cluster, snapshot)
+        total = option("--capacity", units.mebibytes, capacity) << 20 if capacity else 0
+        on_ssd = option("--ssd-capacity", units.mebibytes, ssd_capacity) << 20 if ssd_capacity else 0
+        bucket, total = _bucket(bucket) if bucket else note.bucket, total or note.capacity or 0
+        if not bucket or not total:
+            missing = [name for name, value in (("--bucket", bucket), ("--capacity", total)) if not value]
             raise InputError(f"Too little is noted of {snapshot}. Give {' and '.join(missing)}.")
         if confirm:
-            size = units.size_in_words(on_ssd or source["capacity"])
-            confirm(f"Make the file system {new} from {snapshot} in {source['bucket']}, with {size} of SSD?")
-        self._ask("rebuild", new=new, source=source, ssd_bytes=on_ssd)
+            size = units.size_in_words(on_ssd or total)
+            confirm(f"Make the file system {new} from {snapshot} in {bucket}, with {size} of SSD?")
+        self._ask(
+            requests.Rebuild(
+                new=new,
+                locator=note.locator or snapshot,
+                bucket=bucket,
+                region=note.region or self._region,
+                group=group or note.group or "default",
+                capacity=total,
+                ssd_capacity=on_ssd or total,
+            )
+        )
         return Restored(new, snapshot, None)
+
+
+def delete_older_than(link: Link, age: str, checkpoints: bool, everyone: bool, confirm: Confirm) -> Cleared:
+    if age.isdecimal() and int(age):
+        raise InputError(f"--older-than: {age} has no unit. Write {age}d for days, or {age}h for hours.")
+    seconds = option("--older-than", units.seconds, age)
+    found = link.ask(search := requests.FindOldRuns(seconds=seconds, everyone=everyone, with_deleted=checkpoints))
+    for status in found.runs:
+        link.note(f"  {status.run}, {status.state}, {units.size_in_words(status.bytes or 0)}, by {status.submitted_by}")
+    for run, why in found.spared.items():
+        link.note(f"{run} stays, as {why}.")
+    runs = [status.run for status in found.runs]
+    if confirm:
+        what = "code, logs, outputs and checkpoints" if checkpoints else "code, logs and outputs"
+        confirm(f"Delete the {what} of {units.counted(len(runs), 'run')}, and venvs and images that no run holds?")
+        still_old = {status.run for status in link.ask(search).runs}  # one may have been resumed meanwhile
+        runs = [run for run in runs if run in still_old]
+    deleted = [Deleted(run, link.ask(requests.Delete(run=run, checkpoints=checkpoints))) for run in runs]
+    return Cleared(deleted, found.spared, link.ask(requests.ClearCache(seconds=seconds)))

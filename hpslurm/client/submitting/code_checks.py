@@ -29,8 +29,8 @@ def errors(job: Job, code: Snapshot) -> Iterator[Finding]:
     word = words.python_file(command) or command[0]
     text, is_python = words.literal(word), word is not command[0] or words.python_file(command) is not None
     name = os.path.normpath(text)
-    shipped = {entry["name"]: entry for entry in code.entries}
-    through_link = any("link" in shipped.get(name[:at], ()) for at, letter in enumerate(name) if letter == "/")
+    shipped = {entry.name: entry for entry in code.entries}
+    through_link = any(entry.link is not None and name.startswith(f"{entry.name}/") for entry in code.entries)
     if words.variables(word) or os.path.isabs(text) or through_link:
         return
     if not is_python and "/" not in text:
@@ -49,23 +49,19 @@ def errors(job: Job, code: Snapshot) -> Iterator[Finding]:
                 f"Did you mean {near}?" if near else "Correct it, or set 'code'.",
             )
         yield job.error("command", f"{text} {problem}.", fix)
-    elif not is_python and not shipped[name].get("mode", 0o100) & 0o100:
+    elif not is_python and shipped[name].is_file and not shipped[name].mode & 0o100:
         yield job.error("command", f"{text} is not executable.", f"Run 'chmod +x {text}'.")
 
 
 def warnings(job: Job, snapshot: Snapshot) -> Iterator[Finding]:
     entries = snapshot.entries
-    large = [
-        f"{each['name']} ({size_in_words(each['size'])})" for each in entries if each.get("size", 0) > LARGE_FILE_BYTES
-    ]
-    secret = [
-        each["name"] for each in entries if "size" in each and _LOOKS_SECRET.match(os.path.basename(each["name"]))
-    ]
+    large = [f"{each.name} ({size_in_words(each.size)})" for each in entries if each.size > LARGE_FILE_BYTES]
+    secret = [each.name for each in entries if each.is_file and _LOOKS_SECRET.match(os.path.basename(each.name))]
     stray = [
-        each["name"]
+        each.name
         for each in entries
-        if "link" in each
-        and os.path.normpath(os.path.join(os.path.dirname(each["name"]), each["link"])).startswith("../")
+        if each.link is not None
+        and os.path.normpath(os.path.join(os.path.dirname(each.name), each.link)).startswith("../")
     ]
     for names, problem, fix in (
         (large, "large files are shipped with every run", HOW_TO_LEAVE_OUT),

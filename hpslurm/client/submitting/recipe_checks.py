@@ -4,19 +4,23 @@ import ast
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from ...agent.core.wire import Json
+from ...agent.core.records import RecipeFile, RecipeSettings
+from ...agent.core.sweep.trials import Trials
 from ...recipes import records
-from ...recipes.parameters import FIXED_BY_A_CHECKPOINT, FROM_EARLIER_RUN, MODEL_FILES, RecipeError, batch_layout
+from ...recipes.parameters import (
+    FIXED_BY_A_CHECKPOINT,
+    FROM_EARLIER_RUN,
+    MODEL_FILES,
+    TRAINING,
+    RecipeError,
+    batch_layout,
+)
 from ...render.plan import Plan
 from ...spec import recipes
 from ...spec.findings import Finding
 from ...spec.job import Job
 from .snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from ...agent.core.sweep.trials import Trials
 
 _DATA = ("data", "validation_data")
 # These decide what a record must have, and how many there must be.
@@ -24,7 +28,7 @@ _OF_THE_FORM = ("model", "mode", "baseline_model", "reward_function", "preset_re
 _MOST_FILES = 50
 
 
-def _variants(job: Job, trials: "Trials | None", plan: Plan | None) -> list[recipes.Texts]:
+def _variants(job: Job, trials: Trials | None, plan: Plan | None) -> list[recipes.Texts]:
     known = {"USER": plan.facts.user, "HOME": plan.facts.home} if plan else {}
     return list(
         recipes.variants(job, trials, known | {name: text for name, text in job.env.items() if "$" not in text})
@@ -44,7 +48,7 @@ def _of_the_hardware(plan: Plan, texts: recipes.Texts) -> Iterator[Finding]:
             yield job.error("recipe.global_batch_size", str(error), "")
 
 
-def errors(job: Job, trials: "Trials | None", plan: Plan | None) -> list[Finding]:
+def errors(job: Job, trials: Trials | None, plan: Plan | None) -> list[Finding]:
     """In each trial, and on these nodes."""
     job = plan.job if plan else job
     if plan and plan.neuron_cores:
@@ -59,9 +63,8 @@ def errors(job: Job, trials: "Trials | None", plan: Plan | None) -> list[Finding
     return []
 
 
-def named_files(job: Job, trials: "Trials | None", plan: Plan | None) -> list[Json]:
-    """Each with its `key` and `path`; a file of data also with the `options` by which it is read."""
-    found: dict[str, Json] = {}
+def _named_files(job: Job, trials: Trials | None, plan: Plan | None) -> list[RecipeFile]:
+    found: dict[str, RecipeFile] = {}
     for texts in _variants(job, trials, plan):
         options = vars(recipes.options_of(job, texts))
         form = {name: options.get(name) for name in ("technique", *_OF_THE_FORM)} | {"model": bool(options["model"])}
@@ -70,12 +73,12 @@ def named_files(job: Job, trials: "Trials | None", plan: Plan | None) -> list[Js
             is_model = "model" in name
             is_elsewhere = name == "judge_model_id" and options["judge"] != "local"
             if not is_elsewhere and path != FROM_EARLIER_RUN and (not is_model or re.match(r"\.{0,2}/", path)):
-                entry = {"key": f"recipe.{name}", "path": path, "options": form if name in _DATA else None}
+                entry = RecipeFile(key=f"recipe.{name}", path=path, options=form if name in _DATA else None)
                 found[repr(entry)] = entry
     return list(found.values())[:_MOST_FILES]
 
 
-def fixed_values(plan: Plan) -> Json:
+def _fixed_values(plan: Plan) -> dict[str, object]:
     """Those that a checkpoint must agree with, as far as they are known before the job runs."""
     if plan.workers:  # each trial has checkpoints of its own
         return {}
@@ -88,18 +91,26 @@ def fixed_values(plan: Plan) -> Json:
     }
 
 
-def on_the_cluster(plan: Plan, trials: "Trials | None") -> list[Json]:
-    workdir = plan.job.workdir and plan.path(plan.job.workdir)
-    named = [each | {"path": os.path.join(workdir or "", each["path"])} for each in named_files(plan.job, trials, plan)]
-    return [each for each in named if os.path.isabs(each["path"])]
+def recipe_settings(plan: Plan, trials: Trials | None) -> RecipeSettings:
+    """What the head node needs in order to check the rest."""
+    job, trains = plan.job, recipes.technique_of(plan.job) in TRAINING
+    workdir = plan.path(job.workdir) if job.workdir else ""
+    named = [each.replace(path=os.path.join(workdir, each.path)) for each in _named_files(job, trials, plan)]
+    return RecipeSettings(
+        files=[each for each in named if os.path.isabs(each.path)],
+        has_bash=bool(job.before or job.setup),
+        takes_model=FROM_EARLIER_RUN in job.recipe.values(),
+        makes_model=trains,
+        fixed=_fixed_values(plan) if trains else {},
+    )
 
 
-def shipped_errors(job: Job, trials: "Trials | None", plan: Plan | None, code: Snapshot) -> Iterator[Finding]:
-    shipped = {entry["name"] for entry in code.entries}
+def shipped_errors(job: Job, trials: Trials | None, plan: Plan | None, code: Snapshot) -> Iterator[Finding]:
+    shipped = {entry.name for entry in code.entries}
     folders = {os.path.dirname(name) or "." for name in shipped}
-    for each in named_files(plan.job if plan else job, trials, plan) if not job.workdir else ():
-        key, name = each["key"], os.path.normpath(each["path"])
-        if "://" in each["path"]:
+    for each in _named_files(plan.job if plan else job, trials, plan) if not job.workdir else ():
+        key, name = each.key, os.path.normpath(each.path)
+        if "://" in each.path:
             yield job.error(key, "is a URL.", "Copy it into the code folder, or to the cluster's file system.")
         elif os.path.isabs(name):
             continue
@@ -112,7 +123,7 @@ def shipped_errors(job: Job, trials: "Trials | None", plan: Plan | None, code: S
                 yield job.error(
                     key, f"{name} is not in {code.folder}.", "Put it there, or give a whole path on the cluster."
                 )
-        elif each["options"] and (problem := records.problem_of(str(code.folder / name), each["options"], name)):
+        elif each.options and (problem := records.problem_of(str(code.folder / name), each.options, name)):
             yield job.error(key, problem, "")
         elif (
             "model" in key

@@ -1,64 +1,62 @@
-"""What the agent needs to know of a job, as it reads no job files."""
-
-from typing import TYPE_CHECKING
+"""The one builder of run.json."""
 
 import msgspec
 
-from ...agent.core.wire import Json
-from ...render.needs import needs_of
+from ...agent.core.records import NotifySettings, ResumeSettings, RunRecord, StorageSettings
+from ...agent.core.sweep.trials import Trials
+from ...render.needs import builds_of
 from ...render.plan import Plan
 from ...spec import units
+from ...spec.job import Job
 from .snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from ...agent.core.sweep.trials import Trials
+
+def build_record(
+    job: Job, code: Snapshot, request: str, plan: Plan | None = None, trials: Trials | None = None
+) -> RunRecord:
+    """The user's own sbatch script has no plan. Every field is set, as a resumed run's record is laid over the old."""
+
+    def on_the_cluster(path: str | None) -> str | None:
+        return plan.path(path) if plan and path else path or None
+
+    record = RunRecord(
+        name=job.name or "",
+        request=request,
+        launcher=plan.launcher if plan else "sbatch",
+        nodes=job.nodes,
+        ranks=plan.ranks if plan else 1,
+        commit=code.commit,
+        source=str(code.folder),
+        after=job.after,
+        container=job.container is not None,
+        efa=bool(plan and plan.instance and plan.instance.efa_devices),
+        resume=_resume_settings(job) if plan else ResumeSettings(),
+        workdir=on_the_cluster(job.workdir),
+        checkpoint_dir=on_the_cluster(job.checkpoint_dir),
+        venv=on_the_cluster(job.python.venv) if job.python else None,
+        sweep=plan.workers.settings if plan and plan.workers else None,
+        notify=NotifySettings(**msgspec.to_builtins(job.notify)) if job.notify else None,
+        needs=builds_of(plan) if plan else [],
+        recipe=None,
+        storage=StorageSettings(),
+    )
+    if plan and job.storage:
+        record.storage = StorageSettings(
+            prefetch=[plan.path(path) for path in job.storage.prefetch],
+            sync_to=on_the_cluster(job.storage.sync_to),
+            sync_every=units.seconds(job.storage.sync_every),
+            snapshot=job.storage.snapshot,
+        )
+    if plan and job.recipe:
+        from .recipe_checks import recipe_settings  # here, as other jobs need not load the recipes
+
+        record.recipe = recipe_settings(plan, trials)
+    return record
 
 
-def _recipe_record(plan: Plan, trials: "Trials | None") -> Json:
-    from ...recipes.parameters import FROM_EARLIER_RUN, TRAINING
-    from ...spec.recipes import technique_of
-    from .recipe_checks import fixed_values, on_the_cluster
-
-    job = plan.job
-    return {
-        "files": on_the_cluster(plan, trials),
-        "has_bash": bool(job.before or job.setup),
-        "takes_model": FROM_EARLIER_RUN in job.recipe.values(),
-        "fixed": fixed_values(plan) if technique_of(job) in TRAINING else {},
-        "makes_model": technique_of(job) in TRAINING,
-    }
-
-
-def record_of(plan: Plan, code: Snapshot, trials: "Trials | None") -> Json:
-    job = plan.job
-    paths = {"workdir": job.workdir, "checkpoint_dir": job.checkpoint_dir, "venv": job.python and job.python.venv}
-    return {
-        "name": job.name,
-        "request": plan.summary(),
-        "launcher": plan.launcher,
-        "nodes": job.nodes,
-        "ranks": plan.ranks,
-        "commit": code.commit,
-        "source": str(code.folder),
-        "after": job.after,
-        "container": job.container is not None,
-        "efa": bool(plan.instance and plan.instance.efa_devices),
-        "resume": {
-            key: units.seconds(value) if key in ("hang_timeout", "warn_after", "grace") else value
-            for key, value in msgspec.structs.asdict(job.resume).items()
-            if value is not None
-        },
-        "sweep": plan.workers and plan.workers.settings,
-        "notify": msgspec.to_builtins(job.notify),
-        "needs": needs_of(plan),
-        "recipe": _recipe_record(plan, trials) if job.recipe else None,
-        "storage": {
-            "prefetch": [plan.path(path) for path in job.storage.prefetch],
-            "sync_to": job.storage.sync_to and plan.path(job.storage.sync_to),
-            "sync_every": units.seconds(job.storage.sync_every),
-            "snapshot": job.storage.snapshot,
-        }
-        if job.storage
-        else {},
-        **{key: plan.path(path) if path else None for key, path in paths.items()},
-    }
+def _resume_settings(job: Job) -> ResumeSettings:
+    """A key that the job leaves out is not written, since earlier agents do not expect a null."""
+    given = {key: value for key, value in msgspec.structs.asdict(job.resume).items() if value is not None}
+    for key in given.keys() & {"hang_timeout", "warn_after", "grace"}:
+        given[key] = units.seconds(given[key])
+    return ResumeSettings(**given)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...agent.core import files
 from ...agent.core.errors import HpslurmError
-from ...agent.core.wire import Json
+from ...agent.core.files import FileEntry
 from ...spec.findings import JobError
 from ...spec.job import Job
 from ...spec.text import read_text
@@ -28,21 +28,21 @@ HOW_TO_LEAVE_OUT = "Name what should stay behind in .hpslurmignore (what git tra
 
 class Snapshot(NamedTuple):
     folder: Path
-    entries: list[Json]
+    entries: list[FileEntry]
     commit: str | None
 
     @property
     def file_count(self) -> int:
-        return sum("folder" not in entry for entry in self.entries)
+        return sum(not entry.folder for entry in self.entries)
 
     @property
     def size(self) -> int:
-        return sum(entry.get("size", 0) for entry in self.entries)
+        return sum(entry.size for entry in self.entries)
 
-    def content(self, entry: Json) -> Iterator[bytes]:
-        path = f"{self.folder}/{entry['name']}"
+    def content(self, entry: FileEntry) -> Iterator[bytes]:
+        path = f"{self.folder}/{entry.name}"
         try:
-            yield from files.read_chunks(path, 0, entry["size"])
+            yield from files.read_chunks(path, 0, entry.size)
         except OSError as error:
             raise HpslurmError(f"{path} changed while it was being copied ({error.strerror}). Try again.") from None
 
@@ -92,7 +92,7 @@ def _walk(folder: str, rules: list[_Rules]) -> Iterator[str]:
         yield folder
     for entry in entries:
         is_folder = entry.is_dir(follow_symlinks=False)
-        if entry.name in _CACHES or _is_ignored(entry.path + "/" * is_folder, rules):
+        if entry.name in _CACHES or _is_ignored(f"{entry.path}/" if is_folder else entry.path, rules):
             continue
         if entry.is_dir() and any(os.path.exists(f"{entry.path}/{sign}") for sign in ("pyvenv.cfg", "conda-meta")):
             continue
@@ -115,7 +115,8 @@ def _ask_git(folder: Path) -> tuple[list[str], str | None]:
         _git(folder, "status", "--porcelain", "--untracked-files=no", "."),
     ]
     tracked, commit, changes = (os.fsdecode(git.communicate()[0]) if git else "" for git in asked)
-    return tracked.split("\0")[:-1], commit.strip() + "-dirty" * bool(changes) if commit else None
+    suffix = "-dirty" if changes else ""
+    return tracked.split("\0")[:-1], commit.strip() + suffix if commit else None
 
 
 def take(job: Job) -> Snapshot:
@@ -123,7 +124,7 @@ def take(job: Job) -> Snapshot:
     if job.workdir:
         return Snapshot(folder, [], None)
     repository = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
-    entries: dict[str, Json] = {}
+    entries: dict[str, FileEntry] = {}
     size = 0
     try:
         tracked, commit = _ask_git(folder) if repository else ([], None)
@@ -132,9 +133,9 @@ def take(job: Job) -> Snapshot:
                 name = path[len(str(folder)) :].lstrip("/")
                 if name and name not in entries and (entry := files.describe(path, name)):
                     entries[name] = entry
-                    size += entry.get("size", 0)
+                    size += entry.size
                     _check_limits(job, folder, entries, size)
-                    if "size" in entry and not os.access(path, os.R_OK):
+                    if entry.is_file and not os.access(path, os.R_OK):
                         raise PermissionError(13, "Permission denied", path)
     except OSError as error:
         raise JobError(
@@ -153,7 +154,7 @@ def _present(folder: Path, tracked: list[str]) -> Iterator[str]:
     return filter(os.path.lexists, paths)
 
 
-def _check_limits(job: Job, folder: Path, entries: dict[str, Json], size: int) -> None:
+def _check_limits(job: Job, folder: Path, entries: dict[str, FileEntry], size: int) -> None:
     if len(entries) > MOST_FILES or size > MOST_BYTES:
         latest = next(reversed(entries))
         problem = f"{folder} holds more than {MOST_FILES:,} files or 2 GiB; the limit was passed at {latest}."

@@ -1,25 +1,47 @@
-"""Submit a job, or only ask Slurm whether it would take it."""
+"""The one way to the cluster. A job file, a recipe, a sweep and an sbatch script each become a Submission."""
 
+import os
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
 
-from ...agent.core.wire import Json
+from ...agent.core.errors import HpslurmError, InputError, JobKeyError, RefusedError
+from ...agent.core.records import RunRecord
+from ...agent.core.replies import Problem, Status
+from ...agent.core.sweep.trials import Trials
+from ...agent.head import requests
 from ...render.facts import Facts
-from ...render.plan import Plan
-from ...render.slurm_options import look_at_root
-from ...spec.findings import Finding, JobError, raise_errors
-from ...spec.job import Job
+from ...render.placement import inventory
+from ...spec.findings import Finding, JobError
+from ...spec.job import Job, slug
 from ...spec.load import as_values
 from ..link import Link
-from ..run import Run
 from ..values import OnProgress
-from . import code_checks, secrets, upload
-from .plans import Rendered, check_recipe, prepare, rehearse
-from .record import record_of
-from .refusals import findings_in, unless_refused
+from . import upload
 from .snapshot import Snapshot
+
+OnWarning = Callable[[Finding], None]
+
+_REFUSAL_FIXES = (
+    ("[Ii]nvalid account|account/partition", "Set 'account' to one of yours; 'sacctmgr show associations' lists them."),
+    ("[Ii]nvalid qos", "Set 'qos' to one that you may use, or remove it."),
+    ("[Rr]eservation", "Check 'reservation' against 'scontrol show reservations'."),
+    ("[Ii]nvalid feature", "Check 'constraint' against the features in 'hpslurm nodes --json'."),
+    ("generic resource", "Remove GPU options from 'sbatch'; hpslurm asks for GPUs where Slurm tracks them."),
+    (
+        "unrecognized option|invalid option|ambiguous|[Ii]nvalid (--|directive|argument)",
+        "Correct the options in 'sbatch'.",
+    ),
+    ("job array", "Keep the array's highest index below the cluster's MaxArraySize."),
+    ("QOS|policy|MaxJobCount|temporarily unable", "A limit on jobs or their size was reached. Ask for less, or wait."),
+    ("[Aa]ccess|permission denied|not permitted", "Choose a partition that you may use, and no negative 'nice'."),
+    ("batch script", "The template must begin with #!/bin/bash."),
+    ("", "Ask only for what the cluster has."),
+)
 
 
 class DryRun(msgspec.Struct):
@@ -34,68 +56,97 @@ class DryRun(msgspec.Struct):
     warnings: list[Finding]
 
 
-def warn_in_python(finding: Finding) -> None:
-    warnings.warn(str(finding), stacklevel=4)
+class JobRefusedError(HpslurmError):
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(str(finding))
+        self.finding = finding
 
 
-def _get_ready(facts: Facts, job: Job, code: Snapshot, for_real: bool) -> tuple[Rendered, list[Finding]]:
-    errors = [*code_checks.errors(job, code), *secrets.missing(job)]
-    try:
-        result = prepare(job, facts, for_real=for_real)
-        check_recipe(job, result.trials, result.plan, code)
-    except JobError as error:
-        raise JobError(errors + error.findings) from None
-    raise_errors(errors + secrets.written_in(result.script, job))
-    return result, [*result.warnings, *code_checks.warnings(job, code)]
+class Submission(NamedTuple):
+    run_id: str
+    job: Job
+    record: RunRecord
+    script: str
+    code: Snapshot
+    warnings: list[Finding]
+    root_check: requests.CheckRoot | None = None
+    trials: Trials | None = None
 
+    @property
+    def files(self) -> requests.JobFiles:
+        return requests.JobFiles(record=self.record, job=as_values(self.job), script=self.script)
 
-def dry_run(link: Link, facts: Facts, job: Job, code: Snapshot) -> DryRun:
-    result, notes = _get_ready(facts, job, code, for_real=False)
-    forecast, findings = rehearse(link, result, code)
-    notes += unless_refused(findings)
-    return DryRun(
-        result.plan.summary(), result.script, code.file_count, code.size, forecast["start"], forecast["nodes"], notes
-    )
+    def dry_run(self, link: Link) -> DryRun:
+        with explaining_errors(link, self.job, self.record.request, self.record.is_script):
+            forecast = link.ask(requests.DryRun(record=self.record, script=self.script))
+        found, code = self.warnings + as_findings(self.job, forecast.warnings), self.code
+        return DryRun(
+            self.record.request, self.script, code.file_count, code.size, forecast.start, forecast.nodes, found
+        )
 
-
-def submit(
-    link: Link,
-    facts: Facts,
-    job: Job,
-    code: Snapshot,
-    on_warning: Callable[[Finding], None] | None,
-    on_progress: OnProgress | None,
-    is_one_machine: bool,
-) -> Run:
-    warn = on_warning or warn_in_python
-    result, notes = _get_ready(facts, job, code, for_real=True)
-    for note in notes:
-        warn(note)
-    look = None if is_one_machine else look_at_root(result.plan)
-    record = record_of(result.plan, code, result.trials)
-    make_ahead(link, result.plan, record, result.run_id, look, warn)
-    answer = upload.submit(
-        link,
-        upload.Submission("submit", result.run_id, result.run_id, None),
-        code,
-        on_progress,
-        record=record,
-        job=as_values(job),
-        script=result.script,
-        trials=result.trials and {"definition": result.trials.definition, "rows": result.trials.rows.decode()},
-        secrets=secrets.values(job),
-        look=look,
-    )
-    for finding in unless_refused(findings_in(answer, result.plan)):
-        warn(finding)
-    return Run(link, answer["status"])
-
-
-def make_ahead(
-    link: Link, plan: Plan, record: Json, run: str, look: Json | None, warn: Callable[[Finding], None]
-) -> None:
-    """The venv and the image, while no GPU is held."""
-    if record["needs"]:
-        answer = link.ask_aloud("make_ahead", record=record, secrets=secrets.values(plan.job), run=run, look=look)
-        for finding in findings_in(answer, plan):
+    def prepare(self, link: Link, warn: OnWarning) -> None:
+        """Show the warnings, and build the venv and the image while no GPU is held."""
+        for finding in self.warnings:
             warn(finding)
+        if self.record.needs:
+            request = requests.BuildEnvironment(
+                run=self.run_id, record=self.record, root_check=self.root_check, secrets=secrets_of(self.job)
+            )
+            for finding in as_findings(self.job, link.ask(request)):
+                warn(finding)
+
+    def submit(self, link: Link, on_warning: OnWarning | None, on_progress: OnProgress | None) -> Status:
+        warn = on_warning or warn_in_python
+        request = requests.Submit(
+            run=self.run_id,
+            files=self.files,
+            code=self.code.entries,
+            trials=self.trials.definition if self.trials else None,
+            trial_rows=self.trials.rows.decode() if self.trials else "",
+            root_check=self.root_check,
+            secrets=secrets_of(self.job),
+        )
+        with explaining_errors(link, self.job, self.record.request, self.record.is_script):
+            self.prepare(link, warn)
+            submitted = upload.send(link, request, self.code, on_progress)
+        for finding in as_findings(self.job, submitted.warnings):
+            warn(finding)
+        return submitted.status
+
+
+def new_run_id(name: str, facts: Facts, for_real: bool) -> str:
+    """By the cluster's clock, so that ids sort by age whoever submits."""
+    digits = re.sub(r"\D", "", facts.time)
+    return f"{slug(name)}-" + (f"{digits[2:8]}-{digits[8:14]}-{os.urandom(2).hex()}" if for_real else "preview")
+
+
+def secrets_of(job: Job) -> dict[str, str]:
+    """They are taken from this process's environment."""
+    return {name: os.environ[name] for name in job.secret_names() if name in os.environ}
+
+
+def warn_in_python(finding: Finding) -> None:
+    warnings.warn(str(finding), stacklevel=6)
+
+
+def as_findings(job: Job, problems: list[Problem]) -> list[Finding]:
+    return [job.warning(each.key, each.problem, each.fix) for each in problems]
+
+
+@contextmanager
+def explaining_errors(link: Link, job: Job, request: str, is_script: bool = False) -> Iterator[None]:
+    """Give the head node's and sbatch's objections a place in the job, and a fix."""
+    try:
+        yield
+    except JobKeyError as error:
+        raise (InputError(f"--chdir: {error.args[1]}") if is_script else JobError([job.error(*error.args)])) from None
+    except RefusedError as error:
+        said = re.sub(r"(sbatch: )?(error: )?(Batch job submission failed: |allocation failure: )?", "", str(error))
+        said = "; ".join(line for line in said.splitlines() if not line.startswith("Try "))
+        has = f"The cluster has:\n{inventory(link.facts())}"
+        if is_script:
+            raise HpslurmError(f"Slurm refuses the script: {said}. Check its #SBATCH lines.\n{has}") from None
+        fix = next(fix for pattern, fix in _REFUSAL_FIXES if re.search(pattern, said))
+        fix += f"\nThe job asks for {request}. {has}"
+        finding = Finding("sbatch", "error", f"Slurm refuses the job: {said}.", fix, job.places.get("", ""))
+        raise JobRefusedError(finding) from None

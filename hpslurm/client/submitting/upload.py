@@ -4,65 +4,57 @@ import contextlib
 import hashlib
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ...agent.core import files
 from ...agent.core.errors import HpslurmError, UnreachableError
-from ...agent.core.wire import Json
+from ...agent.core.files import FileEntry
+from ...agent.core.replies import Status, Submitted, UploadProgress
+from ...agent.head.requests import FindSubmission, Resume, Submit, UploadBlock
 from ...transport.base import ConnectionLostError
-from ..link import Link, Outbox, relay
+from ..link import Link, Outbox, consume
 from ..values import OnProgress
 from .snapshot import Snapshot
 
 _HASH_DIGITS = 32  # 128 bits: the list of hashes is most of what a small change costs
-_PATIENCE_SECONDS = 60
+_RECONNECT_SECONDS = 60
 
 
-class Submission(NamedTuple):
-    operation: str  # submit or resume
-    run: str
-    draft: str  # the folder that is uploaded into
-    earlier_job: int | None
-
-
-def submit(link: Link, what: Submission, code: Snapshot, on_progress: OnProgress | None, **request: object) -> Json:
-    entries = [_hashed(code, entry) for entry in code.entries] if link.transport.is_remote else code.entries
-    upload = _Upload(code._replace(entries=entries), on_progress)
+def send(
+    link: Link, request: Submit | Resume, code: Snapshot, on_progress: OnProgress | None, earlier_job: int | None = None
+) -> Submitted:
+    if link.transport.is_remote:
+        request.code = [_hashed(code, entry) if entry.is_file else entry for entry in code.entries]
+    upload = _Upload(code, on_progress)
     try:
-        return dict(
-            relay(link.stream(what.operation, upload.outbox, run=what.run, code=entries, **request), upload.on_message)
-        )
+        return consume(link.stream(request, upload.outbox), upload.on_update)
     except ConnectionLostError:
-        if upload.withdraw() or not (status := _settle(link, what)):
+        draft = request.draft if isinstance(request, Resume) else request.run
+        search = FindSubmission(run=request.run, draft=draft, earlier_job=earlier_job)
+        if upload.withdraw() or not (status := _find(link, search)):
             raise UnreachableError(
                 "The connection was lost, and no job was submitted. Try again; no file that arrived is sent twice."
             ) from None
         link.note("The connection was lost, but the job was submitted.")
-        return {"status": status}
+        return Submitted(status=status, warnings=[])
     finally:
         upload.withdraw()
 
 
-def _hashed(code: Snapshot, entry: Json) -> Json:
-    if "size" not in entry:
-        return entry
+def _hashed(code: Snapshot, entry: FileEntry) -> FileEntry:
     digest = hashlib.sha256()
     for chunk in code.content(entry):
         digest.update(chunk)
-    return entry | {"hash": digest.hexdigest()[:_HASH_DIGITS]}
+    return entry.replace(hash=digest.hexdigest()[:_HASH_DIGITS])
 
 
-def _settle(link: Link, what: Submission) -> Json | None:
+def _find(link: Link, search: FindSubmission) -> Status | None:
     try:
-        (status,) = link.persist(
-            lambda: iter([link.ask("settle", run=what.run, draft=what.draft, earlier_job=what.earlier_job)]),
-            _PATIENCE_SECONDS,
-        )
+        (status,) = link.persist(lambda: iter([link.ask(search)]), _RECONNECT_SECONDS)
     except HpslurmError as error:
         raise UnreachableError(
-            f"{error}\nThe job may have been submitted. Before you submit again, see 'hpslurm status {what.run}'."
+            f"{error}\nThe job may have been submitted. Before you submit again, see 'hpslurm status {search.run}'."
         ) from None
-    return status and dict(status)
+    return status
 
 
 class _Upload:
@@ -72,39 +64,41 @@ class _Upload:
         self.outbox = Outbox()
         self._code, self._on_progress = code, on_progress
         self._received = self._total = 0
-        self._last_word: str | None = None
+        self._goes_ahead: bool | None = None
         self._lock = threading.Lock()
 
-    def on_message(self, header: Json, _: bytes) -> None:
-        if "wanted" in header:
-            wanted = [self._code.entries[index] for index in header["wanted"]]
-            self._total = sum(entry["size"] for entry in wanted)
+    def on_update(self, progress: UploadProgress, _: bytes) -> None:
+        if progress.wanted is not None:
+            wanted = [self._code.entries[index] for index in progress.wanted]
+            self._total = sum(entry.size for entry in wanted)
             threading.Thread(target=self._send, args=(wanted,), daemon=True).start()
-        self._received += header.get("received", 0)
+        self._received += progress.received
         if self._on_progress:
             self._on_progress(self._received, self._total)
 
     def withdraw(self) -> bool:
-        """Whether the agent is sure never to hear `go`."""
-        return self._decide("no") == "no"
+        """Returns whether the agent is sure never to be told to go ahead."""
+        return not self._decide(goes_ahead=False)
 
-    def _decide(self, word: str) -> str:
+    def _decide(self, goes_ahead: bool) -> bool:
+        """The first decision stands."""
         with self._lock:
-            self._last_word = self._last_word or word
-            return self._last_word
+            if self._goes_ahead is None:
+                self._goes_ahead = goes_ahead
+            return self._goes_ahead
 
-    def _send(self, wanted: list[Json]) -> None:
+    def _send(self, wanted: list[FileEntry]) -> None:
         with contextlib.suppress(OSError):  # the agent has gone, which the reading thread reports
             try:
                 for block in self._blocks(wanted):
-                    self.outbox.send({}, block)
+                    self.outbox.send(UploadBlock(), block)
             except HpslurmError as error:
-                self.outbox.send({"abort": str(error)})
+                self.outbox.send(UploadBlock(abort=str(error)))
             else:
-                if self._decide("go") == "go":
-                    self.outbox.send({"go": True})
+                if self._decide(goes_ahead=True):
+                    self.outbox.send(UploadBlock())
 
-    def _blocks(self, wanted: list[Json]) -> Iterator[bytes]:
+    def _blocks(self, wanted: list[FileEntry]) -> Iterator[bytes]:
         block = bytearray()
         for entry in wanted:
             for chunk in self._code.content(entry):

@@ -1,14 +1,20 @@
 """Which trial a worker takes next. The ledger only saves calls; the claim decides."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
 
 from ...core.slurm import QueuedJob
-from ...core.sweep.folder import BEFORE, SweepDir
-from ...core.sweep.journal import mark_replaced
-from ...core.sweep.ledger import AGAIN, NEW, RUNNING, SUCCEEDED, Ledger
-from ...core.wire import Json
+from ...core.states import State
+from ...core.sweep.folder import SweepDir
+from ...core.sweep.journal import BEFORE, TrialLine, mark_replaced
+from ...core.sweep.ledger import Ledger, Phase
+from ...core.sweep.schedule import Schedule
+
+logger = logging.getLogger(__name__)
+
+_OPEN = (Phase.NEW, Phase.AGAIN)
 
 
 def in_its_folder(create: Callable[[str], object], path: str) -> None:
@@ -21,74 +27,77 @@ def in_its_folder(create: Callable[[str], object], path: str) -> None:
 
 
 class Claims:
-    def __init__(self, sweep: SweepDir, orders: Json, worker: str, lane: int) -> None:
-        self._sweep, self._worker = sweep, worker
-        self._lanes = orders["workers"]
-        self._lane = lane % self._lanes
-        self.ledger = Ledger(sweep, orders)
-        self.ledger.refresh()
-        self.first: deque[int] = deque()  # trials that have had an attempt
-        self._new = self._in_order()
-        self.catch_up()
+    def __init__(self, sweep: SweepDir, schedule: Schedule, worker: str, worker_index: int) -> None:
+        self.sweep, self._worker = sweep, worker
+        self.ledger = Ledger(sweep.total, schedule)
+        self.ledger.refresh(sweep.workers)
+        self.again: deque[int] = deque()  # trials that have had an attempt, and go first
+        self._new = self._in_order(worker_index % schedule.workers, schedule.workers)
+        self.refresh()
 
-    def catch_up(self) -> None:
-        self.ledger.refresh(but=self._worker)
-        self.first = deque(sorted(record["trial"] for record in self.ledger.records_in(AGAIN)))
+    def refresh(self) -> None:
+        self.ledger.refresh(self.sweep.workers, but=self._worker)
+        self._list_again()
 
-    def _in_order(self) -> Iterator[int]:
-        """Its own lane; then its share of the others', from the end, where their workers come last; then any."""
-        total, lanes, lane = self._sweep.total, self._lanes, self._lane
-        yield from range(lane, total, lanes)
-        self.catch_up()
-        for is_choosy in (True, False):
-            trial = total
-            while (trial := self.ledger.states.rfind(NEW, 0, trial)) >= 0:
-                if not is_choosy or trial // lanes % lanes == lane:
+    def _list_again(self) -> None:
+        self.again = deque(sorted(line.trial for line in self.ledger.lines_in(Phase.AGAIN)))
+
+    def _in_order(self, index: int, workers: int) -> Iterator[int]:
+        """Its own trials; then its share of the others', from the end, where their workers come last; then any."""
+        yield from range(index, self.sweep.total, workers)
+        self.refresh()
+        for only_its_share in (True, False):
+            trial = self.sweep.total
+            while (trial := self.ledger.phases.rfind(Phase.NEW, 0, trial)) >= 0:
+                if not only_its_share or trial // workers % workers == index:
                     yield trial
 
     @property
     def awaits_before(self) -> bool:
-        return bool(self._sweep.settings["has_before"]) and self.ledger.states[BEFORE] != SUCCEEDED
+        return self.sweep.settings.has_before and self.ledger.phases[BEFORE] != Phase.SUCCEEDED
 
-    def take(self) -> Json | None:
-        """The first record of an attempt that is now this worker's."""
-        states = self.ledger.states
+    def take(self) -> TrialLine | None:
+        """The first line of an attempt that is now this worker's."""
+        phases = self.ledger.phases
         if self.awaits_before:
-            return self._claim(BEFORE) if states[BEFORE] in (NEW, AGAIN) else None
-        while (trial := self.first.popleft() if self.first else next(self._new, None)) is not None:
-            if states[trial] in (NEW, AGAIN) and (record := self._claim(trial)):
-                return record
+            return self._claim(BEFORE) if phases[BEFORE] in _OPEN else None
+        while (trial := self.again.popleft() if self.again else next(self._new, None)) is not None:
+            if phases[trial] in _OPEN and (line := self._claim(trial)):
+                return line
         return None
 
-    def _claim(self, trial: int) -> Json | None:
+    def _claim(self, trial: int) -> TrialLine | None:
         ledger = self.ledger
-        earlier = ledger.latest.get(trial, {})
-        record = {"trial": trial, "attempt": ledger.attempts[trial] + 1, "state": "running", "round": ledger.round}
-        record |= {key: earlier[key] for key in ("failures", "losses") if earlier.get(key)}
-        path = self._sweep.claim(trial, record["attempt"])
+        line = TrialLine(
+            trial=trial, attempt=ledger.attempts[trial] + 1, state=State.RUNNING, round=ledger.schedule.round
+        )
+        if earlier := ledger.latest.get(trial):
+            line.carry_counts(earlier)
+        path = self.sweep.claim(trial, line.attempt)
         try:
             in_its_folder(lambda path: os.symlink(self._worker, path), path)
         except FileExistsError:
             if (owner := os.readlink(path)) != self._worker:  # NFS may answer so to a call that it has repeated
                 # Noted by its claim, as a worker may die before its journal has the attempt.
-                ledger.note(owner, [record])
-                self.catch_up()
+                ledger.add(owner, [line])
+                self.refresh()
                 return None
-        return record
+        return line
 
-    def others(self) -> set[str]:
-        return {record["worker"] for record in self.ledger.records_in(RUNNING)} - {self._worker}
+    def other_owners(self) -> set[str]:
+        return {line.worker for line in self.ledger.lines_in(Phase.RUNNING)} - {self._worker}
 
-    def rescue(self, ask_slurm: Callable[[], list[QueuedJob]]) -> list[QueuedJob]:
+    def reopen_lost_trials(self, ask_slurm: Callable[[], list[QueuedJob]]) -> list[QueuedJob]:
         """Open the trials of workers that are gone. Only those that were known before Slurm was asked are judged."""
-        owners = self.others()
+        owners = self.other_owners()
         jobs = ask_slurm()
-        self.ledger.refresh(but=self._worker)
+        self.ledger.refresh(self.sweep.workers, but=self._worker)
         gone = owners - self.ledger.at_work(owners, jobs)
-        for record in self.ledger.records_in(RUNNING):
-            if record["worker"] in gone:
-                mark_replaced(self._sweep, record["worker"])
-                record["losses"] = record.get("losses", 0) + 1
-                self.ledger.states[record["trial"]] = AGAIN
-        self.first = deque(sorted(record["trial"] for record in self.ledger.records_in(AGAIN)))
+        for line in self.ledger.lines_in(Phase.RUNNING):
+            if line.worker in gone:
+                logger.info("trial %s is open again, as its worker %s is gone", line.trial, line.worker)
+                mark_replaced(self.sweep.workers / line.worker)
+                line.losses += 1
+                self.ledger.phases[line.trial] = Phase.AGAIN
+        self._list_again()
         return jobs

@@ -1,9 +1,11 @@
-"""When a sweep stops early, and telling of its end."""
+"""When a sweep stops early, and what is done at its end."""
 
+from ...core.outcome import state_after_delivery
+from ...core.states import State
 from ...core.storage.delivery import Delivery
-from ...core.sweep.folder import BEFORE
-from ...core.sweep.ledger import FAILED, NEW, RUNNING, SUCCEEDED
-from ..notify import Notifier
+from ...core.sweep.journal import BEFORE
+from ...core.sweep.ledger import Phase
+from ..notify import Notice, Notifier
 from .claims import Claims
 
 FIRST_TRIALS = 10
@@ -11,39 +13,44 @@ FIRST_TRIALS = 10
 
 def why_to_halt(claims: Claims, failed: int) -> str | None:
     """A sweep that is halted starts no further trial. Those that are running go on to their end."""
-    ledger = claims.ledger
-    most = ledger.sweep.settings["max_failures"]
-    if failed == BEFORE:
-        return f"its 'before' failed: {ledger.latest[BEFORE]['cause']['evidence']}"
+    ledger, most = claims.ledger, claims.sweep.settings.max_failures
+    if failed == BEFORE and (cause := ledger.latest[BEFORE].cause):
+        return f"its 'before' failed: {cause.evidence}"
     if not most and (ledger.successes or len(ledger.failures) > 1):
         return None
-    claims.catch_up()
+    claims.refresh()
     count = sum(ledger.failures.values())
-    if not ledger.count(NEW) and not claims.first:
+    if not ledger.count(Phase.NEW) and not claims.again:
         return None
     if most:
         return f"sweep.max_failures ({most}) was reached" if count >= most else None
     # Trials that fail at once say nothing of those that began with them and are still at work.
-    is_undecided = any(record.get("first") for record in ledger.records_in(RUNNING))
+    is_undecided = any(line.first for line in ledger.lines_in(Phase.RUNNING))
     if count < FIRST_TRIALS or ledger.successes or len(ledger.failures) > 1 or is_undecided:
         return None
     return "its first trials all failed alike (sweep.max_failures overrides this)"
 
 
-def see_out(claims: Claims, delivery: Delivery | None, notifier: Notifier, job_id: int, was_cancelled: bool) -> None:
-    """Of the workers that see the end, the first copies what the others have left, and tells."""
-    ledger, sweep = claims.ledger, claims.ledger.sweep
-    halted = sweep.why_halted(ledger.round)
-    if ledger.unfinished and (claims.others() or not (halted or was_cancelled)):
+def finish_sweep(
+    claims: Claims, delivery: Delivery | None, notifier: Notifier, job_id: int, is_cancelled: bool
+) -> None:
+    """The first worker to see the end copies what the others have left, and sends the notice."""
+    ledger, sweep, round_number = claims.ledger, claims.sweep, claims.ledger.schedule.round
+    halted = sweep.why_halted(round_number)
+    if ledger.unfinished and (claims.other_owners() or not (halted or is_cancelled)):
         return
-    good, bad = ledger.count(SUCCEEDED), ledger.count(FAILED)
-    state = "succeeded" if good == sweep.total else "cancelled" if was_cancelled and ledger.unfinished else "failed"
     try:
-        (sweep.path / f"told-{ledger.round}").mkdir()
+        (sweep.path / f"told-{round_number}").mkdir()
     except FileExistsError:
         return
-    problems = delivery.finish(ledger.round, state == "succeeded") if delivery else []
-    state = "failed" if problems and state == "succeeded" else state
+    good, bad = ledger.count(Phase.SUCCEEDED), ledger.count(Phase.FAILED)
+    if good == sweep.total:
+        state = State.SUCCEEDED
+    else:
+        state = State.CANCELLED if is_cancelled and ledger.unfinished else State.FAILED
+    problems = delivery.finish(round_number, state == State.SUCCEEDED) if delivery else []
+    state = state_after_delivery(state, problems)
     text = f"{state}: {good:,} of {sweep.total:,} trials succeeded, {bad:,} failed"
-    told = {"state": state, "job_id": job_id, "number": ledger.round}
-    notifier.tell("ended", "; ".join([text, *[f"stopped, as {halted}"] * bool(halted), *problems]), told)
+    if halted:
+        text += f"; stopped, as {halted}"
+    notifier.send(Notice.ENDED, "; ".join([text, *problems]), state, job_id, round_number)

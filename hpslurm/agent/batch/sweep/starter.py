@@ -1,6 +1,7 @@
 """Start a trial's process, with its parameters, its folders and its share of the node."""
 
 import errno
+import logging
 import os
 import shutil
 import signal
@@ -10,7 +11,10 @@ from functools import cached_property
 from pathlib import Path
 
 from ...core import hostlist, slurm
-from ...core.sweep.folder import BEFORE, SweepDir
+from ...core.sweep.folder import SweepDir
+from ...core.sweep.journal import BEFORE
+
+logger = logging.getLogger(__name__)
 
 Variables = dict[str, str]
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -59,7 +63,7 @@ class Starter:
     def __init__(self, sweep: SweepDir, command: list[str], folder: Path) -> None:
         """`folder` is the worker's own."""
         self._sweep, self._command, self._folder = sweep, command, folder
-        self.uses_srun: bool = sweep.settings["start"] == "srun"
+        self.uses_srun: bool = sweep.settings.start == "srun"
         self.hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
         self._addresses = list(slurm.node_addresses(self.hosts).values())
         self._base = dict(os.environ) | {
@@ -71,13 +75,13 @@ class Starter:
         self._slots: dict[int, Variables] = {}
         self._next_port = int(os.environ["SLURM_JOB_ID"]) * 257
         self._shortcut: _Shortcut | None = None
-        self._may_take_shortcut = sweep.settings["start"] == "direct"
+        self._may_take_shortcut = sweep.settings.start == "direct"
 
     @cached_property
     def _gpus(self) -> list[str]:
         """Slurm names the job's GPUs where it tracks them. Else the worker has the whole node."""
-        named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if self._sweep.settings["uses_gres"] else []
-        count = self._sweep.settings["slots"] * self._sweep.settings["gpus"]
+        named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if self._sweep.settings.uses_gres else []
+        count = self._sweep.settings.slots * self._sweep.settings.gpus
         return named if len(named) >= count else [str(number) for number in range(count)]
 
     def _free_port(self) -> int:
@@ -90,7 +94,7 @@ class Starter:
     def slot(self, number: int) -> Variables:
         if number not in self._slots:
             (folder := self._folder / f"slot-{number}").mkdir()
-            count = self._sweep.settings["gpus"]
+            count = self._sweep.settings.gpus
             self._slots[number] = {
                 "HPSLURM_STEPS": str(folder),
                 "HPSLURM_STOP_FILE": str(folder / "stop"),
@@ -104,7 +108,8 @@ class Starter:
         if self._may_take_shortcut and trial != BEFORE:
             try:
                 self._shortcut = self._shortcut or _Shortcut(self._command, self._base, list(own))
-            except (ValueError, KeyError, OSError):
+            except (ValueError, KeyError, OSError) as error:
+                logger.info("each trial runs the script, as it failed when it was run once for all: %r", error)
                 self._may_take_shortcut = False
             else:
                 try:

@@ -1,65 +1,68 @@
 """A worker: it fills its slots with trials until none is left, it is told to stop, or its time is up."""
 
-import contextlib
+import logging
 import math
 import os
 import select
 import signal
 import time
 
-from ...core import slurm
+from ...core.debug import ignoring
 from ...core.errors import HpslurmError
-from ...core.history import Queue, obstacle_to_starting
+from ...core.history import Queue
+from ...core.load import obstacle_to_starting
 from ...core.secrets import secret_hider
-from ...core.storage import environment as needs
+from ...core.slurm import QueuedJob
+from ...core.states import State, Stop
 from ...core.storage.build_once import Waiter
 from ...core.storage.delivery import Delivery, places_of_trials
+from ...core.storage.environment import build_environment
 from ...core.sweep import array
 from ...core.sweep.causes import MOST_LOSSES, retry_of
-from ...core.sweep.folder import BEFORE, SweepDir
-from ...core.sweep.journal import Journal, WorkerName
-from ...core.sweep.ledger import AGAIN, FAILED, SUCCEEDED
+from ...core.sweep.folder import SweepDir
+from ...core.sweep.journal import BEFORE, Journal, MetricsLine, TrialCause, TrialLine, WorkerLine, WorkerName
+from ...core.sweep.ledger import Phase
 from ...core.sweep.metrics import read_metrics
-from ...core.sweep.schedule import share_of
-from ...core.wire import Json
-from .. import successor as handover
 from ..notify import Notifier
 from ..own_job import OwnJob
-from . import ending as halting
+from ..successor import predecessor, replace_worker
 from .claims import Claims
+from .ending import finish_sweep, why_to_halt
 from .starter import Starter
-from .trial import Surroundings, Trial
+from .trial import Trial, WorkerContext
 
-FROM_KEEPER = signal.SIGUSR2  # the keeper has had a SIGTERM
+logger = logging.getLogger(__name__)
+
+FROM_SUPERVISOR = signal.SIGUSR2  # the supervisor has had a SIGTERM
 _TICK_SECONDS = 0.5
-_RESCUE_SECONDS = 30  # and one more for each worker, as all of them ask the same controller
-_PATIENCE_WITH_LEAVERS_SECONDS = 120
-_OF_THE_TRIAL = ("timeout", "hang")  # any other stop is the worker's, and no fault of the trial
-_WITH_SUCCESSOR = ("time_limit", "preempted", "bad_node")
+_LOST_CHECK_SECONDS = 30  # and one more for each worker, as all of them ask the same controller
+_WAIT_FOR_COMPLETING_SECONDS = 120
+_OF_THE_TRIAL = (Stop.TIMEOUT, Stop.HANG)  # any other stop is the worker's, and no fault of the trial
+_WITH_SUCCESSOR = (Stop.TIME_LIMIT, Stop.PREEMPTED, Stop.BAD_NODE)
 
 
 class Worker:
     def __init__(self, sweep: SweepDir, name: str, command: list[str]) -> None:
-        self._sweep, self._run, self._keeper = sweep, sweep.run, os.getppid()
-        self._job = OwnJob(self._run.record["resume"].get("grace"))
-        self._lane = self._job.task
+        self._sweep, self._run, self._supervisor = sweep, sweep.run, os.getppid()
+        self._job = OwnJob(self._run.record.resume.grace)
+        self._index = self._job.task
         self._poll, self._signals = select.poll(), set[int]()
         self._listen()
-        self._journal = Journal(sweep, name)
+        self._journal = Journal(sweep.workers / name)
         starter = Starter(sweep, command, self._journal.folder)
-        self._around = Surroundings(sweep, self._job, starter, self._poll, secret_hider(self._run.record["secrets"]))
-        self._orders = sweep.orders()
-        self._claims = Claims(sweep, self._orders, name, self._lane)
+        self._context = WorkerContext(sweep, self._job, starter, self._poll, secret_hider(self._run.record.secrets))
+        self._schedule = sweep.schedule()
+        self._claims = Claims(sweep, self._schedule, name, self._index)
         self._trials: dict[int, Trial] = {}  # by slot
-        self._stop: str | None = None
+        self._stop: Stop | None = None
         self._bad_node: str | None = None
-        self._is_halted = self._stands_in = False
+        self._is_halted = self._is_the_last = False
         self._started = 0
         self._began = time.monotonic()
-        self._ticked = self._doubt_until = -math.inf
-        self._rescued = -math.inf if self._claims.others() else self._began
+        self._ticked = self._hold_results_until = -math.inf
+        self._lost_checked = -math.inf if self._claims.other_owners() else self._began
         self._idle_since: float | None = None
-        self._delivery = Delivery(self._run, self._say) if self._run.delivers else None
+        self._delivery = Delivery(self._run, self._say) if self._run.record.delivers else None
 
     def _listen(self) -> None:
         self._wake, alarm = os.pipe()
@@ -67,24 +70,26 @@ class Worker:
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         self._poll.register(self._wake, select.POLLIN)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR1, FROM_KEEPER):
+        for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR1, FROM_SUPERVISOR):
             signal.signal(number, lambda number, _: self._signals.add(number))
 
-    def _record(self, record: Json) -> None:
-        self._journal.add(record)
-        self._claims.ledger.note(self._journal.name, [record])
+    def _record(self, line: TrialLine | WorkerLine) -> None:
+        self._journal.add(line)
+        self._claims.ledger.add(self._journal.name, [line])
 
     def _say(self, text: str) -> None:
         """In the job's own log, which 'hpslurm logs' shows."""
-        with contextlib.suppress(OSError):
-            os.write(1, f"[{self._around.starter.hosts[0]}] {' '.join(text.splitlines())}\n".encode(errors="replace"))
+        try:
+            os.write(1, f"[{self._context.starter.hosts[0]}] {' '.join(text.splitlines())}\n".encode(errors="replace"))
+        except OSError as error:
+            logger.info("could not write the worker's log: %s", error)
 
-    def work(self) -> str:
+    def work(self) -> Stop:
         """Returns why it has left."""
-        job, hosts = self._job, self._around.starter.hosts
-        self._record({"job_id": job.job_id, "lane": self._lane, "nodes": hosts, "started_at": time.time()})
+        job, hosts = self._job, self._context.starter.hosts
+        self._record(WorkerLine(job_id=job.job_id, lane=self._index, nodes=hosts, started_at=time.time()))
         self._journal.sync()
-        self._check_start()
+        self._prepare()
         while self._trials or not self._may_leave() or self._has_flushed():
             if time.monotonic() - self._ticked >= _TICK_SECONDS:
                 self._tick()
@@ -93,13 +98,13 @@ class Worker:
                 self._wait()
         return self._leave()
 
-    def _check_start(self) -> None:
-        if (earlier := handover.predecessor()) and self._run.is_cancelled(earlier):
-            self._stop_all("cancelled", 0, 0)
+    def _prepare(self) -> None:
+        if (earlier := predecessor()) and self._run.is_cancelled(earlier):
+            self._stop_all(Stop.CANCELLED, 0, 0)
         elif obstacle := obstacle_to_starting(self._run):
             self._halt(obstacle)
         else:
-            self._meet_needs()
+            self._build_environment()
 
     def _is_told_to_stop(self) -> bool:
         return bool(self._signals - {signal.SIGCONT})
@@ -109,9 +114,9 @@ class Worker:
         if self._is_told_to_stop() or self._run.is_cancelled(self._job.job_id):
             raise InterruptedError
 
-    def _meet_needs(self) -> None:
+    def _build_environment(self) -> None:
         try:
-            needs.meet(self._run, self._job.job_id, Waiter(self._say, self._pause))
+            build_environment(self._run, self._job.job_id, Waiter(self._say, self._pause))
         except InterruptedError:
             pass  # the first tick, or the signal, stops this worker
         except (HpslurmError, OSError) as error:
@@ -121,7 +126,7 @@ class Worker:
 
     def _has_flushed(self) -> bool:
         """That takes a while, so the worker then looks for trials again. One with a successor has no time for it."""
-        if not self._delivery or self._stop not in (None, "cancelled"):
+        if not self._delivery or self._stop not in (None, Stop.CANCELLED):
             return False
         self._delivery.should_stop = self._is_told_to_stop
         return self._delivery.flush()
@@ -131,35 +136,39 @@ class Worker:
             self._delivery.watch(places_of_trials(self._sweep, [trial]), is_closed)
 
     def _halt(self, why: str) -> None:
+        logger.info("the sweep is halted, as %s", why)
         self._is_halted = True
-        self._sweep.halt(self._orders["round"], why)
+        self._sweep.halt(self._schedule.round, why)
 
     @property
     def _slots(self) -> int:
-        share = share_of(self._lane, self._orders["parallel"], self._orders["workers"])
-        return int(min(share or self._stands_in, self._sweep.settings["slots"]))
+        # One that is no longer wanted keeps a slot if no wanted worker is left.
+        share = self._schedule.slots_of(self._index) or (1 if self._is_the_last else 0)
+        return min(share, self._sweep.settings.slots)
 
     def _fill(self) -> bool:
-        """Whether it has started any."""
+        """Returns whether it has started any trial."""
         slots, started = self._slots, self._started
         while len(self._trials) < slots and not (self._stop or self._is_halted or self._signals):
-            if not (record := self._claims.take()):
+            if not (line := self._claims.take()):
                 break
-            if record.get("losses", 0) >= MOST_LOSSES:
-                cause = {"kind": "lost", "evidence": "", "node": None}
-                self._record(record | {"state": "failed", "exit_code": None, "cause": cause, "at": time.time()})
-                self._on_failure(record["trial"])
+            if line.losses >= MOST_LOSSES:
+                cause = TrialCause(kind="lost", evidence="", node=None)
+                self._record(line.replace(state=State.FAILED, exit_code=None, cause=cause, at=time.time()))
+                self._on_failure(line.trial)
                 continue
-            record = record | {"first": True} if self._started < slots else record
-            self._record(record)
-            if record["attempt"] > 1:
+            if self._started < slots:
+                line.first = True
+            self._record(line)
+            if line.attempt > 1:
                 self._journal.sync()  # from now on the earlier attempt must never count
-            self._started += record["trial"] != BEFORE
+            if line.trial != BEFORE:
+                self._started += 1
             slot = next(number for number in range(slots) if number not in self._trials)
-            cpus = self._sweep.settings["cpus"] or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // slots)
-            tag = f"{self._journal.name}-{record['trial']}-{record['attempt']}"
-            self._trials[slot] = Trial(self._around, record, slot, tag, cpus)
-            self._watch_files(record["trial"], is_closed=False)
+            cpus = self._sweep.settings.cpus or max(1, int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // slots)
+            tag = f"{self._journal.name}-{line.trial}-{line.attempt}"
+            self._trials[slot] = Trial(self._context, line, slot, tag, cpus)
+            self._watch_files(line.trial, is_closed=False)
         return self._started > started
 
     def _wait(self) -> None:
@@ -175,128 +184,128 @@ class Worker:
         # Only now, so that a trial which has left at Slurm's signal is never taken for one that has finished.
         if self._signals:
             self._on_signals()
-        if time.monotonic() > self._doubt_until:
+        if time.monotonic() > self._hold_results_until:
             for trial in over:
                 self._finish(trial)
 
     def _on_signals(self) -> None:
         if self._signals == {signal.SIGCONT}:  # Slurm sends it to every process just before SIGTERM
-            self._doubt_until = time.monotonic() + 0.5
+            self._hold_results_until = time.monotonic() + 0.5
             self._ticked = -math.inf  # or this worker was frozen, and has been replaced
         elif signal.SIGUSR1 in self._signals:
-            self._stop_all("time_limit", self._job.lead, self._job.grace)
+            self._stop_all(Stop.TIME_LIMIT, self._job.lead, self._job.grace)
         else:
             why = self._job.why_it_stops()
             time.sleep(0.1)
-            # With proctrack/cgroup, Slurm signals only the keeper and the tasks of steps.
-            have_had_it = {signal.SIGTERM, FROM_KEEPER} <= self._signals or (why and self._around.starter.uses_srun)
+            # With proctrack/cgroup, Slurm signals only the supervisor and the tasks of steps.
+            have_had_it = {signal.SIGTERM, FROM_SUPERVISOR} <= self._signals or (
+                why and self._context.starter.uses_srun
+            )
             for trial in self._trials.values():
-                trial.stop = trial.stop or (why or "signal" if trial.status is not None else None)
-            self._stop_all(why or "signal", math.inf if have_had_it else 0, self._job.grace)
-            self._doubt_until = -math.inf
+                trial.stop = trial.stop or (why or Stop.SIGNAL if trial.status is not None else None)
+            self._stop_all(why or Stop.SIGNAL, None if have_had_it else 0, self._job.grace)
+            self._hold_results_until = -math.inf
         self._signals.clear()
 
-    def _stop_all(self, why: str, lead: float, grace: float) -> None:
-        if self._stop != why and self._stop != "cancelled":
+    def _stop_all(self, why: Stop, lead: float | None, grace: float) -> None:
+        if self._stop != why and self._stop != Stop.CANCELLED:
+            logger.info("worker %s is to stop: %s", self._journal.name, why)
             self._stop = why
-            self._record({"stopping": why})
+            self._record(WorkerLine(stopping=why))
             self._journal.sync()
-            self._say(f"worker {self._lane} stops: {why.replace('_', ' ')}")
+            self._say(f"worker {self._index} stops: {why.words}")
         for trial in self._trials.values():
             trial.ask_to_stop(why, lead, grace)
 
     def _tick(self) -> None:
         self._ticked = time.monotonic()
         self._journal.sync()
-        if self._journal.is_replaced or os.getppid() != self._keeper:
-            self._give_way()
+        if self._journal.is_replaced or os.getppid() != self._supervisor:
+            self._abandon_trials()
         if self._run.is_cancelled(self._job.job_id):
-            self._stop_all("cancelled", 1, self._job.grace)
+            self._stop_all(Stop.CANCELLED, 1, self._job.grace)
         elif not self._stop and self._job.time_is_up():
-            self._stop_all(self._job.why_it_stops() or "time_limit", self._job.lead, self._job.last_grace)
-        self._take_orders()
+            self._stop_all(self._job.why_it_stops() or Stop.TIME_LIMIT, self._job.lead, self._job.last_grace)
+        self._read_schedule()
         for trial in self._trials.values():
             trial.is_over()  # one may have ended and left something that holds its output
-            trial.keep_time()
-        if self._ticked - self._rescued > _RESCUE_SECONDS + self._orders["workers"] and not self._stop:
-            self._claims.catch_up()
-            self._rescued = self._ticked
-            with contextlib.suppress(HpslurmError):
-                if self._claims.others():
-                    self._claims.rescue(self._jobs)
+            trial.tick()
+        if self._ticked - self._lost_checked > _LOST_CHECK_SECONDS + self._schedule.workers and not self._stop:
+            self._claims.refresh()
+            self._lost_checked = self._ticked
+            with ignoring(logger, "ask Slurm for the other workers", HpslurmError):
+                if self._claims.other_owners():
+                    self._claims.reopen_lost_trials(self._jobs)
 
-    def _give_way(self) -> None:
+    def _abandon_trials(self) -> None:
         """Its trials are, or soon will be, another worker's. Nothing more of them is recorded."""
         for trial in self._trials.values():
             trial.send(signal.SIGKILL)
             trial.close_log("this attempt gives way, as Slurm has given up its worker")
         self._trials.clear()
-        self._stop = "replaced"
+        self._stop = Stop.REPLACED
 
-    def _take_orders(self) -> bool:
-        """Whether there were new ones."""
-        earlier, self._orders = self._orders, self._sweep.orders()
-        if any(self._orders[key] != earlier[key] for key in ("round", "workers")):
-            self._claims = Claims(self._sweep, self._orders, self._journal.name, self._lane)
-        if self._orders["parallel"] != earlier["parallel"]:
-            self._say(f"worker {self._lane} now has {self._slots} of the sweep's {self._orders['parallel']} slots")
-        self._is_halted = bool(self._sweep.why_halted(self._orders["round"]))
-        return self._orders != earlier
+    def _read_schedule(self) -> bool:
+        """Returns whether it has changed."""
+        earlier, schedule = self._schedule, self._sweep.schedule()
+        self._schedule = schedule
+        if (schedule.round, schedule.workers) != (earlier.round, earlier.workers):
+            self._claims = Claims(self._sweep, schedule, self._journal.name, self._index)
+        if schedule.parallel != earlier.parallel:
+            self._say(f"worker {self._index} now has {self._slots} of the sweep's {schedule.parallel} slots")
+        self._is_halted = bool(self._sweep.why_halted(schedule.round))
+        return schedule != earlier
 
-    def _jobs(self) -> list[slurm.QueuedJob]:
-        ids = {worker["job_id"] for worker in self._claims.ledger.workers.values() if "job_id" in worker}
-        return Queue.load().jobs_of(self._run, ids)
+    def _jobs(self) -> list[QueuedJob]:
+        return Queue.load().jobs_of(self._run, self._claims.ledger.job_ids())
 
     def _finish(self, trial: Trial) -> None:
         del self._trials[trial.slot]
         trial.clean_up()
         self._watch_files(trial.number, is_closed=True)
-        record: Json = {
-            key: trial.record[key] for key in ("trial", "attempt", "failures", "losses") if key in trial.record
-        }
-        record |= {"round": self._orders["round"]} | trial.result()
-        record["state"] = self._judge(trial, record) if "cause" in record else "succeeded"
-        if record["state"] in ("succeeded", "failed") and (
-            metrics := read_metrics(self._sweep.output_dir(trial.number), trial.say)
-        ):
-            self._journal.add_metrics(trial.number, record["attempt"], metrics)
-        story = f"{record['state']} after {record['seconds']:.1f} s".replace("retrying", "failed, and is tried again,")
-        story += f": {record['cause']['evidence'] or record['cause']['kind']}" if "cause" in record else ""
-        trial.close_log(f"attempt {record['attempt']} {story}" if "cause" in record else None)
-        self._record(record)
+        line = trial.result(self._schedule.round)
+        if line.cause:
+            line.state = self._judge(trial, line, line.cause)
+        is_final = line.state in (State.SUCCEEDED, State.FAILED)
+        if is_final and (metrics := read_metrics(self._sweep.output_dir(trial.number), trial.say)):
+            self._journal.add(MetricsLine(trial=trial.number, attempt=line.attempt, metrics=metrics))
+        verb = "failed, and is tried again," if line.state == State.RETRYING else line.state.value
+        text = f"{verb} after {line.seconds:.1f} s"
+        if line.cause:
+            text += f": {line.cause.evidence or line.cause.kind}"
+        trial.close_log(f"attempt {line.attempt} {text}" if line.cause else None)
+        self._record(line)
         given = " ".join([f"{name}={value[:40]}" for name, value in trial.parameters.items()])[:300]
-        self._say(f"before {story}" if trial.number == BEFORE else f"trial {trial.number} ({given}) {story}")
-        state = self._claims.ledger.states[trial.number]
-        if state == AGAIN:
-            self._claims.first.appendleft(trial.number)
-        elif state == FAILED:
-            self._on_failure(trial.number)
-        if state != SUCCEEDED or trial.number == BEFORE:
+        self._say(f"before {text}" if trial.number == BEFORE else f"trial {trial.number} ({given}) {text}")
+        if line.cause or trial.number == BEFORE:
+            phase = self._claims.ledger.phases[trial.number]
+            if phase == Phase.AGAIN:
+                self._claims.again.appendleft(trial.number)
+            elif phase == Phase.FAILED:
+                self._on_failure(trial.number)
             self._journal.sync()
 
-    def _judge(self, trial: Trial, record: Json) -> str:
-        """The state of an attempt that has not succeeded. It counts failures and losses in `record`."""
+    def _judge(self, trial: Trial, line: TrialLine, cause: TrialCause) -> State:
+        """The state of an attempt that has not succeeded. It counts failures and losses in `line`."""
         # Slurm may signal a step before the worker, or take one of its nodes away.
-        if self._around.starter.uses_srun and not trial.stop and (why := self._job.why_it_stops()):
+        if self._context.starter.uses_srun and not trial.stop and (why := self._job.why_it_stops()):
             trial.stop = why
-            self._stop_all(why, math.inf, self._job.grace)
+            self._stop_all(why, None, self._job.grace)
         if trial.stop and trial.stop not in _OF_THE_TRIAL:
-            is_early = trial.began - self._began < (time.monotonic() - self._began) / 4
-            had_all_time = is_early and trial.record.get("first")
-            if trial.stop != "time_limit" or not had_all_time or trial.has_saved:
-                return "interrupted"
-        elif retry_of(record["cause"]) == "elsewhere":
-            self._bad_node = record["cause"]["node"]  # it would fail every trial that it is given
-            self._stop_all("bad_node", self._job.lead, self._job.grace)
-            record["losses"] = record.get("losses", 0) + 1
-            if record["losses"] < MOST_LOSSES:
-                return "interrupted"
-            return "failed"
-        record["failures"] = record.get("failures", 0) + 1
-        return "failed" if record["failures"] > self._sweep.settings["retries"] else "retrying"
+            is_early = trial.watchdog.began - self._began < (time.monotonic() - self._began) / 4
+            had_all_time = is_early and trial.line.first
+            if trial.stop != Stop.TIME_LIMIT or not had_all_time or trial.has_saved:
+                return State.INTERRUPTED
+        elif retry_of(cause) == "elsewhere":
+            self._bad_node = cause.node  # it would fail every trial that it is given
+            self._stop_all(Stop.BAD_NODE, self._job.lead, self._job.grace)
+            line.losses += 1
+            return State.INTERRUPTED if line.losses < MOST_LOSSES else State.FAILED
+        line.failures += 1
+        return State.FAILED if line.failures > self._sweep.settings.retries else State.RETRYING
 
     def _on_failure(self, trial: int) -> None:
-        if why := halting.why_to_halt(self._claims, trial):
+        if why := why_to_halt(self._claims, trial):
             self._halt(why)
 
     def _may_leave(self) -> bool:
@@ -307,55 +316,56 @@ class Worker:
             return True
         if not self._started and not self._idle_since:
             self._tick()
-        if self._fill() or self._trials or self._take_orders():
+        if self._fill() or self._trials or self._read_schedule():
             self._idle_since = None
             return False
         if self._stop or self._is_halted:
             return True
         self._idle_since = self._idle_since or time.monotonic()
         self._journal.sync()
-        self._claims.catch_up()
-        if self._claims.awaits_before and time.monotonic() - self._rescued < 10:
+        self._claims.refresh()
+        if self._claims.awaits_before and time.monotonic() - self._lost_checked < 10:
             return False
-        return self._is_all_in_hand() and not self._fill() and not self._trials
+        return self._are_all_trials_taken() and not self._fill() and not self._trials
 
-    def _is_all_in_hand(self) -> bool:
-        self._rescued = time.monotonic()
+    def _are_all_trials_taken(self) -> bool:
+        self._lost_checked = time.monotonic()
         if not self._claims.ledger.unfinished:
             return True
         try:
-            jobs = self._claims.rescue(self._jobs)
-        except HpslurmError:
+            jobs = self._claims.reopen_lost_trials(self._jobs)
+        except HpslurmError as error:
+            logger.info("could not ask Slurm for the other workers: %s", error)
             time.sleep(2)  # nor can the node go to anyone else while the controller is away
             return False
-        # One that is no longer wanted stays if no wanted one is left.
         live = [job for job in jobs if job.own_id not in self._claims.ledger.finished_jobs()]
-        self._stands_in = not set(range(self._orders["workers"])) & array.lanes_of(live)
-        leavers = {job.own_id for job in jobs if job.state == "COMPLETING"}
-        has_leavers = any(WorkerName.parse(name).own_id in leavers for name in self._claims.others())
-        if has_leavers and time.monotonic() - (self._idle_since or 0) < _PATIENCE_WITH_LEAVERS_SECONDS:
+        self._is_the_last = not set(range(self._schedule.workers)) & array.worker_indexes(live)
+        completing = {job.own_id for job in jobs if job.state == "COMPLETING"}
+        holds_trials = any(WorkerName.parse(name).own_id in completing for name in self._claims.other_owners())
+        if holds_trials and time.monotonic() - (self._idle_since or 0) < _WAIT_FOR_COMPLETING_SECONDS:
             time.sleep(1)  # their trials are free once Slurm has ended them
             return False
         return not (self._claims.awaits_before and self._slots)
 
-    def _leave(self) -> str:
-        why = self._stop or "done"
+    def _leave(self) -> Stop:
+        why = self._stop or Stop.DONE
         self._journal.sync()
-        self._claims.catch_up()
-        is_open = self._claims.ledger.unfinished and not self._sweep.why_halted(self._orders["round"])
+        self._claims.refresh()
+        is_open = self._claims.ledger.unfinished and not self._sweep.why_halted(self._schedule.round)
         if why in _WITH_SUCCESSOR and self._run.is_cancelled(self._job.job_id):
-            why = "cancelled"
+            why = Stop.CANCELLED
         elif why in _WITH_SUCCESSOR and is_open:
-            self._say(array.succeed(self._sweep, self._job, self._lane, self._bad_node))
-        elif why in (*_WITH_SUCCESSOR, "done") and not is_open:
-            why = "done"
-            with contextlib.suppress(HpslurmError):
+            self._say(replace_worker(self._run, self._job, self._bad_node))
+        elif why in (*_WITH_SUCCESSOR, Stop.DONE) and not is_open:
+            why = Stop.DONE
+            with ignoring(logger, "cancel the waiting workers", HpslurmError):
                 array.cancel_waiting(self._jobs())
-        notifier = Notifier(self._run, self._around.hide_secrets)
+        logger.info("worker %s leaves: %s", self._journal.name, why)
+        notifier = Notifier(self._run)
         if self._delivery:
             self._delivery.stop_watching(at_once=True)
-        if why in ("done", "cancelled") and (self._run.record.get("notify") or self._delivery):
-            halting.see_out(self._claims, self._delivery, notifier, self._job.job_id, was_cancelled=why == "cancelled")
+        if why in (Stop.DONE, Stop.CANCELLED) and (self._run.record.notify or self._delivery):
+            finish_sweep(self._claims, self._delivery, notifier, self._job.job_id, is_cancelled=why == Stop.CANCELLED)
         self._journal.close(why)
         notifier.finish()
         return why

@@ -1,9 +1,12 @@
 """What a diagnosis starts from, and what it gives."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ..wire import Json
+from ..record import Record
+from ..records import AttemptRecord, Cause, RunRecord
+from ..states import State, Stop
+from ..store import RunDir
 from .log_lines import Line
 from .signatures import BY_KIND
 
@@ -11,8 +14,8 @@ from .signatures import BY_KIND
 class Known(NamedTuple):
     """What hpslurm knows of its own runs. For any other log, nothing."""
 
-    state: str | None = None
-    stop: str | None = None
+    state: State | None = None
+    stop: Stop | None = None
     exit_code: int | None = None
     rank: int | None = None  # of the process that seems to have failed first
     node: str | None = None
@@ -21,18 +24,54 @@ class Known(NamedTuple):
     nodes: int | None = None
     has_efa: bool | None = None
 
+    @classmethod
+    def of_run(cls, run: RunRecord) -> "Known":
+        return cls(ranks=None if run.launcher == "none" else run.ranks, nodes=run.nodes, has_efa=run.efa)
 
-def cause_of(kind: str, line: Line | None = None, evidence: str | None = None, **details: object) -> Json:
+    @classmethod
+    def of_attempt(cls, run: RunRecord, attempt: AttemptRecord) -> "Known":
+        return cls.of_run(run)._replace(
+            state=attempt.state,
+            stop=attempt.stop,
+            exit_code=attempt.exit_code,
+            rank=attempt.failed_rank,
+            node=attempt.failed_node,
+            failed_ranks=tuple(attempt.failed_ranks),
+        )
+
+
+class Diagnosis(Record):
+    verdict: Literal["failed", "degraded", "healthy", "unknown"]
+    cause: Cause | None
+    run: str | None = None
+    attempt: int | None = None
+
+
+def cause_of(kind: str, line: Line | None = None, evidence: str | None = None, repeats: int = 1) -> Cause:
     signature = BY_KIND[kind]
-    words = {"kind": kind, "summary": signature.summary, "fix": signature.fix, "retry": signature.retry}
-    where = {"rank": line and line.rank, "node": line and line.node}
-    return {
-        **words,
-        "evidence": evidence or (line.text.strip()[:600] if line else ""),
-        **where,
-        "repeats": 1,
-        **details,
-    }
+    return Cause(
+        kind=kind,
+        summary=signature.summary,
+        fix=signature.fix,
+        retry=signature.retry,
+        evidence=evidence or (line.text.strip()[:600] if line else ""),
+        rank=line.rank if line else None,
+        node=line.node if line else None,
+        repeats=repeats,
+    )
+
+
+def fitted(cause: Cause, run: RunDir, *, attempt: int | None = None, trial: int | None = None) -> Cause:
+    """Make the fix one that can be typed. It is written for a job that ships its code, with RUN and N to fill in."""
+    fix, record = cause.fix, run.record
+    if record.is_script and cause.kind in BY_KIND:
+        fix = BY_KIND[cause.kind].script_fix.format(attempt=attempt or 1) or fix
+    if record.sweep and trial is not None:
+        fix = fix.replace("hpslurm resume", "hpslurm sweep retry").replace(" --rank N", f" --trial {trial}")
+    if record.workdir:
+        fix = fix.replace(" --update-code", "")
+    which = "" if cause.rank is None else f" --rank {cause.rank}"
+    return cause.replace(fix=fix.replace(" --rank N", which).replace(" RUN", f" {run.id}"))
 
 
 def likeness(text: str) -> str:

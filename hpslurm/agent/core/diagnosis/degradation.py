@@ -2,7 +2,7 @@
 
 import re
 
-from ..wire import Json
+from ..records import Cause
 from .causes import Known, cause_of
 from .scan import Scan
 
@@ -12,7 +12,7 @@ _NO_DEVICE = re.compile(r"no eligible providers|any optimal provider|initializat
 _BAD_INTERFACE = re.compile(r"bootstrap ?: using (\[\d\])?(veth|docker|lo:)", re.I)
 
 
-def nan_loss(found: Scan) -> Json | None:
+def nan_loss(found: Scan) -> Cause | None:
     """A loss that stays so. Mixed precision skips such a step now and then."""
     lines = [line for offset, line in found.nans if offset > max(found.restarted_at, found.last_good_loss)]
     return cause_of("nan_loss", lines[0], repeats=len(lines)) if len(lines) >= 3 else None
@@ -27,13 +27,13 @@ def _spans_nodes(found: Scan, known: Known) -> bool:
     return not found.worlds or max(size for *_, size in found.worlds) > 8
 
 
-def wrong_interface(found: Scan, known: Known) -> Json | None:
+def wrong_interface(found: Scan, known: Known) -> Cause | None:
     line = next((line for line in found.network.values() if _BAD_INTERFACE.search(line.text)), None)
     summary = "NCCL chose a network interface that reaches no other node"
-    return cause_of("interface", line, summary=summary) if line and _spans_nodes(found, known) else None
+    return cause_of("interface", line).replace(summary=summary) if line and _spans_nodes(found, known) else None
 
 
-def bad_network(found: Scan, known: Known) -> Json | None:
+def bad_network(found: Scan, known: Known) -> Cause | None:
     lines = list(found.network.values())
     has_chosen = any("using network" in line.text.lower() for line in lines)
     proof = [line for line in lines if _TCP.search(line.text)]
@@ -46,7 +46,7 @@ def bad_network(found: Scan, known: Known) -> Json | None:
     return cause_of(kind, proof[0])
 
 
-def wrong_world(found: Scan, known: Known) -> Json | None:
+def wrong_world(found: Scan, known: Known) -> Cause | None:
     largest = max((size for *_, size in found.worlds), default=0)
     hosts = {host for host, *_ in found.worlds}
     leaders = {host for host, is_first, size in found.worlds if is_first and size == largest}

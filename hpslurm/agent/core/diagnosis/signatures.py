@@ -1,10 +1,11 @@
 """What failures look like in a log, and what to do about each. Markers are matched without regard to case."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from ..records import Retry
 
 # Better evidence first. A symptom is the answer only where no cause is found, and an echo never is.
 OUTSIDE, CAUSE, SYMPTOM, ECHO = range(4)
-Retry = Literal["no", "yes", "elsewhere"]
 
 
 class Signature(NamedTuple):
@@ -15,6 +16,7 @@ class Signature(NamedTuple):
     fix: str
     # "TEXT", or "TEXT ~ PATTERN" where the line, less its labels, must also match. The first that fits a line wins.
     markers: tuple[str, ...] = ()
+    script_fix: str = ""  # for the user's own sbatch script, whose log has no ranks and which resumes only as it is
 
 
 _OTHER_NODE = "Have the node rebooted or replaced, and keep it out meanwhile with 'exclude'."
@@ -22,6 +24,7 @@ _IN_STEP = (
     "Every rank must make the same collective calls: give each the same number of batches (drop_last=True), "
     "and call sampler.set_epoch(epoch) on all of them."
 )
+_SUBMIT_AGAIN = "Mend it, and submit the script again."
 _RAISED = r"^[\w.]*"  # an exception's last line, and not a warning that mentions it
 
 SIGNATURES = (
@@ -136,6 +139,7 @@ SIGNATURES = (
     Signature(
         "missing_variable", CAUSE, "no", "The job uses a variable that is not set",
         "Set it, as in 'hpslurm resume RUN --set env.NAME=VALUE'.", ("which is not set. set it",),
+        script_fix=_SUBMIT_AGAIN,
     ),
     Signature(
         "missing_command", CAUSE, "no", "A program or a file that the job needs is missing",
@@ -147,13 +151,13 @@ SIGNATURES = (
     Signature(
         "recipe", CAUSE, "no", "The recipe cannot go on as it is",
         "Mend what the evidence names, then 'hpslurm resume RUN --update-code', with any --set recipe.NAME=VALUE.",
-        ("hpslurm recipe error:",),
+        ("hpslurm recipe error:",), script_fix=_SUBMIT_AGAIN,
     ),
     Signature(
         "bad_program", CAUSE, "no", "The program has a syntax error, or refuses its arguments",
         "Correct it, then 'hpslurm resume RUN --update-code'. Add --set command=... for other arguments.",
         ("syntaxerror: ~ ^syntaxerror", "indentationerror: ~ ^indentationerror", "error: unrecognized arguments",
-         "error: the following arguments are required", ": error: argument "),
+         "error: the following arguments are required", ": error: argument "), script_fix=_SUBMIT_AGAIN,
     ),
     Signature(
         "shared_memory", CAUSE, "no", "/dev/shm is full",
@@ -311,7 +315,7 @@ SIGNATURES = (
     Signature(
         "exception", CAUSE, "yes", "The program raised an exception",
         "Mend it, then go on with 'hpslurm resume RUN --update-code'.",
-        (r"""error(" ~ ^\w+error\(".*"\)$""", r"error(' ~ ^\w+error\('.*'\)$"),
+        (r"""error(" ~ ^\w+error\(".*"\)$""", r"error(' ~ ^\w+error\('.*'\)$"), script_fix=_SUBMIT_AGAIN,
     ),
     # These are found by other means than a marker.
     Signature(
@@ -333,6 +337,7 @@ SIGNATURES = (
     Signature(
         "unknown", SYMPTOM, "yes", "The log names no known cause",
         "Read the end of the log of the rank that failed first: 'hpslurm logs RUN --rank N'.",
+        script_fix="Read the log: 'hpslurm logs RUN --attempt {attempt}'.",
     ),
 )  # fmt: skip
 

@@ -10,15 +10,15 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import HpslurmError
+from ..records import Build
 from ..store import INSTALLATION, names_in, write_json
-from ..wire import Json
 
-DONE, FAILED, BEAT, LOG, ORDER = "done", "failed", "beat", "log", "order.json"
+DONE, FAILED, HEARTBEAT, LOG, BUILD_FILE = "done", "failed", "beat", "log", "order.json"
 _DEAD_AFTER_SECONDS = 60
 _REPORT_EVERY_SECONDS = 10
 _LINES_SHOWN, _MOST_TRIES = 30, 2
@@ -37,15 +37,15 @@ def finished(folder: Path) -> Path | None:
     return next((each for each in reversed(tries(folder)) if DONE in names_in(each)), None)
 
 
-def obtain(folder: Path, order: Json, waiter: Waiter, secrets: Json, fresh: bool = False) -> Path:
-    """A finished try; with `fresh`, one that was not finished before. `order` is for the builder."""
-    outdated, abandoned, own = finished(folder) if fresh else None, None, 0
+def obtain(folder: Path, build: Build, waiter: Waiter, secrets: Mapping[str, str]) -> Path:
+    """Returns a finished try. For a `fresh` build, it is one that was not finished before."""
+    outdated, abandoned, own = finished(folder) if build.fresh else None, None, 0
     while not (found := finished(folder)) or found == outdated:
         last = next(reversed(tries(folder)), None)
         if last and last not in (abandoned, outdated) and FAILED not in names_in(last):
-            waiter.say(f"waiting for {order['what']}, which is being made; its log is {last / LOG}")
+            waiter.say(f"waiting for {build.what}, which is being made; its log is {last / LOG}")
         elif last and own == _MOST_TRIES:
-            raise HpslurmError(f"{order['what']} could not be made: its builder was killed. See {last / LOG}")
+            raise HpslurmError(f"{build.what} could not be made: its builder was killed. See {last / LOG}")
         else:
             last = folder / str(int(last.name) + 1 if last else 1)
             try:
@@ -53,19 +53,21 @@ def obtain(folder: Path, order: Json, waiter: Waiter, secrets: Json, fresh: bool
             except FileExistsError:
                 continue
             own += 1
-            _start(last, order, secrets)
-            waiter.say(f"making {order['what']}; its log is {last / LOG}")
-        _follow(last, order["what"], waiter)
+            _start(last, build, secrets)
+            waiter.say(f"making {build.what}; its log is {last / LOG}")
+        _follow(last, build.what, waiter)
         abandoned = last
     return found
 
 
-def _start(place: Path, order: Json, secrets: Json) -> None:
-    write_json(place / ORDER, order | {"secrets": sorted(secrets)})
+def _start(place: Path, build: Build, secrets: Mapping[str, str]) -> None:
+    write_json(place / BUILD_FILE, build.replace(secrets=sorted(secrets)))
     command = [sys.executable, "-I", "-S", "-X", "utf8", str(INSTALLATION), "build", str(place)]
     with (place / LOG).open("ab") as log:
-        streams: Json = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        subprocess.Popen(command, cwd=place, env=os.environ | secrets, start_new_session=True, **streams)
+        env = os.environ | secrets
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=place, env=env, start_new_session=True
+        )
 
 
 def _read(path: Path) -> str:
@@ -89,7 +91,7 @@ def _follow(place: Path, what: str, waiter: Waiter) -> None:
     began = heard = reported = time.monotonic()
     beat, shown = "", ""
     while True:
-        earlier, beat = beat, _read(place / BEAT)
+        earlier, beat = beat, _read(place / HEARTBEAT)
         is_gone = _has_died_here(place, beat)  # first, as a builder leaves its mark and then ends
         marks, now = names_in(place), time.monotonic()
         heard = heard if beat == earlier else now

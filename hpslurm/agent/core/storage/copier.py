@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 import select
@@ -15,14 +16,15 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple
 
 from ..checkpoints import is_unfinished
+from ..debug import ignoring, timed
 from ..errors import HpslurmError
 from ..secrets import secret_hider
 from ..store import RunDir, names_in
-from ..wire import Json
-from .outcome import destination
+
+logger = logging.getLogger(__name__)
 
 _BATCH_FILES, _BATCH_BYTES = 2000, 16 << 30
 _STALLED_AFTER_SECONDS = 120
@@ -68,12 +70,12 @@ def _is_sendable(version: Version) -> bool:
 
 class Copier:
     def __init__(self, run: RunDir, should_stop: Callable[[], bool]) -> None:
-        self._run, self._should_stop, self._to = run, should_stop, destination(run)
+        self._run, self._should_stop, self._to = run, should_stop, run.s3_prefix or ""
         self._journal = run.delivery / f"copied-{os.urandom(4).hex()}.jsonl"
         # For each key: how often it was sent, which orders the journals without a clock, and what S3 holds now.
         self._arrived: dict[str, tuple[int, int, str]] = {}
 
-    def recall(self) -> None:
+    def load_journals(self) -> None:
         """What earlier jobs, and other workers, have copied."""
         for name in (name for name in names_in(self._run.delivery) if name.startswith("copied-")):
             for line in (self._run.delivery / name).read_bytes().splitlines():
@@ -112,7 +114,7 @@ class Copier:
     def _note(self, sent: list[Version]) -> None:
         if files := {each.key: (self._arrived.get(each.key, [0])[0] + 1, each.size, each.stamp) for each in sent}:
             self._arrived |= files
-            with contextlib.suppress(OSError), self._journal.open("a") as journal:  # a full disk is no reason to stop
+            with ignoring(logger, "note the copied files", OSError), self._journal.open("a") as journal:
                 print(json.dumps({"to": self._to, "files": files}), file=journal)
 
     def _call_aws(self, batch: list[Version]) -> None:
@@ -122,21 +124,28 @@ class Copier:
                 Path(tree, each.key).parent.mkdir(parents=True, exist_ok=True)
                 os.symlink(each.path, Path(tree, each.key))
             command = ["aws", "s3", "cp", "--recursive", "--follow-symlinks", ".", self._to]
-            streams: Json = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
-            environment = os.environ | {"LC_ALL": "C.UTF-8", "PWD": tree}
             try:
-                aws = subprocess.Popen(command, cwd=tree, env=environment, start_new_session=True, **streams)
+                aws = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    cwd=tree,
+                    env=os.environ | {"LC_ALL": "C.UTF-8", "PWD": tree},
+                    start_new_session=True,
+                )
             except FileNotFoundError:
                 raise HpslurmError(f"there is no aws program on {os.uname().nodename}") from None
-            with aws:
+            assert aws.stdout
+            with timed(logger, f"aws s3 cp of {len(batch):,} files"), aws:
                 try:
-                    self._follow(cast(IO[bytes], aws.stdout))
+                    self._follow(aws.stdout)
                 except BaseException:
                     os.killpg(aws.pid, signal.SIGKILL)
                     raise
             if aws.returncode:
                 errors.seek(0)
-                said = secret_hider(self._run.record["secrets"])(errors.read(4096)).decode(errors="replace").strip()
+                said = secret_hider(self._run.record.secrets)(errors.read(4096)).decode(errors="replace").strip()
                 raise HpslurmError(
                     said.partition("\n")[0][:400].rstrip(". ") or f"aws ended with status {aws.returncode}"
                 )

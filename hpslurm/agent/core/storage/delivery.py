@@ -3,23 +3,22 @@
 No failure here reaches the training. It is recorded, and `outcome` keeps the run from passing for done.
 """
 
-import contextlib
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ...head.lookup import Candidates
-from ...main import Request
-from ..errors import HpslurmError, InputError
-from ..history import History, Queue, describe, has_done_its_work
+from ..debug import ignoring
+from ..errors import HpslurmError
+from ..records import CopyTrouble, DeliveryResult
 from ..store import RunDir, names_in, write_json
 from ..sweep.folder import SweepDir
-from ..wire import Json
-from . import outcome, weka
+from . import weka
 from .copier import Copier, StalledError, Version, versions
-from .mounts import WEKA, mount_of
+
+logger = logging.getLogger(__name__)
 
 Places = dict[str, str]  # a prefix in S3, and the folder or file that goes there
 
@@ -38,7 +37,7 @@ def places_of_trials(sweep: SweepDir, trials: Iterable[int]) -> Places:
 
 def _all_places(run: RunDir) -> Places:
     own = {"outputs": str(run.outputs), "checkpoints": run.checkpoint_dir}
-    if run.is_sweep:  # beside the trials' folders lies what `before` wrote
+    if run.record.sweep:  # beside the trials' folders lies what `before` wrote
         sweep = SweepDir(run)
         beside = {
             f"{key}/{name}": f"{folder}/{name}"
@@ -50,18 +49,11 @@ def _all_places(run: RunDir) -> Places:
     return own | {"job.json": str(run.job_file)}
 
 
-def weka_file_systems(record: Json, root: Path) -> list[str]:
-    mounts = map(mount_of, filter(None, (root, record["checkpoint_dir"])))
-    return sorted({weka.name_of(each) for each in mounts if each.kind == WEKA})
-
-
 class Delivery:
     def __init__(self, run: RunDir, say: Callable[[str], None]) -> None:
-        self._run, self._say, self._settings = run, say, run.record["storage"]
+        self._run, self._say, self._settings = run, say, run.record.storage
         self.should_stop: Callable[[], bool] = lambda: False
-        self._copier = (
-            Copier(run, lambda: self._is_abandoned or self.should_stop()) if self._settings.get("sync_to") else None
-        )
+        self._copier = Copier(run, lambda: self._is_abandoned or self.should_stop()) if self._settings.sync_to else None
         self._watched: Places = {}
         self._closed: set[str] = set()
         self._links: set[str] = set()
@@ -85,7 +77,7 @@ class Delivery:
         self.watch(_all_places(self._run))
 
     def _keep_copying(self, copier: Copier) -> None:
-        trouble = outcome.trouble_file(self._run, int(os.environ["SLURM_JOB_ID"]))
+        trouble = self._run.copy_trouble_file(int(os.environ["SLURM_JOB_ID"]))
         # The job's own file goes at once, so that a lack of rights shows now and not after hours.
         seen = set(first := list(versions("job.json", str(self._run.job_file), True)))
         pause, problem = 0.0, None
@@ -93,15 +85,16 @@ class Delivery:
             earlier = problem
             try:
                 if not pause:
-                    copier.recall()
+                    copier.load_journals()
                 self._copy_settled(copier, seen, first)
-                pause, problem = self._settings["sync_every"], None
+                pause, problem = self._settings.sync_every, None
             except Exception as error:  # whatever it is, the training matters more
-                pause = max(min(2 * pause, _LONGEST_PAUSE_SECONDS), self._settings["sync_every"])
+                pause = max(min(2 * pause, _LONGEST_PAUSE_SECONDS), self._settings.sync_every)
                 problem = str(error)
-            with contextlib.suppress(OSError):
+                logger.info("could not copy to S3: %s", error)
+            with ignoring(logger, "note how the copy goes", OSError):
                 if problem and not self._over.is_set():
-                    write_json(trouble, {"problem": problem})
+                    write_json(trouble, CopyTrouble(problem=problem))
                 else:
                     trouble.unlink(missing_ok=True)
             if bool(problem) != bool(earlier) and not self._over.is_set():
@@ -141,7 +134,7 @@ class Delivery:
         for pause in (0, *_PAUSES_BETWEEN_LAST_TRIES):
             time.sleep(pause)
             try:
-                copier.recall()
+                copier.load_journals()
                 wanted = [
                     each
                     for key, path in places.items()
@@ -150,9 +143,7 @@ class Delivery:
                 ]
                 if wanted and not pause:
                     size = sum(each.size for each in wanted) / 2**30
-                    self._say(
-                        f"copying the last {len(wanted):,} files, {size:.2f} GiB, to {outcome.destination(self._run)}"
-                    )
+                    self._say(f"copying the last {len(wanted):,} files, {size:.2f} GiB, to {self._run.s3_prefix}")
                 copier.send(wanted)
                 if not any(map(copier.lacks, wanted)):
                     return None
@@ -172,55 +163,30 @@ class Delivery:
             self._copy_all(places)
         return bool(places)
 
-    def finish(self, mark: int, has_succeeded: bool) -> list[str]:
-        """`mark` is the run's last attempt, or the sweep's round. Returns what went wrong."""
+    def finish(self, number: int, has_succeeded: bool) -> list[str]:
+        """`number` is the run's last attempt, or the sweep's round. Returns what went wrong."""
         run, problems, snapshots = self._run, [], []
         self.stop_watching()
-        if self._settings.get("snapshot") and has_succeeded:
-            name = f"{run.id[:-19][:8]}-{run.id[-18:]}-{mark}".lstrip("-.")[-weka.LONGEST_NAME :]
+        if self._settings.snapshot and has_succeeded:
+            name = f"{run.id[:-19][:8]}-{run.id[-18:]}-{number}".lstrip("-.")[-weka.LONGEST_NAME :]
             try:
-                if not (filesystems := weka_file_systems(run.record, run.path)):
+                if not (filesystems := weka.file_systems_of(run.path, run.record.checkpoint_dir)):
                     raise HpslurmError("its files are not on WEKA")
-                snapshots = [(weka.find(each, name) or weka.take(each, name))["name"] for each in filesystems]
+                snapshots = [(weka.find(each, name) or weka.take(each, name)).name for each in filesystems]
                 self._say(f"{', '.join(filesystems)} has the snapshot {name}")
             except HpslurmError as error:
                 problems.append(f"no snapshot was taken ({str(error).rstrip('.')})")
         if problem := self._copier and self._copy_all(_all_places(run)):
             problems.append(f"not all files are in S3 ({problem})")
         elif self._copier:
-            self._say(f"all files are in {outcome.destination(run)}")
+            self._say(f"all files are in {run.s3_prefix}")
             copied = tuple(f"{os.path.realpath(each)}/" for each in (run.outputs, run.checkpoint_dir))
             for link in sorted(each for each in self._links if not f"{os.path.realpath(each)}/".startswith(copied))[:5]:
                 self._say(f"warning: {link} is a link to a folder elsewhere, which is not copied")
         for each in problems:
             self._say(f"warning: {each}")
-        ending = {
-            "problems": problems,
-            "snapshot": next(iter(snapshots), None),
-            "is_copied": bool(self._copier and not problem),
-        }
+        is_copied = bool(self._copier and not problem)
+        result = DeliveryResult(problems=problems, snapshot=next(iter(snapshots), None), is_copied=is_copied)
         if not (problems and self.should_stop()):  # else a requeued job may yet finish it
-            write_json(outcome.ending_file(run, mark), ending)
+            write_json(run.delivery_file(number), result)
         return problems
-
-
-def sync(request: Request, run: str, secrets: Json) -> Json:
-    """Do on the head node what a run's job could not."""
-    candidates = Candidates(request)
-    found = candidates.exactly(run, prefer_alive=False)
-    history = History(found, candidates.queue)
-    if not found.delivers:
-        raise InputError(f"Run {found.id} has neither storage.sync_to nor storage.snapshot.")
-    if history.live_jobs or found.is_deleted:
-        raise HpslurmError(
-            f"Run {found.id} " + ("was deleted." if found.is_deleted else "is alive, and copies its own files.")
-        )
-    folder = found.record["checkpoint_dir"]
-    if folder and found.record["storage"].get("sync_to") and not os.path.isdir(folder):
-        raise HpslurmError(f"{found.id}: its checkpoint_dir {folder} is not on the head node. Mount or copy it there.")
-    os.environ.update(secrets)
-    delivery = Delivery(found, lambda text: request.send({"note": text}))
-    delivery.should_stop = lambda: bool(request.pause(0))
-    if problems := delivery.finish(outcome.mark_of(history), has_done_its_work(describe(found, candidates.queue))):
-        raise HpslurmError(f"{found.id}: {'; '.join(problems)}.")
-    return describe(found, Queue.load())

@@ -2,14 +2,12 @@
 
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
 
-from ...main import Request
-from ..errors import HpslurmError, InputError
-from ..wire import Json
+from ..errors import HpslurmError
+from ..replies import Prefetched
 from . import weka
 from .mounts import LUSTRE, WEKA, mount_of
 
@@ -39,8 +37,8 @@ def _from_lustre(batch: list[str]) -> None:
             file.read(1)
 
 
-def fetch(paths: list[str], say: Callable[[str], None]) -> list[Json]:
-    results: list[Json] = []
+def fetch(paths: Sequence[str], say: Callable[[str], None]) -> list[Prefetched]:
+    results = []
     for path in map(os.path.realpath, paths):
         kind, count, size = mount_of(path).kind, 0, 0
         if way := {WEKA: _from_weka, LUSTRE: _from_lustre}.get(kind):
@@ -51,17 +49,8 @@ def fetch(paths: list[str], say: Callable[[str], None]) -> list[Json]:
                     count, size = count + len(part), size + sum(map(os.path.getsize, part))
                     if len(part) == _BATCH * _AT_ONCE:
                         say(f"{count:,} files of {path} so far")
-        results.append({"path": path, "file_system": kind, "is_tiered": bool(way), "files": count, "bytes": size})
+        results.append(Prefetched(path=path, file_system=kind, is_tiered=bool(way), files=count, bytes=size))
     for each in results:
-        done = f"{each['files']:,} files, {each['bytes'] / 2**30:.2f} GiB, are fetched"
-        say(f"{each['path']}: " + (done if each["is_tiered"] else f"{each['file_system']} has nothing to fetch"))
+        done = f"{each.files:,} files, {each.bytes / 2**30:.2f} GiB, are fetched"
+        say(f"{each.path}: " + (done if each.is_tiered else f"{each.file_system} has nothing to fetch"))
     return results
-
-
-def prefetch(request: Request, paths: list[str], secrets: Json) -> list[Json]:
-    os.environ.update(secrets)
-    paths = [os.path.expanduser(path) for path in paths]
-    for path in paths:
-        if not Path(path).is_absolute() or not os.path.exists(path):
-            raise InputError(f"{path} is not on the cluster. Give the whole path of a file or a folder there.")
-    return fetch(paths, lambda text: request.send({"note": text}))

@@ -1,20 +1,25 @@
 """Calls to WEKA's own program, in the words of its release 4.4. It takes its login from the environment or ~/.weka."""
 
 import json
+import logging
 import os
 import re
 import subprocess
 import zlib
 from pathlib import Path
 
+from ..debug import timed
 from ..errors import HpslurmError, InputError
+from ..record import Json
+from ..replies import Snapshot
 from ..secrets import secret_hider
-from ..wire import Json
 from .mounts import WEKA, Mount, mount_of, mounts_of_kind
+
+logger = logging.getLogger(__name__)
 
 LOGIN = ("WEKA_USERNAME", "WEKA_PASSWORD")
 LONGEST_NAME = 32
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _STATES = {"NONE": "local", "UPLOADING": "uploading", "SYNCHRONIZED": "uploaded"}
 
 
@@ -22,11 +27,13 @@ def call(*words: str, answer: str = "") -> str:
     """`answer` is for its question whether one is sure."""
     name = " ".join(["weka", *(word for word in words[:4] if word.isalnum())])
     try:
-        result = subprocess.run(["weka", *words], input=answer.encode(), capture_output=True, timeout=_PATIENCE_SECONDS)
+        with timed(logger, name):
+            command = ["weka", *words]
+            result = subprocess.run(command, input=answer.encode(), capture_output=True, timeout=_TIMEOUT_SECONDS)
     except FileNotFoundError:
         raise HpslurmError(f"There is no weka program on {os.uname().nodename}. Is it a WEKA client?") from None
     except subprocess.TimeoutExpired:
-        raise HpslurmError(f"'{name}' did not return in {_PATIENCE_SECONDS} s. See 'weka status'.") from None
+        raise HpslurmError(f"'{name}' did not return in {_TIMEOUT_SECONDS} s. See 'weka status'.") from None
     if result.returncode:
         said = " ".join(
             secret_hider(["WEKA_PASSWORD"])(result.stderr or result.stdout).decode(errors="replace").split()
@@ -55,6 +62,10 @@ def name_of(mount: Mount) -> str:
     return mount.source.partition("[")[0].rpartition("/")[2]
 
 
+def file_systems_of(*paths: str | Path | None) -> list[str]:
+    return sorted({name_of(mount) for mount in map(mount_of, filter(None, paths)) if mount.kind == WEKA})
+
+
 def file_system(given: str | None, root: Path) -> str:
     """The one that holds the runs, else the only one that is mounted."""
     if given:
@@ -70,28 +81,28 @@ def file_system(given: str | None, root: Path) -> str:
 def register(bucket: str, region: str) -> str:
     """WEKA's name for the bucket. It takes a key only as an argument, so the backends' role is used instead."""
     name = bucket if len(bucket) <= LONGEST_NAME else f"{bucket[:23]}-{zlib.crc32(bucket.encode()):08x}"
-    host = f"s3.{region}.amazonaws.com" + ".cn" * region.startswith("cn-")
+    host = f"s3.{region}.amazonaws.com" + (".cn" if region.startswith("cn-") else "")
     way = ["--hostname", host, "--port", "443", "--protocol", "HTTPS", "--auth-method", "AWSSignature4"]
     call_unless_done("fs", "tier", "s3", "add", name, "--site", "local", "--bucket", bucket, "--region", region, *way)
     return name
 
 
-def _snapshot(row: Json, filesystem: str) -> Json:
+def _snapshot(row: Json, filesystem: str) -> Snapshot:
     """WEKA documents the names of its table's columns. Its JSON has been seen with others."""
     stow = row.get("localStowInfo", {})
     status = str(row.get("local_object_status", stow.get("stowStatus")))
     percent = re.match(r"\d+", str(row.get("local_object_progress", stow.get("stowProgress"))))
-    return {
-        "name": row["name"],
-        "filesystem": filesystem,
-        "created_at": row.get("creationTime") or row.get("created"),
-        "state": _STATES.get(status, f"unknown ({status})"),
-        "percent": percent and int(percent[0]),
-        "locator": row.get("local_object_locator", stow.get("locator")) or None,
-    }
+    return Snapshot(
+        name=row["name"],
+        filesystem=filesystem,
+        created_at=row.get("creationTime") or row.get("created"),
+        state=_STATES.get(status, f"unknown ({status})"),
+        percent=int(percent[0]) if percent else None,
+        locator=row.get("local_object_locator", stow.get("locator")) or None,
+    )
 
 
-def snapshots(filesystem: str) -> list[Json]:
+def snapshots(filesystem: str) -> list[Snapshot]:
     text = call("fs", "snapshot", "--file-system", filesystem, "--format", "json")
     try:
         return [_snapshot(row, filesystem) for row in json.loads(text)]
@@ -99,11 +110,11 @@ def snapshots(filesystem: str) -> list[Json]:
         raise HpslurmError(f"WEKA lists its snapshots in a form that hpslurm does not know: {text[:200]!r}") from None
 
 
-def find(filesystem: str, name: str) -> Json | None:
-    return next((each for each in snapshots(filesystem) if each["name"] == name), None)
+def find(filesystem: str, name: str) -> Snapshot | None:
+    return next((each for each in snapshots(filesystem) if each.name == name), None)
 
 
-def take(filesystem: str, name: str) -> Json:
+def take(filesystem: str, name: str) -> Snapshot:
     call("fs", "snapshot", "create", filesystem, name)
     if not (found := find(filesystem, name)):
         raise HpslurmError(f"WEKA does not list the snapshot {name} that it was asked to take.")

@@ -1,10 +1,10 @@
 """Why a trial failed. A journal keeps the kind and the evidence, and the words are added here."""
 
-from ..diagnosis.advice import fitted
+from ..diagnosis.causes import fitted
 from ..diagnosis.signatures import BY_KIND
+from ..records import Cause, Retry
 from ..store import RunDir
-from ..wire import Json
-from .folder import BEFORE
+from .journal import BEFORE, TrialCause, TrialLine
 
 MOST_LOSSES = 5
 _OWN = {
@@ -21,14 +21,16 @@ _OWN = {
 }
 
 
-def retry_of(cause: Json) -> str:
-    return BY_KIND.get(cause["kind"], BY_KIND["unknown"]).retry
+def retry_of(cause: TrialCause) -> Retry:
+    return BY_KIND.get(cause.kind, BY_KIND["unknown"]).retry
 
 
-def in_full(run: RunDir, record: Json) -> Json:
-    """The cause in a journal's record of a failure."""
-    cause, trial = record["cause"], record["trial"]
-    known = BY_KIND.get(cause["kind"], BY_KIND["unknown"])
-    summary, fix = _OWN.get(cause["kind"]) or (known.summary, known.fix)
-    cause = cause | {"summary": summary, "fix": fix, "retry": known.retry}
-    return fitted(cause, run, trial=None if trial == BEFORE else trial)
+def full_cause(run: RunDir, failure: TrialLine) -> Cause:
+    short = failure.cause
+    assert short
+    known = BY_KIND.get(short.kind, BY_KIND["unknown"])
+    summary, fix = _OWN.get(short.kind) or (known.summary, known.fix)
+    cause = Cause(
+        kind=short.kind, summary=summary, fix=fix, retry=known.retry, evidence=short.evidence, node=short.node
+    )
+    return fitted(cause, run, trial=None if failure.trial == BEFORE else failure.trial)

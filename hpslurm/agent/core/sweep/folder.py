@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import InputError
-from ..store import RunDir, names_in, read_json, write_json
-from ..wire import Json
-from .trials import Trials
+from ..store import RunDir, names_in, read_json, read_record, write_json
+from .journal import BEFORE
+from .schedule import Schedule
+from .trials import Trials, TrialsDefinition
 
-BEFORE = -1  # the job's `before` is claimed and recorded like a trial, under this number
 _PER_FOLDER = 1000
 
 
@@ -21,49 +21,40 @@ def _place(trial: int) -> str:
 
 class SweepDir:
     def __init__(self, run: RunDir) -> None:
-        self.run = run
-        self.settings: Json = run.record["sweep"]
-        self.total: int = self.settings["total"]
+        if not run.record.sweep:
+            raise InputError(f"Run {run.id} is not a sweep.")
+        self.run, self.settings, self.total = run, run.record.sweep, run.record.sweep.total
         self.path = run.path / "sweep"
         self.workers = self.path / "workers"
         self.logs = run.path / "logs"
         self.worker_logs = self.logs / "workers"
         self.claims = run.path / "claims"
         self._outputs = str(run.outputs)
-        self._fixed = run.record["checkpoint_dir"]
+        self._fixed = run.record.checkpoint_dir
         self._checkpoints = run.checkpoint_dir
 
-    @classmethod
-    def of(cls, run: RunDir) -> "SweepDir":
-        if not run.is_sweep:
-            raise InputError(f"Run {run.id} is not a sweep.")
-        return cls(run)
-
-    def lay_out(self, trials: Json) -> None:
+    def create(self, definition: TrialsDefinition, rows: str) -> None:
         for folder in (self.workers, self.worker_logs, self.claims):
             folder.mkdir(parents=True)
-        write_json(self.path / "trials.json", trials["definition"])
-        (self.path / "rows.jsonl").write_text(trials["rows"], encoding="utf-8")
-        self.give_orders(round=1, retry_round=1, parallel=self.settings["parallel"], workers=self.settings["workers"])
+        write_json(self.path / "trials.json", definition)
+        (self.path / "rows.jsonl").write_text(rows, encoding="utf-8")
+        settings = self.settings
+        self.write_schedule(Schedule(round=1, retry_round=1, parallel=settings.parallel, workers=settings.workers))
 
     @cached_property
     def trials(self) -> Trials:
-        return Trials(read_json(self.path / "trials.json"), (self.path / "rows.jsonl").read_bytes())
+        return Trials(read_record(self.path / "trials.json", TrialsDefinition), (self.path / "rows.jsonl").read_bytes())
 
     def checked(self, trial: int) -> int:
         if not 0 <= trial < self.total:
             raise InputError(f"Run {self.run.id} has no trial {trial}. Its trials are 0 to {self.total - 1}.")
         return trial
 
-    def orders(self) -> Json:
-        """Written on the head node. A round begins with each submit, resume or retry.
+    def schedule(self) -> Schedule:
+        return read_record(self.path / "orders.json", Schedule)
 
-        Trials that failed before `retry_round` are open again.
-        """
-        return read_json(self.path / "orders.json")
-
-    def give_orders(self, **orders: int) -> None:
-        write_json(self.path / "orders.json", orders)
+    def write_schedule(self, schedule: Schedule) -> None:
+        write_json(self.path / "orders.json", schedule)
 
     def halt(self, round_number: int, why: str) -> None:
         write_json(self.path / f"halted-{round_number}.json", {"why": why})

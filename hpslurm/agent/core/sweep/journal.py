@@ -1,18 +1,70 @@
-"""A worker's folder. Only that worker appends to its journal and its metrics, or its keeper once it has died."""
+"""A worker's journal has a line of JSON for each start and end of a trial, and a few about the worker itself.
+
+Only that worker appends to its journal and its metrics, or its supervisor once it has died.
+"""
 
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..processes import write_all
+from ..record import Json, Record
+from ..states import State, Stop
 from ..store import names_in, whole_lines
-from ..wire import Json
-from .folder import SweepDir
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+BEFORE = -1  # the job's `before` is claimed and recorded like a trial, under this number
+_encode = json.JSONEncoder(separators=(",", ":"), default=vars).encode
+
+
+class TrialCause(Record):
+    kind: str
+    evidence: str
+    node: str | None
+    general: str | None = None  # the evidence without the trial's own parameters, if it quotes any
+
+
+class TrialLine(Record):
+    """The start of an attempt at a trial, or its result."""
+
+    trial: int
+    attempt: int
+    state: State
+    round: int
+    failures: int = 0  # attempts that failed by the trial's own fault
+    losses: int = 0  # attempts whose worker or node was lost
+    first: bool = False  # it began when its worker did
+    exit_code: int | None = None
+    seconds: float | None = None
+    at: float = 0
+    cause: TrialCause | None = None
+    worker: str = ""  # not stored: the ledger sets it
+
+    def carry_counts(self, earlier: "TrialLine") -> None:
+        if earlier.failures or earlier.losses:  # most have none, and their lines stay short
+            self.failures, self.losses = earlier.failures, earlier.losses
+
+
+class WorkerLine(Record):
+    """A worker's start, its stop or its end. Each line sets some of the fields, and the ledger merges them."""
+
+    job_id: int | None = None
+    lane: int = 0  # its index in the job array
+    nodes: Sequence[str] = ()
+    started_at: float = 0
+    stopping: Stop | None = None
+    closed: Stop | None = None
+    closed_at: float = 0
+    finished: int = 0  # not stored: the ledger counts its trials, and notes when the last one ended
+    finished_at: float = 0
+
+
+class MetricsLine(Record):
+    trial: int
+    attempt: int
+    metrics: Json
 
 
 class WorkerName(NamedTuple):
@@ -32,22 +84,19 @@ class WorkerName(NamedTuple):
 
 
 class Journal:
-    def __init__(self, sweep: SweepDir, name: str) -> None:
-        self.name, self.folder = name, sweep.workers / name
-        self.folder.mkdir(exist_ok=True)
+    def __init__(self, folder: Path) -> None:
+        self.name, self.folder = folder.name, folder
+        folder.mkdir(exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        self._metrics, self._journal = (os.open(self.folder / each, flags, 0o666) for each in ("metrics", "journal"))
+        self._metrics, self._journal = (os.open(folder / each, flags, 0o666) for each in ("metrics", "journal"))
         self._unsynced: set[int] = set()
 
-    def _append(self, file: int, data: bytes) -> None:
+    def _append(self, file: int, text: str) -> None:
         self._unsynced.add(file)
-        write_all(file, data)
+        write_all(file, f"{text}\n".encode())
 
-    def add(self, record: Json) -> None:
-        self._append(self._journal, f"{_encode(record)}\n".encode())
-
-    def add_metrics(self, trial: int, attempt: int, metrics: Json) -> None:
-        self._append(self._metrics, f"{_encode({'trial': trial, 'attempt': attempt, 'metrics': metrics})}\n".encode())
+    def add(self, line: TrialLine | WorkerLine | MetricsLine) -> None:
+        self._append(self._metrics if isinstance(line, MetricsLine) else self._journal, _encode(vars(line)))
 
     def sync(self) -> None:
         """A line outlives its worker at once, and its node only after this."""
@@ -55,9 +104,9 @@ class Journal:
             os.fdatasync(file)
         self._unsynced.clear()
 
-    def close(self, why: str) -> None:
-        self._append(self._journal, b"\n")  # a worker may have died within a line
-        self.add({"closed": why, "closed_at": time.time()})
+    def close(self, why: Stop) -> None:
+        self._append(self._journal, "")  # a worker may have died within a line
+        self.add(WorkerLine(closed=why, closed_at=time.time()))
         self.sync()
 
     @property
@@ -65,21 +114,30 @@ class Journal:
         return "replaced" in names_in(self.folder)  # a listing makes NFS look again
 
 
-def mark_replaced(sweep: SweepDir, name: str) -> None:
-    """A node that Slurm has lost may live on. This tells its worker to give way."""
-    (sweep.workers / name / "replaced").touch()
+def mark_replaced(folder: Path) -> None:
+    """A node that Slurm has lost may live on. This tells its worker to kill its trials and leave."""
+    (folder / "replaced").touch()
 
 
-def read_from(path: Path, offset: int) -> Iterator[tuple[int, list[Json]]]:
-    """Records, a block at a time, with the offset at which to go on."""
-    for lines in whole_lines(path, offset):
-        offset += len(lines)
-        yield offset, _records([line for line in lines.split(b"\n") if line])
+def read_journal(folder: Path, offset: int) -> Iterator[tuple[int, list[TrialLine | WorkerLine]]]:
+    """Yields the lines a block at a time, with the offset at which to go on."""
+    for block in whole_lines(folder / "journal", offset):
+        offset += len(block)
+        parsed = _parse(block.splitlines())
+        # An attempt's result replaces its start, which halves the work on a large sweep.
+        trials = {(each["trial"], each["attempt"]): each for each in parsed if "trial" in each}
+        own = [WorkerLine.from_json(each) for each in parsed if "trial" not in each]
+        yield offset, [*own, *map(TrialLine.from_json, trials.values())]
 
 
-def _records(lines: list[bytes]) -> list[Json]:
+def read_metrics_lines(folder: Path) -> Iterator[MetricsLine]:
+    for block in whole_lines(folder / "metrics", 0):
+        yield from map(MetricsLine.from_json, _parse(block.splitlines()))
+
+
+def _parse(lines: list[bytes]) -> list[Json]:
     try:
-        return list(json.loads(b"[%s]" % b",".join(lines)))
+        return list(json.loads(b"[%s]" % b",".join(filter(None, lines))))
     except ValueError:  # a node that loses power may leave a torn line
         half = len(lines) // 2
-        return _records(lines[:half]) + _records(lines[half:]) if half else []
+        return _parse(lines[:half]) + _parse(lines[half:]) if half else []

@@ -1,86 +1,115 @@
 """All journals, added up. Of a trial, only its highest attempt counts, so it has one result whoever wrote what."""
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from enum import IntEnum
+from pathlib import Path
 
 from ..diagnosis.causes import likeness
-from ..slurm import ENDED_STATES, WAITING_STATES, QueuedJob
+from ..slurm import QueuedJob
+from ..states import State, Stop
 from ..store import names_in
-from ..wire import Json
-from .folder import SweepDir
-from .journal import WorkerName, read_from
-
-NEW, AGAIN, RUNNING, SUCCEEDED, FAILED = range(5)
-_STATES = {"running": RUNNING, "succeeded": SUCCEEDED, "failed": FAILED}  # any other is to be tried again
-_FOR_GOOD = ("done", "cancelled")  # of the reasons for which a worker closes its journal
+from .journal import BEFORE, TrialLine, WorkerLine, WorkerName, read_journal
+from .schedule import Schedule
 
 
-def failure_kind(record: Json) -> tuple[object, ...]:
+class Phase(IntEnum):
+    """Where a trial stands. It is a number so that a million trials fit in a bytearray."""
+
+    NEW = 0
+    AGAIN = 1  # it has had an attempt, and needs another
+    RUNNING = 2
+    SUCCEEDED = 3
+    FAILED = 4
+
+
+_PHASES = {State.RUNNING: Phase.RUNNING, State.SUCCEEDED: Phase.SUCCEEDED, State.FAILED: Phase.FAILED}
+
+
+def _failure_kind(line: TrialLine) -> tuple[object, ...]:
     """The same for trials that failed alike."""
-    cause = record["cause"]
-    return cause["kind"], record["exit_code"], likeness(cause.get("general", cause["evidence"]))
+    assert line.cause
+    return line.cause.kind, line.exit_code, likeness(line.cause.general or line.cause.evidence)
 
 
 class Ledger:
-    def __init__(self, sweep: SweepDir, orders: Json, keeps_all: bool = False) -> None:
-        self.sweep, self.round, self._retry_round = sweep, orders["round"], orders["retry_round"]
+    def __init__(self, total: int, schedule: Schedule, keeps_all: bool = False) -> None:
+        self.total, self.schedule = total, schedule
         # One more than the trials, for BEFORE, whose number is -1.
-        self.states = bytearray(sweep.total + 1)
-        self.attempts = array("I", bytes(4 * (sweep.total + 1)))
-        self.latest: dict[int, Json] = {}  # without those that have succeeded, unless `keeps_all`
-        self.workers: dict[str, Json] = {}
+        self.phases = bytearray(total + 1)
+        self.attempts = array("I", bytes(4 * (total + 1)))
+        self.latest: dict[int, TrialLine] = {}  # without those that have succeeded, unless `keeps_all`
+        self.workers: dict[str, WorkerLine] = {}
         self.successes = 0  # these two are of the present round
         self.failures: Counter[tuple[object, ...]] = Counter()
         self._keeps_all = keeps_all
         self._offsets: dict[str, int] = {}
 
-    def refresh(self, but: str | None = None) -> None:
-        for name in names_in(self.sweep.workers):
-            if name != but and self.workers.get(name, {}).get("closed") is None:
-                for offset, records in read_from(self.sweep.workers / name / "journal", self._offsets.get(name, 0)):
+    def refresh(self, workers: Path, but: str | None = None) -> None:
+        """Read what is new in the journals of the workers in this folder."""
+        for name in names_in(workers):
+            if name != but and not (name in self.workers and self.workers[name].closed):
+                for offset, lines in read_journal(workers / name, self._offsets.get(name, 0)):
                     self._offsets[name] = offset
-                    self.note(name, records)
+                    self.add(name, lines)
 
-    def note(self, name: str, records: list[Json]) -> None:
-        worker = self.workers.setdefault(name, {"finished": 0})
-        states, attempts, latest = self.states, self.attempts, self.latest
-        for record in records:
-            if (trial := record.get("trial")) is None:
-                worker.update(record)
+    def add(self, name: str, lines: Iterable[TrialLine | WorkerLine]) -> None:
+        worker = self.workers.get(name) or self.workers.setdefault(name, WorkerLine())
+        # Local names, as this loop runs for each trial.
+        phases, attempts, latest, this_round = self.phases, self.attempts, self.latest, self.schedule.round
+        again, succeeded, failed = Phase.AGAIN, Phase.SUCCEEDED, Phase.FAILED
+        for line in lines:
+            if isinstance(line, WorkerLine):
+                vars(worker).update(vars(line))
                 continue
-            if record["attempt"] < attempts[trial]:
+            if line.attempt < attempts[trial := line.trial]:
                 continue
-            attempts[trial], state = record["attempt"], _STATES.get(record["state"], AGAIN)
-            record["worker"] = name
-            if state >= SUCCEEDED and trial >= 0:
-                worker["finished"] += 1
-                worker["finished_at"] = record["at"]
-                if record["round"] == self.round and state == SUCCEEDED:
+            attempts[trial], phase = line.attempt, _PHASES.get(line.state, again)
+            if phase >= succeeded and trial != BEFORE:
+                worker.finished += 1
+                if line.at > worker.finished_at:
+                    worker.finished_at = line.at
+                if line.round == this_round and phase == succeeded:
                     self.successes += 1
-                elif record["round"] == self.round:
-                    self.failures[failure_kind(record)] += 1
+                elif line.round == this_round:
+                    self.failures[_failure_kind(line)] += 1
             # A `before` that has failed is tried again in every new round.
-            if state == FAILED and record["round"] < (self._retry_round if trial >= 0 else self.round):
-                state, record["failures"], record["losses"] = AGAIN, 0, 0
-            states[trial] = state
-            if state == SUCCEEDED and not self._keeps_all:
+            if phase == failed and line.round < (this_round if trial == BEFORE else self.schedule.retry_round):
+                phase, line.failures, line.losses = again, 0, 0
+            phases[trial] = phase
+            if phase == succeeded and not self._keeps_all:
                 latest.pop(trial, None)
             else:
-                latest[trial] = record
+                line.worker, latest[trial] = name, line
 
-    def count(self, state: int) -> int:
-        return self.states.count(state, 0, self.sweep.total)
+    def count(self, phase: Phase) -> int:
+        return self.phases.count(phase, 0, self.total)
 
     @property
     def unfinished(self) -> int:
-        return self.sweep.total - self.count(SUCCEEDED) - self.count(FAILED)
+        return self.total - self.count(Phase.SUCCEEDED) - self.count(Phase.FAILED)
 
-    def records_in(self, state: int) -> list[Json]:
-        return [record for trial, record in self.latest.items() if self.states[trial] == state]
+    def lines_in(self, phase: Phase) -> list[TrialLine]:
+        return [line for trial, line in self.latest.items() if self.phases[trial] == phase]
 
-    def at_work(self, names: set[str], jobs: list[QueuedJob]) -> set[str]:
+    def failure_groups(self) -> list[list[TrialLine]]:
+        """The trials that failed alike, with the largest group first."""
+        groups = defaultdict(list)
+        for line in sorted(self.lines_in(Phase.FAILED), key=lambda line: line.trial):
+            if line.trial != BEFORE:
+                groups[_failure_kind(line)].append(line)
+        return sorted(groups.values(), key=len, reverse=True)
+
+    def started_workers(self) -> list[WorkerLine]:
+        return [worker for worker in self.workers.values() if worker.started_at]
+
+    def job_ids(self) -> set[int]:
+        return {worker.job_id for worker in self.workers.values() if worker.job_id}
+
+    def at_work(self, names: Iterable[str], jobs: list[QueuedJob]) -> set[str]:
         """Those of the workers that Slurm still runs, and that have not closed. Read the journals after `jobs`."""
-        running = {job.own_id for job in jobs if job.state not in (*ENDED_STATES, *WAITING_STATES)}
+        running = {job.own_id for job in jobs if not job.has_ended and not job.is_waiting}
         starts: dict[int, int] = {}
         for each in map(WorkerName.parse, self.workers):
             starts[each.own_id] = max(each.restarts, starts.get(each.own_id, 0))
@@ -89,9 +118,10 @@ class Ledger:
             for name in names
             if (each := WorkerName.parse(name)).own_id in running
             and each.restarts >= starts.get(each.own_id, 0)
-            and not self.workers.get(name, {}).get("closed")
+            and not (name in self.workers and self.workers[name].closed)
         }
 
     def finished_jobs(self) -> set[int]:
         """Those whose worker has closed for good, and that Slurm is only cleaning up."""
-        return {WorkerName.parse(name).own_id for name, each in self.workers.items() if each.get("closed") in _FOR_GOOD}
+        closed = (name for name, worker in self.workers.items() if worker.closed in (Stop.DONE, Stop.CANCELLED))
+        return {WorkerName.parse(name).own_id for name in closed}

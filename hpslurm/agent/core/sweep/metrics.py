@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable
 
-from ..wire import Json
+from ..record import Json
 
 _MOST_BYTES = 1 << 16
 

@@ -1,26 +1,39 @@
 """From a trial's number to its parameters. The product is never spelt out, so a large one costs nothing."""
 
+import hashlib
 import json
 import math
 from functools import cached_property
+from typing import Any
 
-from ..wire import Json
+from ..record import Record
 
 Parameters = dict[str, str]
+Distribution = dict[str, list[Any]]  # one kind: `choice` with its values, or another with its two ends
+
+
+class RandomSamples(Record):
+    count: int
+    seed: int
+    params: dict[str, Distribution]
+
+
+class TrialsDefinition(Record):
+    """sweep/trials.json. The trials are the product of a list, random samples and a grid, which varies fastest."""
+
+    names: list[str]  # the list's columns
+    rows: int
+    random: RandomSamples | None
+    grid: dict[str, list[str]]
 
 
 class Trials:
-    """`definition` has `names` and `rows` (how many) of a list, `random` and `grid`. The grid's last name runs fastest.
-
-    `rows` has a line of JSON for each entry of the list.
-    """
-
-    def __init__(self, definition: Json, rows: bytes = b"") -> None:
-        self.definition, self.rows = definition, rows
-        self._grid: dict[str, list[str]] = definition["grid"]
-        self._random: Json = definition["random"] or {"count": 1, "params": {}}
-        self.names: list[str] = [*definition["names"], *self._random["params"], *self._grid]
-        self.total: int = (definition["rows"] or 1) * self._random["count"] * math.prod(map(len, self._grid.values()))
+    def __init__(self, definition: TrialsDefinition, rows: bytes = b"") -> None:
+        """`rows` has a line of JSON for each entry of the list."""
+        self.definition, self.rows, self._grid = definition, rows, definition.grid
+        self._random = definition.random or RandomSamples(count=1, seed=0, params={})
+        self.names = [*definition.names, *self._random.params, *self._grid]
+        self.total = (definition.rows or 1) * self._random.count * math.prod(map(len, self._grid.values()))
 
     @cached_property
     def _lines(self) -> list[bytes]:
@@ -31,18 +44,16 @@ class Trials:
         for name, values in reversed(self._grid.items()):
             number, place = divmod(number, len(values))
             found[name] = values[place]
-        row, sample = divmod(number, self._random["count"])
-        for name, distribution in self._random["params"].items():
-            found[name] = _draw(distribution, f"{self._random['seed']} {name} {sample}")
-        if self.definition["rows"]:
-            found.update(zip(self.definition["names"], json.loads(self._lines[row]), strict=True))
+        row, sample = divmod(number, self._random.count)
+        for name, distribution in self._random.params.items():
+            found[name] = _draw(distribution, f"{self._random.seed} {name} {sample}")
+        if self.definition.rows:
+            found.update(zip(self.definition.names, json.loads(self._lines[row]), strict=True))
         return {name: found[name] for name in self.names}
 
 
-def _draw(distribution: Json, seed: str) -> str:
+def _draw(distribution: Distribution, seed: str) -> str:
     """From a hash, so that every Python gives the same, and a further sample or name changes no other."""
-    import hashlib
-
     share = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:6], "big") / (1 << 48)
     ((kind, values),) = distribution.items()
     if kind == "choice":

@@ -6,10 +6,11 @@ import zlib
 
 from ...core import slurm
 from ...core.errors import HpslurmError
+from ...core.replies import Problem, RootCheck
 from ...core.storage.mounts import mount_of
 from ...core.store import Root
-from ...core.wire import Json
-from ...main import Request
+from ..requests import CheckRoot
+from ..server import Caller
 
 _NETWORK_FILE_SYSTEMS = re.compile("lustre|wekafs|nfs4?|gpfs|beegfs|ceph|panfs|cifs|fuse.(glusterfs|ceph.*|dfuse)")
 _LOOK = 'if test -e "$0"; then echo "yes $SLURMD_NODENAME"; else echo "no $SLURMD_NODENAME"; fi'
@@ -30,12 +31,12 @@ def _ask_a_node(root: Root, placement: list[str]) -> tuple[bool, str] | None:
     return (seen[1] == "yes", seen[2]) if seen else None
 
 
-def check_root(request: Request, placement: list[str], has_free_node: bool) -> Json:
-    """The root's `file_system`, and a `doubt` in words if there is one. Raises if a node does not see it.
+def check_root(caller: Caller, request: CheckRoot) -> RootCheck:
+    """Raises if a node does not see the root, and warns if that cannot be known.
 
     A node is asked once for each placement: a local disk may be exported, and a network's may not be mounted.
     """
-    root = request.root
+    root, placement = caller.root, request.placement
     root.create()
     known = root.cache / f".shared-{zlib.crc32(repr((os.uname().nodename, placement)).encode()):08x}"
     kind = mount_of(root.path).kind
@@ -45,9 +46,9 @@ def check_root(request: Request, placement: list[str], has_free_node: bool) -> J
         "Keep runs on storage that the compute nodes mount, such as /fsx/USER/hpslurm: "
         "set HPSLURM_ROOT, or give 'connect' a --root."
     )
-    if not known.exists() and has_free_node and (answer := _ask_a_node(root, placement)):
+    if not known.exists() and request.has_free_node and (answer := _ask_a_node(root, placement)):
         if not answer[0]:
             raise HpslurmError(f"{place}, and node {answer[1]} does not see it. {fix}")
         known.touch()
-    is_sure = is_network or known.exists()
-    return {"file_system": kind, "doubt": None if is_sure else (f"{place}, and no node was free to look for it.", fix)}
+    doubt = Problem(key="root", problem=f"{place}, and no node was free to look for it.", fix=fix)
+    return RootCheck(file_system=kind, warnings=[] if is_network or known.exists() else [doubt])

@@ -1,25 +1,30 @@
 """Tiering and snapshots of WEKA, on the head node. What it takes to rebuild a file system is noted outside it."""
 
-import contextlib
+import logging
 import os
 import re
 import time
 from pathlib import Path
 
 from ...core import hyperpod, slurm
+from ...core.debug import ignoring
 from ...core.errors import HpslurmError, InputError
-from ...core.storage import outcome, weka
+from ...core.records import DeliveryResult
+from ...core.replies import Snapshot, Snapshots
+from ...core.storage import weka
 from ...core.storage.mounts import WEKA, mount_of, mounts_of_kind
-from ...core.store import names_in, read_json, write_json
-from ...core.wire import Json
-from ...main import Request
+from ...core.store import names_in, read_json, read_record, write_json
+from ..requests import ListSnapshots, LivingJobs, Rebuild, Restore, TakeSnapshot, Tier, WekaFileSystem
+from ..server import Caller
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_TO_BEGIN = 120
 _FAILURES_BORNE = 5
 
 
-def _notes(request: Request) -> Path:
-    for folder in (request.root.path, Path.home() / ".hpslurm"):
+def _notes(caller: Caller) -> Path:
+    for folder in (caller.root.path, Path.home() / ".hpslurm"):
         if mount_of(folder).kind != WEKA:
             return folder / "locators"
     own = Path(f"/var/tmp/hpslurm-{os.getuid()}")
@@ -29,26 +34,26 @@ def _notes(request: Request) -> Path:
     return own / "locators"
 
 
-def _keep(request: Request, snapshot: Json) -> Json:
+def _keep(caller: Caller, snapshot: Snapshot) -> Snapshot:
     """With its bucket and its size, as far as they are known."""
-    if not snapshot["locator"]:
+    if not snapshot.locator:
         return snapshot
-    folder, filesystem = _notes(request), snapshot["filesystem"]
+    folder, filesystem = _notes(caller), snapshot.filesystem
     folder.mkdir(parents=True, exist_ok=True)
     # A name may be used again, and the earlier snapshot is still in the bucket.
-    file = folder / re.sub(r"[^\w.+-]", "_", f"{filesystem}+{snapshot['name']}+{snapshot['locator']}.json")[-200:]
+    file = folder / re.sub(r"[^\w.+-]", "_", f"{filesystem}+{snapshot.name}+{snapshot.locator}.json")[-200:]
     if file.exists():
         facts = read_json(file)
     else:
         sizes = [os.statvfs(each.target) for each in mounts_of_kind(WEKA) if weka.name_of(each) == filesystem]
         facts = {"capacity": sizes[0].f_blocks * sizes[0].f_frsize if sizes else None}
         facts |= read_json(note) if (note := folder.with_name(f"tier-{filesystem}.json")).exists() else {}
-    write_json(file, kept := facts | snapshot | {"kept_in": str(file)})
+    write_json(file, kept := Snapshot(**facts | vars(snapshot)).replace(kept_in=str(file)))
     return kept
 
 
-def weka_file_system(request: Request, filesystem: str | None) -> str:
-    return weka.file_system(filesystem, request.root.path)
+def weka_file_system(caller: Caller, request: WekaFileSystem) -> str:
+    return weka.file_system(request.filesystem, caller.root.path)
 
 
 def _region(given: str | None) -> str:
@@ -58,42 +63,40 @@ def _region(given: str | None) -> str:
     return region
 
 
-def tier(
-    request: Request, filesystem: str, bucket: str, region: str | None, group: str, policy: Json, secrets: Json
-) -> Json:
-    """`policy` has the seconds for WEKA's options."""
-    os.environ.update(secrets)
-    weka.checked(group, "group")
-    place = {"bucket": bucket, "region": _region(region), "group": group}
-    if policy:  # first, as it shows a wrong group, and a bucket is hard to detach
-        options = [word for option, seconds in policy.items() for word in (option, f"{seconds}s")]
+def tier(caller: Caller, request: Tier) -> str:
+    """Returns the bucket's region."""
+    os.environ.update(request.secrets)
+    filesystem, bucket, group = request.filesystem, request.bucket, weka.checked(request.group, "group")
+    region = _region(request.region)
+    if request.policy:  # first, as it shows a wrong group, and a bucket is hard to detach
+        options = [word for option, seconds in request.policy.items() for word in (option, f"{seconds}s")]
         weka.call("fs", "group", "update", group, *options)
-    weka.call_unless_done("fs", "tier", "s3", "attach", filesystem, weka.register(bucket, place["region"]))
-    (folder := _notes(request).parent).mkdir(parents=True, exist_ok=True)
-    write_json(folder / f"tier-{filesystem}.json", place)
-    return place | {"filesystem": filesystem}
+    weka.call_unless_done("fs", "tier", "s3", "attach", filesystem, weka.register(bucket, region))
+    (folder := _notes(caller).parent).mkdir(parents=True, exist_ok=True)
+    write_json(folder / f"tier-{filesystem}.json", {"bucket": bucket, "region": region, "group": group})
+    return region
 
 
-def snapshot(request: Request, filesystem: str | None, name: str | None, upload: bool, secrets: Json) -> Json:
+def take_snapshot(caller: Caller, request: TakeSnapshot) -> Snapshot:
     """With `upload`, one that exists is taken up, so that the same command carries on."""
-    os.environ.update(secrets)
-    filesystem = weka_file_system(request, filesystem)
-    name = weka.checked(name or time.strftime("hpslurm-%y%m%d-%H%M%S", time.gmtime()), "snapshot")
-    if (found := weka.find(filesystem, name)) and not upload:
+    os.environ.update(request.secrets)
+    filesystem = weka.file_system(request.filesystem, caller.root.path)
+    name = weka.checked(request.name or time.strftime("hpslurm-%y%m%d-%H%M%S", time.gmtime()), "snapshot")
+    if (found := weka.find(filesystem, name)) and not request.upload:
         raise InputError(f"{filesystem} has a snapshot {name} already. Choose another name, or add --upload.")
-    request.send({"note": f"{name} was taken earlier, and holds the files of that time" if found else f"taking {name}"})
+    caller.note(f"{name} was taken earlier, and holds the files of that time" if found else f"taking {name}")
     found = found or weka.take(filesystem, name)
-    if not upload:
+    if not request.upload:
         return found
-    if found["state"] not in ("uploading", "uploaded"):
+    if found.state not in ("uploading", "uploaded"):
         try:
             weka.call("fs", "snapshot", "upload", filesystem, name, "--site", "local")
         except HpslurmError as error:
             raise HpslurmError(f"{name} is taken, but not uploaded. {error} See 'hpslurm storage tier'.") from None
-    return _await_upload(request, filesystem, name)
+    return _await_upload(caller, filesystem, name)
 
 
-def _await_upload(request: Request, filesystem: str, name: str) -> Json:
+def _await_upload(caller: Caller, filesystem: str, name: str) -> Snapshot:
     began, failures, shown = time.monotonic(), 0, None
     while True:
         try:
@@ -103,63 +106,63 @@ def _await_upload(request: Request, filesystem: str, name: str) -> Json:
                 raise
         else:
             waited = time.monotonic() - began
-            state = found["state"] if found else "deleted"
+            state = found.state if found else "deleted"
             if not found or (
                 state not in ("uploading", "uploaded") and (state != "local" or waited > _SECONDS_TO_BEGIN)
             ):
                 raise HpslurmError(
                     f"The upload of {name} has not finished, and its state is {state}. See 'weka events'."
                 )
-            found = _keep(request, found)
+            found = _keep(caller, found)
             if state == "uploaded":
-                if not found["locator"]:
+                if not found.locator:
                     raise HpslurmError(
                         f"{name} is uploaded, but WEKA gives no locator. Note it from 'weka fs snapshot'."
                     )
                 return found
-            if found["percent"] != shown:
-                shown = found["percent"]
-                request.send({"note": f"uploading {name}: {shown or 0}%"})
-        request.pause(min(0.2 + (time.monotonic() - began) / 10, 10))
+            if found.percent != shown:
+                shown = found.percent
+                caller.note(f"uploading {name}: {shown or 0}%")
+        caller.pause(min(0.2 + (time.monotonic() - began) / 10, 10))
 
 
-def list_snapshots(request: Request, filesystem: str | None, secrets: Json) -> Json:
-    """`present` is None where WEKA does not answer. The notes are of use just then."""
-    os.environ.update(secrets)
-    present, problem = None, None
+def list_snapshots(caller: Caller, request: ListSnapshots) -> Snapshots:
+    """The notes are of most use just when WEKA does not answer."""
+    os.environ.update(request.secrets)
+    filesystem, present, problem = request.filesystem, [], None
     try:
-        filesystem = weka_file_system(request, filesystem)
-        present = [_keep(request, each) for each in weka.snapshots(filesystem)]
+        filesystem = weka.file_system(filesystem, caller.root.path)
+        present = [_keep(caller, each) for each in weka.snapshots(filesystem)]
     except HpslurmError as error:
         problem = str(error)
-    noted = [read_json(_notes(request) / name) for name in sorted(names_in(_notes(request)))]
-    return {"filesystem": filesystem, "present": present, "noted": noted, "problem": problem}
+    noted = [read_record(_notes(caller) / name, Snapshot) for name in sorted(names_in(_notes(caller)))]
+    return Snapshots(filesystem=filesystem, present=present, noted=noted, problem=problem)
 
 
-def living_jobs(request: Request) -> list[str]:
+def living_jobs(caller: Caller, request: LivingJobs) -> list[str]:
     """Everyone's. One that is queued would lose its run directory."""
-    layout = "--format=%i (%j) of %u"
-    return slurm.ask("squeue", "--noheader", "--all", layout).splitlines()
+    return slurm.ask("squeue", "--noheader", "--all", "--format=%i (%j) of %u").splitlines()
 
 
-def restore(request: Request, filesystem: str, name: str, secrets: Json) -> str:
+def restore(caller: Caller, request: Restore) -> str:
     """Returns the snapshot of what was there before."""
-    os.environ.update(secrets)
-    before = weka.take(filesystem, time.strftime("before-%y%m%d-%H%M%S-", time.gmtime()) + os.urandom(2).hex())
+    os.environ.update(request.secrets)
+    before = weka.take(request.filesystem, time.strftime("before-%y%m%d-%H%M%S-", time.gmtime()) + os.urandom(2).hex())
     os.chdir("/")  # this process must not hold the file system either
-    endings = outcome.endings_of_snapshot(request.root, name)
-    weka.call("fs", "restore", filesystem, name, answer="yes\n")
-    for file, ending in endings.items():  # a run's own snapshot is older than the record of it
-        with contextlib.suppress(OSError):
-            write_json(file, ending)
-    return str(before["name"])
+    # A run's own snapshot is older than the record of it. Its name has the end of the run's id.
+    runs = (caller.root.run(run_id) for run_id in caller.root.run_ids() if run_id[-18:] in request.name)
+    results = {file: read_record(file, DeliveryResult) for run in runs for file in run.delivery.glob("ended-*.json")}
+    weka.call("fs", "restore", request.filesystem, request.name, answer="yes\n")
+    for file, result in results.items():
+        if result.snapshot == request.name:
+            with ignoring(logger, f"write {file} again", OSError):
+                write_json(file, result)
+    return before.name
 
 
-def rebuild(request: Request, new: str, source: Json, ssd_bytes: int | None, secrets: Json) -> None:
+def rebuild(caller: Caller, request: Rebuild) -> None:
     """A new file system from an uploaded snapshot, perhaps on another WEKA cluster."""
-    os.environ.update(secrets)
-    names = weka.checked(new, "file system"), weka.checked(source["group"], "group")
-    sizes = f"{source['capacity']}B", f"{ssd_bytes or source['capacity']}B"
-    weka.call(
-        "fs", "download", *names, *sizes, weka.register(source["bucket"], _region(source["region"])), source["locator"]
-    )
+    os.environ.update(request.secrets)
+    names = weka.checked(request.new, "file system"), weka.checked(request.group, "group")
+    bucket = weka.register(request.bucket, _region(request.region))
+    weka.call("fs", "download", *names, f"{request.capacity}B", f"{request.ssd_capacity}B", bucket, request.locator)

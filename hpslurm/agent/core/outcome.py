@@ -1,0 +1,153 @@
+"""The one place that decides a run's state. `outcome` is a pure function of the run's history."""
+
+from typing import NamedTuple
+
+from .history import History
+from .records import AttemptRecord, Cause, EventKind
+from .states import SLURM_ENDINGS, STOPS, State, Stop, why_pending
+from .sweep.causes import full_cause
+from .sweep.journal import BEFORE
+from .sweep.ledger import Ledger, Phase
+
+_WORST_FIRST = (State.FAILED, State.CANCELLED, State.UNKNOWN, State.SUCCEEDED)
+_FURTHEST_FORECAST_MINUTES = 30 * 24 * 60
+
+
+class Outcome(NamedTuple):
+    state: State
+    reason: str | None = None
+    exit_code: int | None = None
+    cause: Cause | None = None
+    decision: str | None = None
+    warnings: tuple[str, ...] = ()
+    is_working: bool = False  # it runs, and is not stopping, suspended or making its last copy
+    slurm_state: str | None = None  # set if the verdict rests on it, as Slurm will soon forget it
+
+
+def program_succeeded(state: State, exit_code: int | None) -> bool:
+    """Whatever became of its copy to S3."""
+    return state in (State.SUCCEEDED, State.FAILED) and exit_code == 0
+
+
+def state_after_delivery(state: State, problems: list[str]) -> State:
+    """A run whose program succeeded is `failed`, with exit code 0, until its copy and its snapshot are made."""
+    return State.FAILED if problems and state == State.SUCCEEDED else state
+
+
+def outcome(history: History, now: float) -> Outcome:
+    if history.live_jobs:
+        return _of_live_run(history, now)
+    result = _of_ended_sweep(history, history.ledger) if history.ledger else _of_ended_job(history)
+    return _with_delivery(history, result) if history.run.record.delivers else result
+
+
+def _of_live_run(history: History, now: float) -> Outcome:
+    started = [job for job in history.live_jobs if not job.is_waiting]
+    stops = [attempt.stop for attempt in history.running_attempts if attempt.stop]
+    record, ledger = history.run.record, history.ledger
+    reason: str | None = None
+    if history.halted:
+        reason = f"stopping, as {history.halted}"
+    elif not started:
+        job = history.live_jobs[0]
+        reason = why_pending(job.reason)
+        minutes = (int(job.expected_start) - now) / 60 if job.expected_start.isdecimal() else 0
+        if 1 <= minutes < _FURTHEST_FORECAST_MINUTES:
+            reason += f"; Slurm expects it to start in {minutes:.0f} min"
+    elif record.delivers and history.attempts and history.attempts[-1].ended_at:
+        reason = "the program has ended; " + ("copying to S3" if record.storage.sync_to else "taking a snapshot")
+    elif stops:
+        reason = f"stopping: {STOPS[stops[0]].reason}"
+    elif history.event(EventKind.CANCELLED, history.job_id) or started[0].state == "COMPLETING":
+        reason = "stopping"
+    elif started[0].state in ("SUSPENDED", "STOPPED"):
+        reason = "suspended by Slurm"
+    elif ledger and ledger.phases[BEFORE] == Phase.RUNNING:
+        reason = "its 'before' is at work"
+    warnings = [text for attempt in history.running_attempts for text in attempt.warnings.values()]
+    if history.copy_problems:
+        warnings.append(f"cannot copy to S3, and keeps trying: {min(history.copy_problems)}")
+    state = State.RUNNING if started else State.PENDING
+    return Outcome(state, reason, warnings=tuple(warnings), is_working=reason is None)
+
+
+def _of_ended_job(history: History) -> Outcome:
+    """The worst result among the job's tasks, of which only a job array has more than one."""
+    results = [_of_attempt(attempt, history) for attempt in history.last_attempts]
+    if not history.has_started:
+        results.append(_without_a_result(history, has_started=False))
+    worst = min(results, key=lambda result: _WORST_FIRST.index(result.state))
+    return worst._replace(slurm_state=next((each.slurm_state for each in results if each.slurm_state), None))
+
+
+def _of_attempt(attempt: AttemptRecord, history: History) -> Outcome:
+    if attempt.is_final:
+        return Outcome(attempt.state, attempt.reason, attempt.exit_code, attempt.cause, attempt.decision)
+    if attempt.stop and attempt.stop != Stop.REQUEUED and not attempt.then:
+        return Outcome(*STOPS[attempt.stop])  # its supervisor was killed before it could finish the record
+    return _without_a_result(history, has_started=True)
+
+
+def _without_a_result(history: History, has_started: bool) -> Outcome:
+    if history.job_id is None:
+        return Outcome(State.UNKNOWN, "no Slurm job is known for it; it can be submitted again")
+    if cancelled := history.event(EventKind.CANCELLED, history.job_id):
+        return Outcome(State.CANCELLED, f"cancelled by {cancelled.by}")
+    if history.failed_dependency and not has_started:
+        return Outcome(State.CANCELLED, f"never started, because run {history.failed_dependency} did not succeed")
+    states = {job.state for job in history.jobs if job.job_id == history.job_id}
+    stored = history.event(EventKind.ENDED, history.job_id)
+    slurm_state = stored.slurm_state if stored else min(states & SLURM_ENDINGS.keys() or states, default=None)
+    if slurm_state is None or slurm_state not in SLURM_ENDINGS:
+        seen = f"Slurm says {slurm_state}" if slurm_state else "Slurm has forgotten the job"
+        return Outcome(State.UNKNOWN, f"{seen}, and it left no result")
+    state, reason = SLURM_ENDINGS[slurm_state]
+    if slurm_state == "FAILED" and not history.has_batch_log and not history.ledger:
+        reason = f"Slurm could not start it. Can the compute nodes write to {history.run.path}?"
+    return Outcome(state, reason, slurm_state=None if stored else slurm_state)
+
+
+def _of_ended_sweep(history: History, ledger: Ledger) -> Outcome:
+    failed, left = ledger.count(Phase.FAILED), ledger.unfinished
+    if not failed and not left:
+        return Outcome(State.SUCCEEDED, exit_code=0)
+    result = _why_trials_are_left(history, ledger) if left else Outcome(State.FAILED)
+    reasons = [result.reason] if result.reason else []
+    if failed:
+        reasons.append(f"{failed:,} of {ledger.total:,} trials failed")
+        commonest = ledger.failure_groups()[0][0]
+        result = result._replace(exit_code=commonest.exit_code, cause=full_cause(history.run, commonest))
+    if left:
+        reasons.append(f"{left:,} of {ledger.total:,} trials are left")
+    return result._replace(reason="; ".join(reasons))
+
+
+def _why_trials_are_left(history: History, ledger: Ledger) -> Outcome:
+    result = _without_a_result(history, history.has_started)
+    workers = [worker for worker in ledger.workers.values() if worker.job_id == history.job_id]
+    stops = [worker.stopping for worker in workers if worker.stopping and worker.stopping in STOPS]
+    state, reason = result.state, result.reason
+    if history.halted and not history.event(EventKind.CANCELLED, history.job_id):
+        state, reason = State.FAILED, f"stopped, as {history.halted}"
+    elif state != State.CANCELLED and stops:
+        state, reason = STOPS[min(stops)]
+    if state not in (State.CANCELLED, State.FAILED) and history.has_started:
+        state, reason = State.FAILED, "its workers have ended; 'hpslurm logs' may say why"
+    return result._replace(state=state, reason=reason)
+
+
+def _with_delivery(history: History, result: Outcome) -> Outcome:
+    storage, problems = history.run.record.storage, []
+    if delivery := history.deliveries.get(history.delivery_number):
+        problems = delivery.problems
+    else:
+        if storage.sync_to and (history.attempts or (history.ledger and history.ledger.started_workers())):
+            problems.append("the job ended before all files were in S3")
+        if storage.snapshot and result.state == State.SUCCEEDED:
+            problems.append("no snapshot was taken")
+    if not problems:
+        return result
+    text = f"{'; '.join(problems)}. To make up for it: hpslurm storage sync {history.run.id}"
+    if (state := state_after_delivery(result.state, problems)) != result.state:
+        return result._replace(state=state, reason=f"the program succeeded, but {text}")
+    return result._replace(warnings=(f"has ended, but {text}",))

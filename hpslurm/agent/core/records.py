@@ -1,0 +1,224 @@
+"""What a run directory stores. Each field's name is its key in the file, so none may be renamed.
+
+A run keeps its agent for life, and a team may mix releases. So a new field needs a default.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from .record import Json, Record, StrEnum
+from .states import Action, State, Stop
+
+Retry = Literal["no", "yes", "elsewhere"]  # whether it can help to run the program again
+
+
+class ResumeSettings(Record):
+    """Times are in seconds. A run of the user's own sbatch script has none of these."""
+
+    max_restarts: int = 0
+    hang_timeout: float | None = None
+    warn_after: float | None = None
+    on_time_limit: Literal["stop", "continue"] = "stop"
+    grace: float | None = None
+
+
+class NotifySettings(Record):
+    webhook: str | None = None
+    sns: str | None = None
+    command: str | None = None
+    events: Sequence[str] = ()
+
+
+class StorageSettings(Record):
+    prefetch: Sequence[str] = ()
+    sync_to: str | None = None
+    sync_every: float = 60
+    snapshot: bool = False
+
+
+class SweepSettings(Record):
+    total: int
+    slots: int  # the most trials that a worker runs at a time
+    spread: int  # the number of nodes to spread trials over if they name no size, else 0
+    most_workers: int
+    gpus: int  # for each trial
+    uses_gres: bool
+    cpus: int | None
+    start: Literal["srun", "script", "direct"]
+    has_before: bool
+    retries: int
+    timeout: float | None
+    max_failures: int | None
+    workers: int = 0  # these two are as submitted; the sweep's Schedule has today's
+    parallel: int = 0
+
+
+class Build(Record):
+    """A venv, an image or a prefetch. It is made once, and shared by all runs that describe it alike."""
+
+    kind: Literal["venv", "image", "prefetch"]
+    what: str  # its name in messages
+    lines: Sequence[str] = ()
+    constraints: Sequence[str] = ()
+    interpreter: str = ""
+    variables: Mapping[str, str] = {}
+    image: str = ""
+    paths: Sequence[str] = ()
+    pin: str = ""  # its name in the run's folder `pinned`
+    fresh: bool = False
+    secrets: Sequence[str] = ()
+
+
+class RecipeFile(Record):
+    key: str
+    path: str
+    options: Json | None  # the recipe's parameters that decide how a file of data is read
+
+
+class RecipeSettings(Record):
+    files: list[RecipeFile]
+    has_bash: bool
+    takes_model: bool
+    makes_model: bool
+    fixed: Mapping[str, object]  # the parameters that a checkpoint must agree with
+
+
+class RunRecord(Record):
+    """run.json has all that the agent needs to know of a job, as the agent reads no job files."""
+
+    name: str
+    request: str
+    launcher: str
+    nodes: int
+    ranks: int
+    commit: str | None
+    source: str
+    after: list[str]
+    container: bool
+    efa: bool
+    resume: ResumeSettings
+    workdir: str | None
+    checkpoint_dir: str | None
+    venv: str | None
+    sweep: SweepSettings | None = None
+    notify: NotifySettings | None = None
+    needs: Sequence[Build] = ()
+    recipe: RecipeSettings | None = None
+    storage: StorageSettings = StorageSettings()
+    # Only for the user's own sbatch script, whose launcher is "sbatch":
+    arguments: Sequence[str] = ()
+    expects_failed_steps: bool = False
+    retries_steps: bool = False
+    steps_beside_tries: int | None = None
+    abandons_step_at: int | None = None
+    # The head node adds these:
+    format: int = 0
+    submitted_by: str = ""
+    submitted_at: str = ""
+    secrets: Sequence[str] = ()  # names only
+
+    @property
+    def is_script(self) -> bool:
+        return self.launcher == "sbatch"
+
+    @property
+    def delivers(self) -> bool:
+        """Whether the run owes a copy in S3 or a snapshot."""
+        return bool(self.storage.sync_to or self.storage.snapshot)
+
+
+class Cause(Record):
+    kind: str
+    summary: str
+    fix: str
+    retry: Retry
+    evidence: str
+    rank: int | None = None
+    node: str | None = None
+    repeats: int = 1
+    is_victim: bool = False  # the process that reported it only waited for another
+    nodes_alike: Sequence[str] = ()
+
+
+class Checkpoints(Record):
+    """The checkpoint directory at one moment."""
+
+    mark: int  # changes whenever a file does
+    saved_at: str | None
+
+
+class NodeRanks(Record):
+    name: str
+    ranks: list[int]
+
+
+class AttemptRecord(Record):
+    """attempts/N/attempt.json"""
+
+    number: int
+    job_id: int
+    own_id: int  # differs from job_id for a task of a job array
+    array_size: int
+    chain: int  # the job that a person started, whose restarts and successors are counted together
+    state: State
+    stop: Stop | None
+    then: Action | None
+    exit_code: int | None
+    reason: str | None
+    nodes: list[NodeRanks]
+    master: str | None
+    queued_at: str | None
+    started_at: str
+    first_output_at: str | None
+    ended_at: str | None
+    checkpoints: Checkpoints
+    warnings: dict[str, str]
+    checkpoints_at_end: Checkpoints | None = None
+    seconds: float = 0
+    grace_ran_out: bool = False
+    failed_rank: int | None = None
+    failed_node: str | None = None
+    failed_ranks: Sequence[int] = ()
+    cause: Cause | None = None
+    blamed: str | None = None  # the node that seems to be at fault
+    decision: str | None = None
+    saved_at: str | None = None  # not stored: `status` works it out
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it has the verdict of its job."""
+        return self.state in (State.SUCCEEDED, State.FAILED, State.CANCELLED) and not self.then
+
+
+class EventKind(StrEnum):
+    SUBMITTED = "submitted"
+    CANCELLED = "cancelled"
+    ENDED = "ended"  # how Slurm said that a job ended, if the job left no result
+    DELETED = "deleted"
+
+
+class Event(Record):
+    """events/KIND-JOB.json"""
+
+    kind: EventKind
+    job_id: int | None
+    time: str = ""  # set when it is stored
+    by: str | None = None  # who cancelled, deleted or resumed the run
+    after_attempt: int | None = None  # how many attempts came before the submitted job
+    predecessor: int | None = None  # the job that submitted this one to continue the run
+    follows: int | None = None  # the same for a sweep's worker
+    slurm_state: str | None = None
+
+
+class DeliveryResult(Record):
+    """delivery/ended-N.json says how the last copy to S3 and the snapshot ended."""
+
+    problems: list[str]
+    snapshot: str | None
+    is_copied: bool
+
+
+class CopyTrouble(Record):
+    """delivery/trouble-JOB.json exists while a running job cannot copy to S3."""
+
+    problem: str

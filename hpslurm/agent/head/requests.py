@@ -1,0 +1,262 @@
+"""What a client may ask. Each request names the type of its reply, and of the messages that it streams, if any.
+
+A `run` that may be None is what the user typed, and None means their newest run. Any other is a whole id.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
+
+from ..core import replies
+from ..core.diagnosis.causes import Diagnosis
+from ..core.files import FileEntry
+from ..core.record import Json, Record
+from ..core.records import RunRecord
+from ..core.replies import Problem, Status
+from ..core.states import State
+from ..core.sweep.trials import TrialsDefinition
+from ..core.wire import Packet
+
+Reply = TypeVar("Reply")
+Update = TypeVar("Update", bound=Record)
+
+
+class Request(Record, Generic[Reply]):
+    secrets: Mapping[str, str] = {}  # variables for the job, or for the programs that the operation starts
+
+
+class Streaming(Request[Reply], Generic[Reply, Update]):
+    pass
+
+
+class Probe(Request[replies.Facts]):
+    pass
+
+
+class CheckRoot(Request[replies.RootCheck]):
+    placement: list[str]  # srun's options for reaching one of the job's nodes
+    has_free_node: bool
+
+
+class DryRun(Request[replies.Forecast]):
+    record: RunRecord
+    script: str
+
+
+class BuildEnvironment(Request[list[Problem]]):
+    run: str
+    record: RunRecord
+    root_check: CheckRoot | None
+
+
+class JobFiles(Record):
+    record: RunRecord
+    job: Json  # for job.json, which only the client reads
+    script: str
+
+
+class UploadBlock(Record):
+    """The header of each message of an upload. After the files' bytes, an empty one tells the agent to go ahead."""
+
+    abort: str | None = None
+
+
+class Submit(Streaming[replies.Submitted, replies.UploadProgress]):
+    run: str
+    files: JobFiles
+    code: list[FileEntry]
+    trials: TrialsDefinition | None
+    trial_rows: str
+    root_check: CheckRoot | None
+
+
+class Resume(Streaming[replies.Submitted, replies.UploadProgress]):
+    run: str
+    draft: str  # the folder to upload into
+    files: JobFiles | None  # without them, the stored script is submitted as it is
+    code: list[FileEntry]
+    updates_code: bool
+    retries: bool
+    sets_parallel: bool
+
+
+class FindSubmission(Request[Status | None]):
+    run: str
+    draft: str
+    earlier_job: int | None
+
+
+class StoredJob(Request[Json]):
+    run: str
+    may_be_alive: bool = False
+    is_for_a_change: bool = False
+
+
+class GetStatus(Request[Status]):
+    run: str | None
+    exact: bool = False
+    prefer_alive: bool = False
+
+
+class ListRuns(Request[list[Status]]):
+    limit: int | None
+    states: Sequence[State] = ()
+    mine: bool = False
+    sizes: bool = False
+
+
+class RunIds(Request[list[str]]):
+    pass
+
+
+class GetOverview(Request[replies.Overview]):
+    run: str | None
+    metric: str | None
+
+
+class LogSelection(Record):
+    attempt: int | None
+    after: int
+    rank: int | None
+    node: str | None
+    trial: int | None
+    tail: int | None
+    offsets: dict[str, int]  # where to go on after a dropped connection
+
+
+class Watch(Streaming[None, replies.RunUpdate]):
+    run: str
+    logs: LogSelection | None
+    timeout: float | None
+
+
+class ReadLogs(Streaming[None, replies.RunUpdate]):
+    run: str
+    logs: LogSelection
+
+
+class Diagnose(Request[Diagnosis]):
+    run: str
+    attempt: int | None
+    ranks: int | None
+    trial: int | None
+
+
+class Cancel(Request[Status]):
+    run: str
+    at_once: bool
+
+
+class Delete(Request[str | None]):
+    run: str
+    checkpoints: bool
+
+
+class Execute(Streaming[int, replies.Output]):
+    run: str
+    command: list[str]
+    node: str | None
+    all_nodes: bool
+
+
+class PlanShell(Request[replies.ShellPlan]):
+    command: list[str]
+    has_terminal: bool
+    run: str | None
+    node: str | None
+    allocation: list[str] | None  # salloc's options
+
+
+class Tunnel(Streaming[None, Packet]):
+    run: str
+    node: str | None
+    port: int
+
+
+class ListResults(Request[replies.Listing]):
+    run: str
+    paths: list[str]
+    checkpoints: bool
+    trial: int | None
+
+
+class Fetch(Streaming[None, Record]):
+    run: str
+    wanted: list[FileEntry]
+
+
+class AdjustSweep(Request[Status]):
+    run: str
+    parallel: int | None
+    retries: bool
+
+
+class SweepResults(Streaming[None, replies.TrialRows]):
+    run: str
+    sort: str | None
+    top: int | None
+    states: list[State]
+
+
+class CheckStorage(Request[replies.StorageCheck]):
+    path: str | None
+    nodes: dict[str, list[str]]  # srun's options for each
+    size: int
+
+
+class Prefetch(Request[list[replies.Prefetched]]):
+    paths: list[str]
+
+
+class Sync(Request[Status]):
+    run: str
+
+
+class FindOldRuns(Request[replies.OldRuns]):
+    seconds: float
+    everyone: bool
+    with_deleted: bool
+
+
+class ClearCache(Request[list[str]]):
+    seconds: float
+
+
+class LivingJobs(Request[list[str]]):
+    pass
+
+
+class WekaFileSystem(Request[str]):
+    filesystem: str | None
+
+
+class Tier(Request[str]):
+    filesystem: str
+    bucket: str
+    region: str | None
+    group: str
+    policy: dict[str, int]  # seconds, by WEKA's option
+
+
+class TakeSnapshot(Request[replies.Snapshot]):
+    filesystem: str | None
+    name: str | None
+    upload: bool
+
+
+class ListSnapshots(Request[replies.Snapshots]):
+    filesystem: str | None
+
+
+class Restore(Request[str]):
+    filesystem: str
+    name: str
+
+
+class Rebuild(Request[None]):
+    new: str
+    locator: str
+    bucket: str
+    region: str | None
+    group: str
+    capacity: int
+    ssd_capacity: int

@@ -1,0 +1,99 @@
+"""Read one request from standard input, run its operation, and write the answer to standard output."""
+
+import binascii
+import importlib
+import io
+import logging
+import os
+import select
+import sys
+import threading
+from collections.abc import Iterator
+
+from ..core import wire
+from ..core.errors import ERRORS, HpslurmError
+from ..core.processes import collect_garbage_rarely
+from ..core.record import Record
+from ..core.store import Root
+from . import login
+from .operations import Answer, Call, Operation
+
+
+class Caller:
+    """What an operation knows of the client, and its way to stream messages in and out."""
+
+    def __init__(self, call: Call, incoming: Iterator[wire.Message]) -> None:
+        self.root, self.user, self.is_remote = Root(call.root), call.user, call.is_remote
+        self.incoming = incoming
+        self._lock = threading.Lock()
+
+    def answer(self, answer: Answer, payload: bytes = b"") -> None:
+        with self._lock:
+            _write(wire.encode(answer, payload, pack=self.is_remote))
+
+    def send(self, update: Record, payload: bytes = b"") -> None:
+        self.answer(Answer(update=update), payload)
+
+    def note(self, text: str) -> None:
+        self.answer(Answer(note=text))
+
+    def pause(self, seconds: float, readable: tuple[int, ...] = ()) -> list[int]:
+        """Wait for time to pass or for input on these descriptors. Ends the request if the caller has left."""
+        poll = select.poll()
+        poll.register(sys.stdout, select.POLLERR)
+        for descriptor in readable:
+            poll.register(descriptor, select.POLLIN)
+        ready = [descriptor for descriptor, _ in poll.poll(seconds * 1000)]
+        if sys.stdout.fileno() in ready:
+            raise BrokenPipeError
+        return ready
+
+
+class _LogToCaller(logging.Handler):
+    def __init__(self, caller: Caller) -> None:
+        super().__init__()
+        self._caller = caller
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._caller.answer(Answer(log=record.getMessage()))
+
+
+def _write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def _run(call: Call, caller: Caller) -> Answer:
+    operation = Operation[call.operation]
+    function = getattr(importlib.import_module(f".{operation.handler.module}", __package__), operation.name.lower())
+    request = operation.handler.request.from_json(call.arguments)
+    if call.debug:
+        logging.basicConfig(level=logging.DEBUG, handlers=[_LogToCaller(caller)])
+    try:
+        if call.is_remote and (operation.handler.needs_login or not login.finds_slurm()):
+            login.adopt_environment()
+        return Answer(is_done=True, result=function(caller, request))
+    except HpslurmError as error:
+        name = next(name for name, kind in ERRORS.items() if isinstance(error, kind))
+        return Answer(error=name, error_arguments=error.args)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        text = f"On the cluster: {place}{error.strerror or error}."
+        return Answer(error=HpslurmError.__name__, error_arguments=(text,))
+
+
+def serve(inline_call: str | None = None) -> int:
+    collect_garbage_rarely()
+    # A reader of its own: Python cannot exit while a thread waits on sys.stdin's.
+    incoming = wire.decode(io.BytesIO(binascii.a2b_base64(inline_call)) if inline_call else os.fdopen(os.dup(0), "rb"))
+    try:
+        _write(wire.greeting("ready"))
+        if first := next(incoming, None):
+            call = Call.from_json(first[0])
+            caller = Caller(call, incoming)
+            caller.answer(_run(call, caller))
+    except BrokenPipeError:
+        return 1
+    return 0

@@ -1,0 +1,57 @@
+"""Render or check a job without submitting it."""
+
+import os
+
+import msgspec
+
+from ..render.facts import Facts
+from ..spec import slips
+from ..spec.findings import Finding, JobError
+from .cluster import Cluster
+from .submitting import code_checks, plans
+from .submitting.plans import JobLike, Rendered
+from .submitting.submission import JobRefusedError
+
+
+def rendered(job: JobLike, cluster: Cluster | None) -> Rendered:
+    job = plans.named_job(job)
+    if cluster:
+        return plans.render_job(job, cluster.facts())
+    if not job.instance_type:
+        fix = "Set it, for example to ml.p5.48xlarge, or let hpslurm ask a cluster."
+        raise JobError([job.error("instance_type", "is needed to work offline.", fix)])
+    root = os.environ.get("HPSLURM_ROOT")
+    return plans.render_job(job, Facts(root=root.rstrip("/")) if root else Facts())
+
+
+def render(job: JobLike, cluster: Cluster | None = None) -> str:
+    """The script that `submit` would use. With no cluster, for HyperPod and the job's `instance_type`."""
+    return rendered(job, cluster).script
+
+
+def validate(job: JobLike, cluster: Cluster | None = None) -> list[Finding]:
+    """All that `submit` would object to or warn of. With no cluster, all that can be known without one."""
+    findings: list[Finding] = []
+    try:
+        job, code = plans.with_code(job)
+        findings += [*code_checks.errors(job, code), *code_checks.warnings(job, code)]
+        findings += [msgspec.structs.replace(each, level="warning") for each in plans.missing_secrets(job)]
+        if cluster or job.instance_type:
+            result = rendered(job, cluster)
+            findings += result.warnings
+            plans.check_recipe(job, result.trials, result.plan, code)
+            if cluster:
+                findings += result.submission(job, code, []).dry_run(cluster.link).warnings
+            request = result.plan.summary()
+        else:
+            trials, remarks = plans.trials_of(job)
+            findings += slips.warnings(job) + remarks
+            plans.check_recipe(job, trials, None, code)
+            request = "The job file is well formed; with an instance_type or a cluster, more can be checked"
+    except JobError as error:
+        return findings + error.findings
+    except JobRefusedError as error:
+        return [*findings, error.finding]
+    if any(each.level == "error" for each in findings):
+        return findings
+    return [*findings, Finding("job", "ok", f"{request}.", place=job.places.get("", ""))]
