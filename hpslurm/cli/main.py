@@ -10,7 +10,6 @@ import typer
 
 from .. import __version__
 from ..agent.core.errors import HpslurmError
-from ..agent.core.processes import collect_garbage_rarely
 from . import common, completion, output
 
 # Each module's commands. typer reads every command that it is given, so it gets only the module that is needed.
@@ -105,7 +104,6 @@ def _general_options_first(words: list[str]) -> list[str]:
 
 
 def main() -> None:
-    collect_garbage_rarely()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     own = sys.argv[1 : sys.argv.index("--") if "--" in sys.argv else None]

@@ -27,6 +27,7 @@ T = TypeVar("T")
 Stream = Generator[tuple[Update, bytes], None, Reply]
 
 _SMALLEST_PIPE_BYTES = 4096
+_started_early: dict[tuple[str, ...], Channel] = {}  # by the cluster's name and the agent's arguments
 
 
 class Outbox:
@@ -49,10 +50,10 @@ class Outbox:
 
 
 class Link:
-    def __init__(self, transport: Transport, root: str | None, user: str, prompts: Prompts) -> None:
+    def __init__(self, transport: Transport, root: str | None, user: str, prompts: Prompts, cluster: str = "") -> None:
         self.transport = transport
         self.note = prompts.note
-        self._root, self._user = root, user
+        self._root, self._user, self._cluster = root, user, cluster
 
     def ask(self, request: Request[Reply]) -> Reply:
         return self.begin(request)()
@@ -79,21 +80,24 @@ class Link:
         """Sends the request at once. What it returns yields the agent's updates, and returns its reply."""
         return self._start(request, outbox)
 
-    def _start(self, request: Request[Reply], outbox: Outbox | None) -> Stream[Any, Reply]:
+    def start_early(self, request: Request[Any] | Operation) -> None:
+        """Start the agent that will be needed. It gets an inline request at once, and any other one later."""
+        words = ["serve", request.name] if isinstance(request, Operation) else self._encode(request)[1]
+        _started_early[(self._cluster, *words)] = self._send(b"", *words)
+
+    def _encode(self, request: Request[Any]) -> tuple[bytes, list[str]]:
+        """Returns the agent's standard input and its arguments."""
         operation, is_remote = Operation.of(request), self.transport.is_remote
-        call = Call(
-            operation=operation.name,
-            arguments=vars(request),
-            root=self._root,
-            user=self._user,
-            is_remote=is_remote,
-            debug=logger.isEnabledFor(logging.DEBUG),
-        )
+        debug = logger.isEnabledFor(logging.DEBUG)
+        call = Call(arguments=vars(request), root=self._root, user=self._user, is_remote=is_remote, debug=debug)
         data = wire.encode(call, pack=is_remote)
-        if operation.handler.is_inline and len(data) < _SMALLEST_PIPE_BYTES:  # sshd takes no input before the command
-            send = partial(self._send, b"", "serve", bootstrap.as_word(data))
-        else:
-            send = partial(self._send, data, "serve")
+        if operation.handler.is_inline and len(data) < _SMALLEST_PIPE_BYTES:
+            return b"", ["serve", operation.name, bootstrap.as_word(data)]
+        return data, ["serve", operation.name]
+
+    def _start(self, request: Request[Reply], outbox: Outbox | None) -> Stream[Any, Reply]:
+        data, words = self._encode(request)
+        send = partial(self._send, data, *words)
         return self._answers(request, send(), send, outbox)
 
     def shell(
@@ -162,7 +166,8 @@ class Link:
 
     def _send(self, data: bytes, *arguments: str) -> Channel:
         """The request goes out before the greeting comes in, so that it all takes one round trip."""
-        channel = self.transport.start(bootstrap.command(self.transport, *arguments))
+        early = _started_early.pop((self._cluster, *arguments), None)
+        channel = early or self.transport.start(bootstrap.command(self.transport, *arguments))
 
         def write() -> None:
             with suppress(OSError):  # the agent has ended, and its output says why

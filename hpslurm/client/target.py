@@ -62,5 +62,6 @@ def _sandbox(root: str | None, is_fallback: bool) -> Target:
     sandbox = Sandbox()
     # Jobs find the torchrun that was installed beside hpslurm, even if that environment is not active.
     path = os.environ.get("PATH", os.defpath) + os.pathsep + os.path.dirname(sys.executable)
-    transport = LocalTransport(sandbox.home / "agents", lambda: sandbox.variables() | {"PATH": path})
+    is_up = sandbox.running_file.exists()
+    transport = LocalTransport(sandbox.home / "agents", lambda: sandbox.variables() | {"PATH": path}, is_up)
     return Target("sandbox", transport, root or str(sandbox.folder), is_fallback)

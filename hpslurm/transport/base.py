@@ -50,6 +50,9 @@ class Transport(Protocol):
     def cache(self) -> str:
         """Where the agent is installed on the head node. It may start with ~."""
 
+    def is_connected(self) -> bool:
+        """Whether a command would start at once, with no login and no question."""
+
     def start(self, command: list[str]) -> Channel: ...
 
     def attach(self, command: list[str], has_terminal: bool) -> int:

@@ -89,7 +89,7 @@ class OpenSshTransport:
         self._ensure_connected()
         with timed(logger, self._host.log_label(command)):
             status = call([*self._ssh("-t" if has_terminal else "-T", LogLevel="ERROR"), shlex.join(command)])
-        if status == _SSH_FAILED and not self._is_connected():
+        if status == _SSH_FAILED and not self.is_connected():
             raise ConnectionLostError(f"The connection to {self._host.name} was lost.")
         return status
 
@@ -99,18 +99,18 @@ class OpenSshTransport:
     def disconnect(self) -> bool:
         """End the kept connection, and say whether there was one."""
         with timed(logger, f"ssh {self._host.name}: disconnect"):
-            return self._is_connected() and not subprocess.run(self._ssh("-O", "exit"), capture_output=True).returncode
+            return self.is_connected() and not subprocess.run(self._ssh("-O", "exit"), capture_output=True).returncode
 
-    def _is_connected(self) -> bool:
+    def is_connected(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
             return probe.connect_ex(str(self._socket)) == 0
 
     def _ensure_connected(self) -> None:
-        if self._is_connected():
+        if self.is_connected():
             return
         with timed(logger, f"ssh {self._host.name}: connect"), self._socket.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # commands that start together share one connection
-            if not self._is_connected():
+            if not self.is_connected():
                 self._socket.unlink(missing_ok=True)
                 self._connect()
 

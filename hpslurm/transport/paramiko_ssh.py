@@ -88,6 +88,9 @@ class ParamikoTransport:
         self._opened: list[tuple[Socket, paramiko.Transport | None]] = []  # the jump hosts, then the head node
         self._lock = threading.Lock()
 
+    def is_connected(self) -> bool:
+        return bool(self._opened)
+
     def start(self, command: list[str]) -> ParamikoChannel:
         connection = self._connection()
         with contextlib.ExitStack() as timer:

@@ -83,8 +83,11 @@ class LocalTransport:
     is_remote = False
     python = sys.executable
 
-    def __init__(self, cache: Path, variables: Callable[[], dict[str, str]] = dict) -> None:
-        self.cache, self._variables = str(cache), variables
+    def __init__(self, cache: Path, variables: Callable[[], dict[str, str]] = dict, is_up: bool = True) -> None:
+        self.cache, self._variables, self._is_up = str(cache), variables, is_up
+
+    def is_connected(self) -> bool:
+        return self._is_up
 
     def start(self, command: list[str]) -> ProcessChannel:
         return ProcessChannel(command, os.environ | self._variables())

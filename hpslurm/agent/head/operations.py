@@ -64,7 +64,6 @@ class Operation(Enum):
 class Call(Record):
     """The client's first message."""
 
-    operation: str
     arguments: Json
     root: str | None
     user: str

@@ -8,7 +8,7 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..core import wire
 from ..core.errors import ERRORS, HpslurmError
@@ -63,9 +63,7 @@ def _write(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def _run(call: Call, caller: Caller) -> Answer:
-    operation = Operation[call.operation]
-    function = getattr(importlib.import_module(f".{operation.handler.module}", __package__), operation.name.lower())
+def _run(operation: Operation, function: Callable[..., object], call: Call, caller: Caller) -> Answer:
     request = operation.handler.request.from_json(call.arguments)
     if call.debug:
         logging.basicConfig(level=logging.DEBUG, handlers=[_LogToCaller(caller)])
@@ -84,8 +82,11 @@ def _run(call: Call, caller: Caller) -> Answer:
         return Answer(error=HpslurmError.__name__, error_arguments=(text,))
 
 
-def serve(inline_call: str | None = None) -> int:
+def serve(name: str, inline_call: str | None = None) -> int:
+    """The operation is loaded before its request is read, as the client may have started this agent early."""
     collect_garbage_rarely()
+    operation = Operation[name]
+    function = getattr(importlib.import_module(f".{operation.handler.module}", __package__), name.lower())
     # A reader of its own: Python cannot exit while a thread waits on sys.stdin's.
     incoming = wire.decode(io.BytesIO(binascii.a2b_base64(inline_call)) if inline_call else os.fdopen(os.dup(0), "rb"))
     try:
@@ -93,7 +94,7 @@ def serve(inline_call: str | None = None) -> int:
         if first := next(incoming, None):
             call = Call.from_json(first[0])
             caller = Caller(call, incoming)
-            caller.answer(_run(call, caller))
+            caller.answer(_run(operation, function, call, caller))
     except BrokenPipeError:
         return 1
     return 0

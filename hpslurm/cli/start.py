@@ -1,0 +1,20 @@
+"""The program's entry point. The agent and typer take about as long to load, so the two load side by side."""
+
+import re
+import sys
+
+from ..agent.core.processes import collect_garbage_rarely
+
+_CHOOSES_A_CLUSTER_OR_HELP = re.compile(r"-\w*[ch]|--(cluster|profile|region|debug|help)")
+
+
+def main() -> None:
+    collect_garbage_rarely()
+    command, *words = sys.argv[1:] or [""]
+    if command in ("status", "submit") and not any(map(_CHOOSES_A_CLUSTER_OR_HELP.match, words)):
+        from ..client.cluster import start_agent_early
+
+        start_agent_early(command, next((word for word in words if not word.startswith("-")), None))
+    from .main import main
+
+    main()
