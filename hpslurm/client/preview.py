@@ -5,7 +5,7 @@ import os
 import msgspec
 
 from ..render.facts import Facts
-from ..spec import slips
+from ..spec import typos
 from ..spec.findings import Finding, JobError
 from .cluster import Cluster
 from .submitting import code_checks, plans
@@ -45,7 +45,7 @@ def validate(job: JobLike, cluster: Cluster | None = None) -> list[Finding]:
             request = result.plan.summary()
         else:
             trials, remarks = plans.trials_of(job)
-            findings += slips.warnings(job) + remarks
+            findings += typos.warnings(job) + remarks
             plans.check_recipe(job, trials, None, code)
             request = "The job file is well formed; with an instance_type or a cluster, more can be checked"
     except JobError as error:

@@ -5,7 +5,7 @@ import pytest
 from lab import REPOSITORY
 
 from hpslurm import Container, InputError, Job, JobError, Python, load_job
-from hpslurm.spec import rules, slips, units
+from hpslurm.spec import rules, typos, units
 
 CLEAN = "name: café\ncommand: train.py --lr 1e-4\ngpus_per_node: 4\ncontainer:\n  image: ubuntu\nscript: null\n"
 
@@ -239,7 +239,7 @@ def test_sizes(text, size):
     ],
 )
 def test_likely_slips_are_warned_of(load, lines, expected):
-    (warning,) = slips.warnings(load(lines))
+    (warning,) = typos.warnings(load(lines))
     assert expected in str(warning)
 
 

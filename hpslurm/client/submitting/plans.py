@@ -11,7 +11,7 @@ from ...render.plan import Plan, make_plan
 from ...render.script import render_script
 from ...render.slurm_options import look_at_root, salloc_options
 from ...render.workers import plan_with_workers
-from ...spec import slips, words
+from ...spec import typos, words
 from ...spec.findings import Finding, JobError, raise_errors
 from ...spec.job import Job, slug
 from ...spec.load import FilePath, checked, load_job
@@ -78,7 +78,7 @@ def render_job(job: Job, facts: Facts, *, for_real: bool = False) -> Rendered:
     plan, notes = plan_with_workers(job, facts, trials.total if trials else None)
     check_recipe(job, trials, plan, None)
     run_id = new_run_id(job.name or "", facts, for_real)
-    return Rendered(plan, run_id, render_script(plan, run_id), slips.warnings(job) + remarks + notes, trials)
+    return Rendered(plan, run_id, render_script(plan, run_id), typos.warnings(job) + remarks + notes, trials)
 
 
 def job_submission(job: Job, code: Snapshot, facts: Facts, for_real: bool) -> Submission:

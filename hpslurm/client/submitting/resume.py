@@ -7,7 +7,7 @@ from ...agent.core import replies
 from ...agent.head import requests
 from ...render.script import render_script
 from ...render.workers import plan_with_workers
-from ...spec import slips
+from ...spec import typos
 from ...spec.findings import raise_errors
 from ...spec.job import Job
 from ...spec.load import Overrides, stored
@@ -77,7 +77,7 @@ def _changed_submission(link: Link, status: Status, job: Job, code: Snapshot, up
     plan, notes = plan_with_workers(job, link.facts(), status.sweep.total if status.sweep else None)
     if update_code:
         notes += [*code_checks.errors(job, code), *code_checks.warnings(job, code)]
-    warnings = raise_errors(slips.warnings(job) + notes)
+    warnings = raise_errors(typos.warnings(job) + notes)
     check_recipe(job, None, plan, code if update_code else None)
     rendered = Rendered(plan, status.run, render_script(plan, status.run), warnings, None)
     return rendered.submission(job, code, warnings)._replace(root_check=None)
