@@ -1,30 +1,60 @@
 """Commands for sweeps alone. submit, status, logs, wait, cancel, resume and pull serve them too."""
 
+import csv
+import json
+import re
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from ..agent.core.errors import InputError
+from ..agent.core.sweep.metrics import flattened
 from . import output, report
-from .common import (
-    ClusterOption,
-    ExactRunArgument,
-    JsonOption,
-    RunArgument,
-    SetOption,
-    open_cluster,
-)
+from .common import ClusterOption, ExactRunArgument, JsonOption, RunArgument, SetOption, open_cluster
 from .jobs import FollowOption, UpdateCodeOption, WaitOption, report_submission, shipping
+
+if TYPE_CHECKING:
+    from ..client.values import Trial
 
 app = typer.Typer(
     name="sweep", help="See a sweep's results, retry its failures, change its size.", no_args_is_help=True
 )
 
 _WIDEST_CELL = 40
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_OWN = ("trial", "state", "seconds")
 
 
-def _for_the_eye(value: object) -> str | None:
+def _as_table(trials: "Sequence[Trial]") -> tuple[list[str], list[list[object]]]:
+    """A name that is taken gets `params.` or `metrics.` before it."""
+    flat = [flattened(each.metrics) for each in trials]
+    params = list(trials[0].params) if trials else []
+    metrics = list(dict.fromkeys(name for each in flat for name in each))
+    header = ["trial", "state", *(f"params.{name}" if name in _OWN else name for name in params)]
+    header += [*(f"metrics.{name}" if name in (*_OWN, *params) else name for name in metrics), "seconds"]
+    rows: list[list[object]] = [
+        [each.trial, each.state, *each.params.values(), *map(own.get, metrics), each.seconds]
+        for each, own in zip(trials, flat, strict=True)
+    ]
+    return header, rows
+
+
+def _csv_cell(value: object) -> str:
+    """A spreadsheet runs what begins with = + - or @, also after spaces, and may split a cell at a ; or a tab."""
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if _NUMBER.fullmatch(text):
+        return text
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])", r"\1'", text)
+
+
+def write_csv(trials: "Sequence[Trial]", file: TextIO) -> None:
+    header, rows = _as_table(trials)
+    csv.writer(file).writerows([_csv_cell(value) for value in row] for row in [list[object](header), *rows])
+
+
+def _table_cell(value: object) -> str | None:
     if value is None:
         return None
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
@@ -52,18 +82,16 @@ def results(
     hpslurm sweep results --sort loss --top 5
     hpslurm sweep results tune --sort -accuracy --csv > results.csv
     """
-    from ..client import sweep_table
-
     if as_csv and as_json:
         raise InputError("Give either --csv or --json.")
     trials = open_cluster(cluster).run(run).results(sort=sort, top=top, states=states or ())
     if as_json:
         output.as_json(trials)
     elif as_csv:
-        sweep_table.write_csv(trials, sys.stdout)
+        write_csv(trials, sys.stdout)
     elif trials:
-        header, rows = sweep_table.as_table(trials)
-        output.table([str(_for_the_eye(name)) for name in header], ([*map(_for_the_eye, row)] for row in rows))
+        header, rows = _as_table(trials)
+        output.table([str(_table_cell(name)) for name in header], ([*map(_table_cell, row)] for row in rows))
     else:
         output.note("No trial is in that state.")
 

@@ -11,7 +11,7 @@ import statistics
 import pytest
 
 from hpslurm import JobError, Trial, load_job, render, validate
-from hpslurm.client.sweep_table import write_csv
+from hpslurm.cli.sweeps import write_csv
 from hpslurm.render.facts import Facts, Node, Partition
 from hpslurm.render.workers import plan_with_workers
 from hpslurm.spec.sweeps import trials_of
