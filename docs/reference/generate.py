@@ -1,4 +1,4 @@
-"""Write the pages beside this file from the code. tests/test_docs.py fails while one is stale."""
+"""Write the pages beside this file from the code. tests/unit/test_docs.py fails while one is stale."""
 
 import inspect
 from collections.abc import Iterable, Iterator
