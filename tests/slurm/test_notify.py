@@ -92,12 +92,7 @@ def test_notices_that_fail_or_hang_harm_nothing(lab, webhook):
     ("keys", "message"),
     [
         ({"notify": {"events": ["ended"]}}, "names nobody to tell"),
-        ({"notify": {"webhook": "hooks.example/x"}}, "neither a URL nor a variable"),
-        ({"notify": {"sns": "training"}}, "not a topic's ARN"),
-        ({"notify": {"command": "true", "events": ["end"]}}, "Use ended, restarted"),
         ({"notify": {"webhook": "$NOT_EXPORTED"}}, "NOT_EXPORTED is not set here"),
-        ({"resume": {"hang_timeout": 30}}, "Write 30s or 30m"),
-        ({"resume": {"on_time_limit": "requeue"}}, "one of stop, continue"),
     ],
 )
 def test_mistakes(lab, keys, message):

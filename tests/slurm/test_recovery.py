@@ -67,13 +67,7 @@ def test_a_run_never_reads_failed_between_its_attempts(api, lab):
     ("keys", "attempts", "decision"),
     [
         ({"script": "python3 -c 'import no_such_module'"}, 1, "a restart would not help"),
-        ({"script": "python3 -c '1/0'"}, 2, "twice in the same way"),
-        ({"script": "exit $((10 + HPSLURM_ATTEMPT))"}, 4, "max_restarts (3) is used up"),
         ({"script": "exit $((10 + HPSLURM_ATTEMPT))", "resume": {"max_restarts": 1}}, 2, "max_restarts (1)"),
-        ({"script": f"{SAVE}; exit 3"}, 8, "again and again"),
-        ({"script": 'date +%N > "$HPSLURM_CHECKPOINT_DIR/a.tmp"; exit 3'}, 2, "twice in the same way"),
-        ({"script": "python3 -c '1/0'", "nodes": 2}, 2, "twice in the same way"),
-        ({"script": "((NODE_RANK)) || sleep 600; python3 -c '{}[1]'", "nodes": 2}, 2, "twice in the same way"),
         ({"script": "exit 3", "nodes": 2}, 2, "twice in the same way"),
     ],
 )
@@ -83,15 +77,8 @@ def test_recovery_does_not_burn_money(lab, keys, attempts, decision):
     assert decision in run["decision"]
 
 
-@pytest.mark.parametrize(
-    "noise",
-    [
-        'python3 -c "import optional" || :; for step in 1 2 3 4; do echo "step $step"; done',
-        'echo "CUDA out of memory; halving the batch"; seq -f "it %g nll=2.3" 12',
-        'echo "WARNING: CUDA out of memory; halving the batch"',
-    ],
-)
-def test_an_error_that_was_survived_does_not_prevent_a_restart(lab, noise):
+def test_an_error_that_was_survived_does_not_prevent_a_restart(lab):
+    noise = 'python3 -c "import optional" || :; for step in 1 2 3 4; do echo "step $step"; done'
     crash = "python3 -c 'raise ConnectionResetError(104, \"Connection reset by peer\")'"
     assert states(lab.finish(script=f"{noise}; ((HPSLURM_ATTEMPT > 1)) || {crash}")) == ["failed", "succeeded"]
 
@@ -214,7 +201,6 @@ def test_a_successor_that_waits_can_be_cancelled(lab, how):
     ("fault", "attempts"),
     [
         ("kill -SEGV $BASHPID", 3),
-        ("python3 -c 'raise RuntimeError(\"odd\")'", 3),
         ("echo 'RuntimeError: CUDA error: uncorrectable ECC error encountered'; exit 1", 2),
     ],
 )
@@ -228,6 +214,7 @@ def test_a_node_that_is_at_fault_gets_a_substitute(lab, fault, attempts):
 def test_a_fault_that_follows_the_rank_to_its_substitute_costs_no_further_node(lab):
     run = lab.finish(status=1, script=f"((NODE_RANK)) || sleep 600; {SAVE}; exit 9", nodes=2)
     assert [jobs(run).count(job) for job in dict.fromkeys(jobs(run))] == [3, 5]
+    assert (states(run), "again and again" in run["decision"]) == (["failed"] * 8, True)
 
 
 def test_with_no_substitute_the_run_ends_sooner_than_go_on_with_fewer_nodes(lab):

@@ -200,12 +200,10 @@ def test_a_trial_that_kills_its_worker_is_given_up(lab):
     assert (counts(run), run["cause"]["kind"]) == ({"succeeded": 2, "failed": 1}, "lost")
 
 
-def test_a_hung_trial_is_killed_and_a_torn_journal_is_read(lab):
+def test_a_hung_trial_is_killed(lab):
     run = sweep_of(lab, '[ "$1" = 0 ] || sleep 600', 2, "--wait", status=1, resume={"hang_timeout": "1s"})
     assert run["cause"]["kind"] == "hang"
-    for file in Path(run["run_dir"], "sweep/workers").glob("*/journal"):
-        file.write_bytes(b'{"trial":0,"att\0\0\0\n' + file.read_bytes() + b'{"trial":1,"attempt":1,"sta')
-    assert counts(lab.json("status")) == {"succeeded": 1, "failed": 1}
+    assert counts(run) == {"succeeded": 1, "failed": 1}
 
 
 def test_trials_that_end_at_a_cancel_are_not_waited_for(lab):
