@@ -215,9 +215,10 @@ def test_the_size_in_words():
     assert size_in_words(1, 1) == ("1 at a time", "1 worker of")
 
 
-def test_a_worker_takes_its_own_trials_then_its_share_of_the_rest_from_the_end_then_any(new_sweep):
-    claims = Claims(new_sweep(8), schedule(workers=2), ONE, 0)
-    assert take_all(claims, ONE) == [0, 2, 4, 6, 5, 1, 7, 3]
+@pytest.mark.parametrize(("index", "order"), [(0, [0, 2, 4, 6, 5, 1, 7, 3]), (1, [1, 3, 5, 7, 6, 2, 4, 0])])
+def test_a_worker_takes_its_own_trials_then_its_share_of_the_rest_from_the_end_then_any(new_sweep, index, order):
+    claims = Claims(new_sweep(8), schedule(workers=2), ONE, index)
+    assert take_all(claims, ONE) == order
     assert os.readlink(claims.sweep.claim(7, 1)) == ONE
 
 

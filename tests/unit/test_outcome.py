@@ -171,6 +171,10 @@ CASES = {
         history(CRASHED, RESUMED, event("cancelled", NEXT, by="bo"), event("submitted", 30, after_attempt=1)),
         is_("unknown", FORGOTTEN)),
     "resumed without ever having started": (history(CANCELLED, event("submitted", NEXT)), is_("unknown", FORGOTTEN)),
+    "resumed, and cancelled while it runs": (
+        history(CRASHED, RESUMED, event("cancelled", NEXT, by="bo"), job("RUNNING", NEXT)), is_("running", "stopping")),
+    "resumed and cancelled, but started again with a plain sbatch": (
+        history(CRASHED, RESUMED, event("cancelled", NEXT, by="bo"), job("RUNNING", 30)), WORKS),
     "resumed, and failed": (history(SUCCEEDED, RESUMED, CRASHED.replace(job_id=NEXT, own_id=NEXT)), CRASH),
     "a second job that gave way does not count": (history(SUCCEEDED, job("FAILED", NEXT)), SUCCESS),
 
