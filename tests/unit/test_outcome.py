@@ -176,6 +176,8 @@ CASES = {
     "resumed and cancelled, but started again with a plain sbatch": (
         history(CRASHED, RESUMED, event("cancelled", NEXT, by="bo"), job("RUNNING", 30)), WORKS),
     "resumed, and failed": (history(SUCCEEDED, RESUMED, CRASHED.replace(job_id=NEXT, own_id=NEXT)), CRASH),
+    "resumed, and later run with a plain sbatch": (
+        history(CRASHED, RESUMED, attempt("failed", NEXT), attempt("succeeded", 30)), SUCCESS),
     "a second job that gave way does not count": (history(SUCCEEDED, job("FAILED", NEXT)), SUCCESS),
 
     # Job arrays
