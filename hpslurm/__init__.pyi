@@ -25,7 +25,7 @@ from .client.values import LogLine as LogLine
 from .client.values import Pulled as Pulled
 from .client.values import Status as Status
 from .client.values import Trial as Trial
-from .client.writing.lint import lint as lint
+from .lint.rules import lint as lint
 from .render.facts import Node as Node
 from .sandbox.control import Sandbox as Sandbox
 from .spec.findings import Finding as Finding

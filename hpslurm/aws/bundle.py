@@ -11,8 +11,8 @@ import msgspec
 
 from ..agent.core.errors import InputError
 from ..agent.core.store import FORMAT
-from ..spec import units, weka
-from ..spec.cluster import ClusterFile, User
+from ..spec import instances, units
+from ..spec.cluster import ClusterFile, User, Weka
 from ..spec.text import read_text, shipped_folder
 from .live import LEGACY_FILE, SETTINGS_FILE
 
@@ -21,6 +21,13 @@ Files = dict[str, bytes]
 ENTRY, USERS_FILE = "provision.sh", "shared_users.txt"
 MAX_FILES, MAX_BYTES = 1000, 100 << 20
 _IGNORED = (".git", "__pycache__", ".DS_Store")
+# Those of WEKA's own guide for HyperPod. Of each group of NICs, the first that is spare is taken.
+_WEKA_LAYOUTS = {
+    "ml.p5.48xlarge": {
+        "cores": [40, 41, 42, 43],
+        "nics": [[f"enp{index}s0" for index in range(first, first + 4)] for first in (72, 88, 105, 122)],
+    }
+}
 
 
 class Mount(NamedTuple):
@@ -81,6 +88,16 @@ def stored_users(users: list[User]) -> list[dict[str, object]]:
     return [msgspec.to_builtins(user) for user in sorted(users, key=lambda user: user.uid)]
 
 
+def weka_settings(weka: Weka) -> dict[str, object]:
+    """For the lifecycle scripts. Layouts go by type, so that the controller knows those of later groups."""
+    given = {
+        instances.full_name(kind): {"cores": sorted(each.cores), "nics": [[nic] for nic in each.nics]}
+        for kind, each in weka.dpdk.items()
+    }
+    place = {"backends": weka.backends, "filesystem": weka.filesystem, "path": weka.mount}
+    return {**place, "memory_mib": weka.memory_gib * 1024, "dpdk": _WEKA_LAYOUTS | given}
+
+
 def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[User]) -> Files:
     if cluster.lifecycle.directory:
         return local | _legacy_files(cluster, local, mounts)
@@ -101,7 +118,7 @@ def build(cluster: ClusterFile, local: Files, mounts: list[Mount], users: list[U
         "hooks": [name for name in local if name.startswith("hooks/")],
     }
     if given := cluster.storage.weka:
-        settings["weka"] = weka.node_settings(given)
+        settings["weka"] = weka_settings(given)
         sources.append({"type": "wekafs", "path": given.mount})
     return local | {SETTINGS_FILE: as_json(settings)}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..agent.core.errors import HpslurmError, InputError
 from . import ssm
 from .account import Account
-from .head_node import HeadNode
+from .live import HeadNode
 
 _HOST_KEYS = r"""
 PATH=$PATH:/usr/sbin

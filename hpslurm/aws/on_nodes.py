@@ -12,8 +12,7 @@ from ..agent.core.errors import HpslurmError, UnreachableError
 from ..spec.cluster import User
 from ..spec.units import counted
 from . import bundle, shapes, ssm
-from .head_node import HeadNode
-from .live import SETTINGS_FILE, LiveCluster, address_in
+from .live import SETTINGS_FILE, HeadNode, LiveCluster, address_in
 
 _AS_ROOT = 'as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo -n "$@"; fi; }\n'
 _QUEUE = """PATH=$PATH:/opt/slurm/bin

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ..agent.core.errors import HpslurmError, UnreachableError
 from ..transport import ssm_plugin
 from .account import Account, AwsError, ignoring
-from .head_node import HeadNode
+from .live import HeadNode
 
 
 class NotConnectedError(UnreachableError):

@@ -166,7 +166,7 @@ def lint(
     \b
     hpslurm lint old.sbatch
     """
-    from ..client.writing.lint import lint
+    from ..lint.rules import lint
 
     findings, unreadable = [], []
     for file in files:

@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Literal
 
+from ..agent.core.errors import InputError
 from ..render.batch_script import BLANKS, QUOTED, VARIABLE, BatchScript, Statement, options_in, words_of
 from ..spec.findings import Finding
+from ..spec.load import FilePath
+from ..spec.text import read_text
 from .failure_handling import FailureHandling
 
 Problem = tuple[Literal["error", "warning"], int, str, str]  # the level, the line, the message, the fix
@@ -225,3 +229,14 @@ def lint_text(text: str, source: str) -> list[Finding]:
     found = [(problem, rule.__name__.replace("_", "-")) for rule in RULES for problem in rule(script)]
     found.sort(key=lambda each: each[0][1])
     return [Finding(check, level, message, fix, f"{source}:{line}") for (level, line, message, fix), check in found]
+
+
+def lint(path: FilePath) -> list[Finding]:
+    file = Path(path).expanduser()
+    if "\0" in (text := read_text(file)) or file.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(f"{path} is not an sbatch script. For a job file, use 'hpslurm validate'.")
+    findings = lint_text(text, str(path))
+    if (start := file.read_bytes()[:4096]).startswith((b"\xef\xbb\xbf", b"\xff\xfe")) or b"\r" in start:
+        problem = "sbatch refuses a script with Windows line endings or a byte-order mark."
+        findings.insert(0, Finding("encoding", "error", problem, "Save it as UTF-8 with LF.", f"{path}:1"))
+    return findings or [Finding("lint", "ok", "No known trap.", place=str(path))]

@@ -1,5 +1,7 @@
 """Read a cluster file, and find the mistakes that need no look at AWS."""
 
+import base64
+import ipaddress
 import itertools
 import os
 import re
@@ -11,12 +13,11 @@ import msgspec
 
 from ..agent.core.errors import InputError
 from ..agent.core.hyperpod import CLUSTER_NAME, REGION
-from . import convert, document, instances, units, weka
-from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User
+from . import convert, document, instances, units
+from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User, Weka
 from .convert import Converter, fields_of
 from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
 from .job import BUCKET
-from .ssh_keys import public_key
 from .text import read_text
 
 Mistake = tuple[str, str, str]  # the key, the problem, the fix
@@ -121,7 +122,7 @@ def _mistakes(cluster: ClusterFile, folder: Path) -> Iterator[Mistake]:
         yield from _file_system(kind, each)
     if cluster.storage.weka:
         yield from _mount_point("storage.weka.mount", cluster.storage.weka.mount)
-        yield from weka.mistakes(cluster, cluster.storage.weka)
+        yield from _weka(cluster, cluster.storage.weka)
     for (one, outer), (other, inner) in itertools.permutations(cluster.mount_points.items(), 2):
         if inner.startswith(f"{outer}/") or (inner == outer and one < other):
             clash = "the same mount point as" if inner == outer else "its mount point inside that of"
@@ -197,6 +198,42 @@ def _file_system(kind: str, given: FileSystem) -> Iterator[Mistake]:
         yield f"{key}.size_gib", f"{size} is too large.", "Use up to 524288."
 
 
+def is_address(text: str) -> bool:
+    try:
+        return bool(ipaddress.IPv4Address(text))
+    except ValueError:
+        return False
+
+
+def _weka(cluster: ClusterFile, weka: Weka) -> Iterator[Mistake]:
+    key = "storage.weka"
+    if not weka.backends:
+        yield f"{key}.backends", "is missing.", "List the private addresses of WEKA's backends, such as [10.1.0.5]."
+    for each in weka.backends:
+        if not is_address(each) and not re.fullmatch(r"(?=.*[A-Za-z])[A-Za-z\d][A-Za-z\d.-]{0,252}", each, re.ASCII):
+            problem = f"{shown(each)} is not an address or a host's name."
+            yield f"{key}.backends", problem, "Give one each, with no port."
+    if not re.fullmatch(r"\w[\w.-]{0,31}", weka.filesystem, re.ASCII):
+        yield f"{key}.filesystem", f"{shown(weka.filesystem)} is not a valid name.", "Write it as 'weka fs' shows it."
+    if not cluster.network.subnet:
+        yield key, "its backends cannot be in a VPC that is yet to be made.", "Give their subnet as network.subnet."
+    if cluster.lifecycle.directory:
+        yield key, "is for hpslurm's own scripts, which lifecycle.directory replaces.", "Remove one of the two."
+    for kind, layout in weka.dpdk.items():
+        place, known = f"{key}.dpdk.{kind}", instances.find(kind)
+        groups = [cluster.groups[name] for name in cluster.groups_of("compute")]
+        if instances.full_name(kind) not in [group.instance_type for group in groups]:
+            yield place, "no compute group has this type.", "Name an instance type, such as ml.p5e.48xlarge."
+        if not len(layout.cores) == len(set(layout.cores)) == len(layout.nics) == len(set(layout.nics)):
+            fix = "Give as many different nics as cores; for UDP, neither."
+            yield place, "needs a NIC of its own for each core.", fix
+        count = known.vcpus // instances.most_threads_per_core(known.name) if known else 0
+        if known and max(layout.cores, default=0) >= count:
+            yield f"{place}.cores", f"{known.name} has {count} cores.", f"Use numbers from 1 to {count - 1}."
+        for nic in (nic for nic in layout.nics if not re.fullmatch(r"\w[\w.-]{0,14}", nic, re.ASCII)):
+            yield f"{place}.nics", f"{shown(nic)} is not an interface's name.", "Write one such as enp72s0."
+
+
 def _user(key: str, user: User, folder: Path) -> Iterator[Mistake]:
     """Also puts the keys in the place of their files."""
     yield from _format(f"{key}.name", user.name, "user name")
@@ -216,6 +253,14 @@ def checked_user(user: User) -> User:
     if mistakes := list(_user("", user, Path())):
         raise InputError("\n".join(f"{key[1:]}: {problem} {fix}".strip() for key, problem, fix in mistakes))
     return user
+
+
+def public_key(text: str) -> tuple[str, str] | None:
+    """The kind and the key with which `text` begins, without its comment."""
+    match = re.match(r"\s*((?:sk-)?(?:ssh|ecdsa)-[\w@.-]+) +(AAAA[a-zA-Z\d+/]+=*)(\s|$)", text, re.ASCII)
+    if match and len(match[2]) % 4 == 0 and match[1].encode() in base64.b64decode(match[2]):
+        return match[1], match[2]
+    return None
 
 
 def _keys(given: str, folder: Path) -> list[str]:

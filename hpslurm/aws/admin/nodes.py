@@ -10,8 +10,7 @@ from ...agent.core.errors import HpslurmError, InputError
 from ...spec.cluster import User
 from ...spec.units import counted
 from .. import cloudwatch, on_nodes, shapes
-from ..head_node import HeadNode
-from ..live import LiveCluster
+from ..live import HeadNode, LiveCluster
 from ..waiting import Note
 from .steps import Context
 from .values import NodeInfo, NodeLog, NodeOutcome

@@ -4,7 +4,7 @@ import ipaddress
 import itertools
 from collections.abc import Iterator
 
-from ...spec.weka import is_address, node_settings
+from ...spec.cluster_file import is_address
 from .. import bundle, shapes
 from ..survey import MissingError, Survey
 from .rule import Problems, rule
@@ -31,7 +31,7 @@ def new_storage(survey: Survey) -> Problems:
         return
     present = [each["path"] for each in live.settings["mounts"]]
     news = [f"mount {path}" for path in survey.cluster.mount_points.values() if path not in present]
-    if (given := survey.cluster.storage.weka) and live.settings.get("weka") not in (None, node_settings(given)):
+    if (given := survey.cluster.storage.weka) and live.settings.get("weka") not in (None, bundle.weka_settings(given)):
         news.append("get WEKA's new settings")
     for each in news:
         message = f"Only new nodes will {each}. The running ones will not, and the controller is never replaced."

@@ -22,7 +22,7 @@ from ..settings import Remote
 from . import routes, user_keys
 
 if TYPE_CHECKING:
-    from ...aws.head_node import HeadNode
+    from ...aws.live import HeadNode
 
 
 class Connected(msgspec.Struct):

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from ...agent.core.errors import HpslurmError, InputError
 from ...agent.core.store import write_text
-from ...aws import head_node, node_keys, ssm
+from ...aws import node_keys, ssm
 from ...aws.account import Account, DeniedError, ignoring
-from ...aws.head_node import HeadNode
+from ...aws.live import HeadNode, head_nodes
 from ...transport import known_hosts, ssm_plugin
 from .. import settings
 from ..settings import Remote
@@ -19,7 +19,7 @@ T = TypeVar("T")
 def on_head_node(account: Account, remote: Remote, action: Callable[[HeadNode], T]) -> T:
     """Of several login nodes, the first that SSM reaches."""
     ssm_plugin.find()
-    *nodes, last = head_node.find(account, remote.host, remote.group)
+    *nodes, last = head_nodes(account, remote.host, remote.group)
     for node in nodes:
         with ignoring(ssm.NotConnectedError, f"trying node {node}"):
             return action(node)

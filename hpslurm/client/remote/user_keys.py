@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from ...agent.core.errors import InputError
-from ...spec.ssh_keys import public_key
+from ...spec.cluster_file import public_key
 from ...transport.ssh_config import DEFAULT_KEYS
 
 logger = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""Writing, changing and linting job files and scripts, on this machine."""
+"""Writing and changing job files, on this machine."""
