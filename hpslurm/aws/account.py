@@ -146,10 +146,8 @@ class Account:
         if code in _EXPIRED:
             return UnreachableError(_RENEW.format(self.whose))
         if code in _INVALID:
-            return UnreachableError(
-                f"AWS does not accept the credentials {self.whose} in {self.region}: {said}. "
-                "Check them and this machine's clock, and that the region is enabled for the account."
-            )
+            fix = "Check them and this machine's clock, and that the region is enabled for the account."
+            return UnreachableError(f"AWS does not accept the credentials {self.whose} in {self.region}: {said}. {fix}")
         if code in _DENIED:
             fix = "Ask your administrator to allow it, or use another --profile."
             return DeniedError(f"AWS denies {action}: {said}. {fix}")

@@ -62,6 +62,7 @@ class LiveCluster:
         self.never_started = self.status == "Failed" and not self.node_count
         folders = (group.get("LifeCycleConfig", {}).get("SourceS3Uri") for group in self.groups.values())
         self.script_folders = list(dict.fromkeys(filter(None, folders)))
+        self.buckets = [s3.split(folder)[0] for folder in self.script_folders]
 
     @classmethod
     def find(cls, account: Account, name: str) -> "LiveCluster | None":
@@ -75,10 +76,8 @@ class LiveCluster:
             others = ""
             with ignoring(AwsError, "listing the other clusters"):
                 others = f", which has {', '.join(cluster_names(account)[:10]) or 'none'}"
-            raise InputError(
-                f"There is no HyperPod cluster {name!r} in {account.region}{others}. "
-                "Check the name, --region and --profile."
-            )
+            fix = "Check the name, --region and --profile."
+            raise InputError(f"There is no HyperPod cluster {name!r} in {account.region}{others}. {fix}")
         if live.runs_eks:
             raise InputError(f"{name} runs EKS, and hpslurm is for Slurm. Use AWS's 'hyp' with it.")
         return live
@@ -92,6 +91,12 @@ class LiveCluster:
         request = {"InstanceGroupNameContains": group} if group else {}
         listed = self.account.items("sagemaker", "list_cluster_nodes", ClusterName=self.name, MaxResults=100, **request)
         return [each for each in listed if group in (None, each["InstanceGroupName"])]
+
+    def target_of(self, node: shapes.Node) -> HeadNode:
+        return HeadNode(self.id, node["InstanceGroupName"], node["InstanceId"])
+
+    def role_of(self, node: shapes.Node) -> str | None:
+        return self.roles.get(node["InstanceGroupName"])
 
     def address_of(self, node: shapes.Node) -> str | None:
         if found := address_in(node.get("PrivateDnsHostname", "")):
@@ -152,7 +157,14 @@ class LiveCluster:
 def head_nodes(account: Account, cluster: str, group: str | None) -> list[HeadNode]:
     """The running login nodes, else the controllers. Asked afresh each time, as a replaced node has a new id."""
     live = LiveCluster.named(account, cluster)
-    groups = _groups_to_try(live, group)
+    roles = live.roles
+    if group:
+        groups = [group] if group in roles else []
+    else:
+        groups = [name for role in ("login", "controller") for name in roles if roles[name] == role]
+    if not groups:
+        problem = f"has no group {group!r}" if group else "does not say which group is for logging in"
+        raise InputError(f"{cluster} {problem}. Give 'hpslurm connect' one of these as --group: {', '.join(roles)}.")
     states = []
     for name in groups:
         nodes = {each["InstanceId"]: each["InstanceStatus"]["Status"] for each in live.nodes(name)}
@@ -163,15 +175,3 @@ def head_nodes(account: Account, cluster: str, group: str | None) -> list[HeadNo
         f"{cluster} is {live.status}, and has no running node in group {' or '.join(groups)}"
         f" ({', '.join(states) or 'it is empty'}). Try again when it has one."
     )
-
-
-def _groups_to_try(live: LiveCluster, wanted: str | None) -> list[str]:
-    cluster, roles = live.name, live.roles
-    if wanted:
-        found = [wanted] if wanted in roles else []
-    else:
-        found = [name for role in ("login", "controller") for name in roles if roles[name] == role]
-    if not found:
-        problem = f"has no group {wanted!r}" if wanted else "does not say which group is for logging in"
-        raise InputError(f"{cluster} {problem}. Give 'hpslurm connect' one of these as --group: {', '.join(roles)}.")
-    return found

@@ -38,12 +38,8 @@ class Queue(NamedTuple):
 
 def reachable(live: LiveCluster, nodes: list[shapes.Node], *roles: str) -> list[HeadNode]:
     """The running nodes of these roles, in that order."""
-    return [
-        HeadNode(live.id, each["InstanceGroupName"], each["InstanceId"])
-        for role in roles
-        for each in nodes
-        if live.roles.get(each["InstanceGroupName"]) == role and each["InstanceStatus"]["Status"] == "Running"
-    ]
+    in_order = [each for role in roles for each in nodes if live.role_of(each) == role]
+    return [live.target_of(each) for each in in_order if each["InstanceStatus"]["Status"] == "Running"]
 
 
 def queue(live: LiveCluster, nodes: list[shapes.Node]) -> Queue:
@@ -69,30 +65,22 @@ def queue(live: LiveCluster, nodes: list[shapes.Node]) -> Queue:
 def require_no_jobs(live: LiveCluster, doing: str, instances: Collection[str] | None = None) -> None:
     """Raises if a job runs on one of these instances, or on any, or if that cannot be known."""
     nodes = live.nodes()
-    affected = [
-        each
-        for each in nodes
-        if (instances is None or each["InstanceId"] in instances)
-        and live.roles.get(each["InstanceGroupName"]) != "controller"
-        and each["InstanceStatus"]["Status"] not in ("Pending", "ShuttingDown")
-    ]
+    named = [each for each in nodes if instances is None or each["InstanceId"] in instances]
+    workers = [each for each in named if live.role_of(each) != "controller"]
+    affected = [each for each in workers if each["InstanceStatus"]["Status"] not in ("Pending", "ShuttingDown")]
     if not affected:
         return
     try:
         answer = queue(live, nodes)
     except HpslurmError as error:
-        raise type(error)(
-            f"{error}\nSo it is not known whether {doing} would kill running jobs. Add --force to go on regardless."
-        ) from None
+        risk = f"So it is not known whether {doing} would kill running jobs. Add --force to go on regardless."
+        raise type(error)(f"{error}\n{risk}") from None
     jobs = answer.jobs
     if instances is not None and jobs:
         # A job is safe only if each of its nodes is known to be another.
-        is_affected = {live.address_of(each): each in affected for each in nodes}
-        safe = {
-            name
-            for name, addresses in answer.addresses.items()
-            if {is_affected[each] for each in addresses if each in is_affected} == {False}
-        }
+        at = {live.address_of(each): each for each in nodes}
+        instances_of = {name: [at[each] for each in own if each in at] for name, own in answer.addresses.items()}
+        safe = {name for name, found in instances_of.items() if found and not any(each in affected for each in found)}
         jobs = [job for job in jobs if not safe.issuperset(job.nodes)]
     if jobs:
         lines = [

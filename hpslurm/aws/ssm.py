@@ -18,6 +18,7 @@ class NotConnectedError(UnreachableError):
 
 @contextlib.contextmanager
 def _session(account: Account, node: HeadNode, document: str, **parameters: str) -> Iterator[ssm_plugin.Session]:
+    plugin = ssm_plugin.find()
     values, profile = {name: [value] for name, value in parameters.items()}, account.given_profile or ""
     request = {"Target": node.target, "DocumentName": document, "Parameters": values}
     try:
@@ -30,7 +31,7 @@ def _session(account: Account, node: HeadNode, document: str, **parameters: str)
             "Else check that its subnet reaches SSM, through NAT or endpoints, and that its role allows ssmmessages."
         ) from None
     try:
-        yield ssm_plugin.Session(request, response, account.region, profile, account.endpoint("ssm"))
+        yield ssm_plugin.Session(plugin, request, response, account.region, profile, account.endpoint("ssm"))
     finally:
         # The plugin leaves the session open. If this fails too, AWS ends it when it has been idle.
         with ignoring(HpslurmError, "ending an SSM session"), _signals_blocked():
@@ -48,16 +49,15 @@ def _signals_blocked() -> Iterator[None]:
 
 
 def carry_ssh(account: Account, node: HeadNode) -> None:
-    plugin = ssm_plugin.find()
     with _session(account, node, "AWS-StartSSHSession", portNumber="22") as session:
-        ssm_plugin.carry_ssh(plugin, session)
+        ssm_plugin.carry_ssh(session)
 
 
 def run_script(account: Account, node: HeadNode, script: str) -> list[str]:
     """Run bash text, as root unless the account sets Run As, and return its lines."""
-    plugin, end = ssm_plugin.find(), f"end-{os.urandom(8).hex()}"
+    end = f"end-{os.urandom(8).hex()}"
     # The document splits its command into words and runs no shell.
     encoded = base64.b64encode(f"(\n{script}\n) </dev/null\necho\necho {end}\n".encode()).decode()
     command = f"bash -c 'echo {encoded} | base64 -d | bash'"
     with _session(account, node, "AWS-StartNonInteractiveCommand", command=command) as session:
-        return ssm_plugin.collect(plugin, session, end)
+        return ssm_plugin.collect(session, end)

@@ -116,11 +116,8 @@ class Stack:
 
     def not_deleted(self) -> list[str]:
         """The resources that an update failed to delete. CloudFormation calls it complete all the same."""
-        return [
-            f"{event['ResourceType']} {event.get('PhysicalResourceId')}"
-            for event in self._last_events().values()
-            if event["ResourceStatus"] == "DELETE_FAILED"
-        ]
+        failed = [event for event in self._last_events().values() if event["ResourceStatus"] == "DELETE_FAILED"]
+        return [f"{event['ResourceType']} {event.get('PhysicalResourceId')}" for event in failed]
 
     @classmethod
     def create(cls, account: Account, cluster: str, template: object, tags: dict[str, str], note: Note) -> "Stack":

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from ..agent.core.errors import InputError
@@ -31,7 +31,7 @@ class Survey:
         self.account, self.cluster, self.updating = account, cluster, updating
         self.quotas = Quotas(account)
         self._answers: dict[str, list[object]] = {}
-        self._plans: dict[str, list[shapes.TrainingPlan]] = {}
+        self._find = cache(account.find)
 
     def _items(self, service: str, operation: str, absent: str = "", /, **request: object) -> list[Any]:
         """Empty where AWS answers with an error code that matches `absent`."""
@@ -73,10 +73,9 @@ class Survey:
 
     def training_plan(self, arn: str) -> shapes.TrainingPlan:
         name = arn.rpartition("/")[2]
-        if arn not in self._plans:
-            found = self.account.find("sagemaker", "describe_training_plan", "ResourceNotFound", TrainingPlanName=name)
-            self._plans[arn] = [found] if found and found["TrainingPlanArn"] == arn else []
-        return self._one("training plan", name, self._plans[arn])
+        found = self._find("sagemaker", "describe_training_plan", "ResourceNotFound", TrainingPlanName=name)
+        plans: list[shapes.TrainingPlan] = [found] if found and found["TrainingPlanArn"] == arn else []
+        return self._one("training plan", name, plans)
 
     def plan_zones(self, arn: str) -> set[str]:
         capacities = self.training_plan(arn).get("ReservedCapacitySummaries", ())

@@ -32,6 +32,8 @@ def _ref(name: str) -> dict[str, object]:
 def _network(cluster: str, region: str, zone: str) -> Resources:
     vpc, named = _ref("Vpc"), [{"Key": "Name", "Value": f"hpslurm-{cluster}"}]
     dns = {"EnableDnsSupport": True, "EnableDnsHostnames": True}
+    nat_address = {"Fn::GetAtt": ["NatAddress", "AllocationId"]}
+    to_s3 = {"VpcEndpointType": "Gateway", "ServiceName": f"com.amazonaws.{region}.s3"}
 
     def default_route(table: str, after: str = "", **target: object) -> Resource:
         return _resource("EC2::Route", after, RouteTableId=_ref(table), DestinationCidrBlock="0.0.0.0/0", **target)
@@ -50,32 +52,21 @@ def _network(cluster: str, region: str, zone: str) -> Resources:
         "NatRoute": default_route("NatRoutes", "Attachment", GatewayId=_ref("Gateway")),
         "NatAssociation": association("NatSubnet", "NatRoutes"),
         "NatAddress": _resource("EC2::EIP", "Attachment", Domain="vpc"),
-        "Nat": _resource(
-            "EC2::NatGateway", SubnetId=_ref("NatSubnet"), AllocationId={"Fn::GetAtt": ["NatAddress", "AllocationId"]}
-        ),
+        "Nat": _resource("EC2::NatGateway", SubnetId=_ref("NatSubnet"), AllocationId=nat_address),
         "Routes": _resource("EC2::RouteTable", VpcId=vpc),
         "Route": default_route("Routes", NatGatewayId=_ref("Nat")),
         "Association": association("Subnet", "Routes"),
-        "S3Endpoint": _resource(
-            "EC2::VPCEndpoint",
-            VpcId=vpc,
-            VpcEndpointType="Gateway",
-            ServiceName=f"com.amazonaws.{region}.s3",
-            RouteTableIds=[_ref("Routes")],
-        ),
+        "S3Endpoint": _resource("EC2::VPCEndpoint", VpcId=vpc, **to_s3, RouteTableIds=[_ref("Routes")]),
     }
 
 
 def _security_group(vpc: object) -> Resources:
     """EFA needs all traffic within the group, both ways. The rule to the internet does not cover that."""
-    own = _ref("SecurityGroup")
+    own, anywhere = _ref("SecurityGroup"), [{"IpProtocol": "-1", "CidrIp": "0.0.0.0/0"}]
+    description = "The nodes and file systems of a HyperPod cluster"
+    group = _resource("EC2::SecurityGroup", GroupDescription=description, VpcId=vpc, SecurityGroupEgress=anywhere)
     return {
-        "SecurityGroup": _resource(
-            "EC2::SecurityGroup",
-            GroupDescription="The nodes and file systems of a HyperPod cluster",
-            VpcId=vpc,
-            SecurityGroupEgress=[{"IpProtocol": "-1", "CidrIp": "0.0.0.0/0"}],
-        ),
+        "SecurityGroup": group,
         "SelfIn": _resource("EC2::SecurityGroupIngress", GroupId=own, IpProtocol="-1", SourceSecurityGroupId=own),
         "SelfOut": _resource("EC2::SecurityGroupEgress", GroupId=own, IpProtocol="-1", DestinationSecurityGroupId=own),
     }
@@ -83,16 +74,10 @@ def _security_group(vpc: object) -> Resources:
 
 def _open_to_weka(backends: str) -> Resources:
     """The backends call their clients too."""
+    own, ports = _ref("SecurityGroup"), {"FromPort": 14000, "ToPort": 14100}
     return {
-        f"Weka{protocol.capitalize()}In": _resource(
-            "EC2::SecurityGroupIngress",
-            GroupId=_ref("SecurityGroup"),
-            IpProtocol=protocol,
-            FromPort=14000,
-            ToPort=14100,
-            CidrIp=backends,
-        )
-        for protocol in ("tcp", "udp")
+        name: _resource("EC2::SecurityGroupIngress", GroupId=own, IpProtocol=protocol, **ports, CidrIp=backends)
+        for name, protocol in (("WekaTcpIn", "tcp"), ("WekaUdpIn", "udp"))
     }
 
 

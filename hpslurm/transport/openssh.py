@@ -81,9 +81,8 @@ class OpenSshTransport:
 
     def start(self, command: list[str]) -> ProcessChannel:
         self._ensure_connected()
-        return _SshChannel(
-            [*self._ssh("-T", "-a", BatchMode="yes"), shlex.join(command)], self._host.log_label(command)
-        )
+        ssh = self._ssh("-T", "-a", BatchMode="yes")
+        return _SshChannel([*ssh, shlex.join(command)], self._host.log_label(command))
 
     def attach(self, command: list[str], has_terminal: bool) -> int:
         self._ensure_connected()

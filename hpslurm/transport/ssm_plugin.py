@@ -26,6 +26,7 @@ _TIMEOUT_SECONDS = 45
 
 
 class Session(NamedTuple):
+    plugin: str  # its path
     request: Mapping[str, object]  # of StartSession
     response: Mapping[str, str]
     region: str
@@ -52,12 +53,12 @@ def _reads_variable(plugin: str) -> bool:
 
 
 @contextlib.contextmanager
-def _running(plugin: str, session: Session, stdin: int) -> Iterator[subprocess.Popen[bytes]]:
+def _running(session: Session, stdin: int) -> Iterator[subprocess.Popen[bytes]]:
     response = json.dumps({key: session.response[key] for key in ("SessionId", "TokenValue", "StreamUrl")})
-    hidden = {_RESPONSE_VARIABLE: response} if _reads_variable(plugin) else {}
+    hidden = {_RESPONSE_VARIABLE: response} if _reads_variable(session.plugin) else {}
     arguments = [session.region, "StartSession", session.profile, json.dumps(session.request), session.endpoint]
     with subprocess.Popen(
-        [plugin, _RESPONSE_VARIABLE if hidden else response, *arguments],
+        [session.plugin, _RESPONSE_VARIABLE if hidden else response, *arguments],
         env=os.environ | hidden,
         stdin=stdin,
         stdout=subprocess.PIPE,
@@ -91,9 +92,9 @@ def _failure(what: str, output: bytes, session: Session) -> UnreachableError:
     )
 
 
-def carry_ssh(plugin: str, session: Session) -> None:
+def carry_ssh(session: Session) -> None:
     """Between this process's standard streams and the node's sshd, without the plugin's own words."""
-    with _running(plugin, session, stdin=0) as process:
+    with _running(session, stdin=0) as process:
         assert isinstance(process.stdout, io.BufferedReader)
         before, chunk = b"", b""
         with _killed_at_timeout(process, session, "sshd answers"):
@@ -106,10 +107,10 @@ def carry_ssh(plugin: str, session: Session) -> None:
                 chunk = chunk[os.write(1, chunk) :] or process.stdout.read1(1 << 16)
 
 
-def collect(plugin: str, session: Session, end_marker: str) -> list[str]:
+def collect(session: Session, end_marker: str) -> list[str]:
     """The lines of a command, up to its last. The plugin exits 0 whatever happened, so only that line proves an end."""
     # It gives up as soon as its input ends, so it gets a pipe that stays open.
-    with _running(plugin, session, subprocess.PIPE) as process, _killed_at_timeout(process, session, "a command ends"):
+    with _running(session, subprocess.PIPE) as process, _killed_at_timeout(process, session, "a command ends"):
         assert process.stdout
         lines: list[bytes] = []
         for line in process.stdout:

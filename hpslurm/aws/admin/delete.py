@@ -19,12 +19,9 @@ from .values import Removed
 def _uses(live: LiveCluster) -> set[str]:
     """The ids of all that a cluster stands on."""
     networks = [live.described.get("VpcConfig"), *(group.get("OverrideVpcConfig") for group in live.groups.values())]
-    return {
-        *(each for network in filter(None, networks) for each in network["Subnets"] + network["SecurityGroupIds"]),
-        *(group.get("ExecutionRole", "") for group in live.groups.values()),
-        *(s3.split(folder)[0] for folder in live.script_folders),
-        *live.file_system_ids,
-    }
+    ids = [each for network in filter(None, networks) for each in network["Subnets"] + network["SecurityGroupIds"]]
+    roles = [group.get("ExecutionRole", "") for group in live.groups.values()]
+    return {*ids, *roles, *live.buckets, *live.file_system_ids}
 
 
 def _data(stack: Stack | None) -> dict[str, str]:
@@ -34,10 +31,9 @@ def _data(stack: Stack | None) -> dict[str, str]:
 
 
 def _billed_resources(live: LiveCluster) -> dict[str, str]:
-    buckets = [s3.split(folder)[0] for folder in live.script_folders]
     plans = [arn for group in live.groups.values() if (arn := group.get("TrainingPlanArn"))]
     billed = {each: f"file system {each}" for each in live.file_system_ids}
-    billed |= {each: f"bucket {each}" for each in buckets}
+    billed |= {each: f"bucket {each}" for each in live.buckets}
     billed |= {each: f"training plan {each.rpartition('/')[2]}" for each in plans}
     return billed | {"logs": f"log group {cloudwatch.log_group(live)}"}
 
@@ -93,10 +89,8 @@ def _users_not_in_file(live: LiveCluster, cluster: ClusterFile | None) -> list[s
 def _refuse_named_data(cluster: ClusterFile, data: dict[str, str]) -> None:
     named = [cluster.bucket, *(each.id for each in cluster.file_systems.values())]
     if words := [data[each] for each in named if each in data]:
-        raise InputError(
-            f"{cluster.place('')} names {' and '.join(words)}, which --with-data would delete. "
-            "Leave --with-data out, or give the cluster's name in the place of the file."
-        )
+        fix = "Leave --with-data out, or give the cluster's name in the place of the file."
+        raise InputError(f"{cluster.place('')} names {' and '.join(words)}, which --with-data would delete. {fix}")
 
 
 def delete(context: Context, cluster: ClusterFile | None, with_data: bool, force: bool) -> Removed:

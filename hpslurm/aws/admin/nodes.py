@@ -29,21 +29,15 @@ def host_name(node: shapes.Node) -> str | None:
     return node.get("PrivateDnsHostname", "").partition(".")[0] or None
 
 
+def _info(node: shapes.Node) -> NodeInfo:
+    group, kind, launched = node["InstanceGroupName"], node.get("InstanceType"), node.get("LaunchTime")
+    status, message = node["InstanceStatus"]["Status"], node["InstanceStatus"].get("Message") or None
+    return NodeInfo(node["InstanceId"], host_name(node), group, kind, status, message, launched)
+
+
 def listed(live: LiveCluster) -> list[NodeInfo]:
-    order = list(live.groups)
-    found = [
-        NodeInfo(
-            each["InstanceId"],
-            host_name(each),
-            each["InstanceGroupName"],
-            each.get("InstanceType"),
-            each["InstanceStatus"]["Status"],
-            each["InstanceStatus"].get("Message") or None,
-            each.get("LaunchTime"),
-        )
-        for each in live.nodes()
-    ]
-    return sorted(found, key=lambda node: order.index(node.group) if node.group in order else len(order))
+    order = {name: at for at, name in enumerate(live.groups)}
+    return sorted(map(_info, live.nodes()), key=lambda node: order.get(node.group, len(order)))
 
 
 def _expanded(names: Sequence[str]) -> list[str]:
@@ -78,7 +72,7 @@ def repair(context: Context, action: Repair, names: Sequence[str], force: bool) 
     live = context.live()
     if not (nodes := find(live, names)):
         raise InputError(f"Name the nodes to {action}, by Slurm's name or by instance id.")
-    if action == "replace" and any(live.roles.get(each["InstanceGroupName"]) == "controller" for each in nodes):
+    if action == "replace" and any(live.role_of(each) == "controller" for each in nodes):
         command = live.command("update", "--software")
         raise InputError(f"HyperPod does not replace a controller. Reboot it, or run: {command}")
     outcomes = {each["InstanceId"]: NodeOutcome(each["InstanceId"], host_name(each)) for each in nodes}
@@ -108,10 +102,8 @@ def logs(context: Context, kind: LogKind, node: str | None, tail: int) -> list[N
         if not controllers:
             problem = f"{node} is not a running controller." if node else f"{live.name} has no running controller."
             raise HpslurmError(problem)
-        return [
-            NodeLog(f"slurmctld/{each.group}/{each.instance_id}", on_nodes.controller_log(live, each, tail))
-            for each in controllers
-        ]
+        sources = {f"slurmctld/{each.group}/{each.instance_id}": each for each in controllers}
+        return [NodeLog(source, on_nodes.controller_log(live, each, tail)) for source, each in sources.items()]
     streams = cloudwatch.streams(live, kind)
     if node in live.groups:
         streams = [each for each in streams if each.group == node]
@@ -144,9 +136,8 @@ def add_users(note: Note, live: LiveCluster, settings: Mapping[str, object], use
         if (status := node["InstanceStatus"]["Status"]) not in ("Running", "DeepHealthCheckInProgress"):
             outcome.error = f"It is {status}."
         elif node["InstanceId"] != first.instance_id:
-            target = HeadNode(live.id, node["InstanceGroupName"], node["InstanceId"])
             try:
-                on_nodes.add_users(live, target, settings, users)
+                on_nodes.add_users(live, live.target_of(node), settings, users)
             except HpslurmError as error:
                 outcome.error = str(error)
         return outcome

@@ -52,11 +52,8 @@ def _tags_to_set(context: Context, live: LiveCluster, tags: dict[str, str]) -> d
 
 
 def _format_changes(changes: list[request.Change]) -> list[str]:
-    lines = [
-        f"{change} (on new nodes only)" if change.what in request.ONLY_FOR_NEW_NODES else str(change)
-        for change in changes
-        if change.what != "scripts"
-    ]
+    suffixes = dict.fromkeys(request.ONLY_FOR_NEW_NODES, " (on new nodes only)")
+    lines = [f"{change}{suffixes.get(change.what, '')}" for change in changes if change.what != "scripts"]
     if groups := [change.group for change in changes if change.what == "scripts"]:
         lines.append(f"lifecycle: other scripts or settings for new nodes of {', '.join(groups)}")
     return lines
@@ -151,10 +148,8 @@ def update_software(context: Context, force: bool) -> Updated:
         if rolled_back or has_failed or live.status == "Failed":
             raise failures.explain(live, "The software update failed", set(), f"{live.name} is {live.status}.")
         if not has_begun and any(each.get("ImageVersionStatus") == "UpdateAvailable" for each in live.groups.values()):
-            raise HpslurmError(
-                f"HyperPod took the request, but has not begun after {_SECONDS_TO_BEGIN} s. It may still do so. "
-                f"See: {live.command('describe')}"
-            )
+            problem = f"HyperPod took the request, but has not begun after {_SECONDS_TO_BEGIN} s. It may still do so."
+            raise HpslurmError(f"{problem} See: {live.command('describe')}")
     return Updated(info(live), plan[:1] if has_begun else [])
 
 

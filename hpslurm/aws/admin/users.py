@@ -19,14 +19,11 @@ _FIRST_CHOSEN_UID = 2001
 def _settings_for_other_scripts(live: LiveCluster) -> dict[str, object]:
     """AWS's samples mount the file systems in these places, and so does HyperPod unless it is told otherwise."""
     declared = request.storage_configs(*live.groups.values())
-    mounts = [
-        {"type": kind, "path": declared.get(api, {}).get("MountPath", usual)}
-        for kind, api, legacy, usual in (
-            ("lustre", "FsxLustreConfig", "fsx_dns_name", "/fsx"),
-            ("nfs", "FsxOpenZfsConfig", "fsx_openzfs_dns_name", "/home"),
-        )
-        if api in declared or live.legacy_parameters.get(legacy)
-    ]
+    mounts = []
+    if "FsxLustreConfig" in declared or live.legacy_parameters.get("fsx_dns_name"):
+        mounts.append({"type": "lustre", "path": declared.get("FsxLustreConfig", {}).get("MountPath", "/fsx")})
+    if "FsxOpenZfsConfig" in declared or live.legacy_parameters.get("fsx_openzfs_dns_name"):
+        mounts.append({"type": "nfs", "path": declared.get("FsxOpenZfsConfig", {}).get("MountPath", "/home")})
     return {"format": FORMAT, "roles": live.roles, "mounts": mounts}
 
 

@@ -38,18 +38,11 @@ class ClusterInfo(Struct):
 
 def info(live: LiveCluster) -> ClusterInfo:
     described, network = live.described, live.described.get("VpcConfig", {})
-    groups = [
-        GroupInfo(
-            name,
-            None if live.runs_eks else live.roles[name],
-            group.get("InstanceType"),
-            group.get("CurrentCount", 0),
-            group.get("TargetCount", 0),
-            live.partition_of(name),
-            group.get("Status"),
-        )
-        for name, group in live.groups.items()
-    ]
+    groups = []
+    for name, group in live.groups.items():
+        role, kind = None if live.runs_eks else live.roles[name], group.get("InstanceType")
+        count, target = group.get("CurrentCount", 0), group.get("TargetCount", 0)
+        groups.append(GroupInfo(name, role, kind, count, target, live.partition_of(name), group.get("Status")))
     return ClusterInfo(
         name=live.name,
         arn=live.arn,

@@ -122,16 +122,11 @@ def training_plan(survey: Survey) -> Problems:
         elif wanted > plan.get("TotalInstanceCount", wanted):
             yield "error", key, f"{title} has {plan['TotalInstanceCount']} instances, not {wanted}.", "Lower the count."
         elif zones := survey.plan_zones(arn):
-            yield from _plan_zone(survey, name, key, f"{title} is in {' and '.join(sorted(zones))}", zones)
-
-
-def _plan_zone(survey: Survey, group: str, key: str, where: str, zones: set[str]) -> Problems:
-    try:
-        zone = survey.zone_of(group)
-    except MissingError:
-        if survey.cluster.network.subnet:
-            raise
-        yield "error", key, f"{where}, where the other groups cannot be.", "Give each group a subnet."
-        return
-    if zone not in zones:
-        yield "error", key, f"{where}, but group {group} is in {zone}.", "Give the group a subnet there."
+            where = f"{title} is in {' and '.join(sorted(zones))}"
+            try:
+                if (zone := survey.zone_of(name)) not in zones:
+                    yield "error", key, f"{where}, but group {name} is in {zone}.", "Give the group a subnet there."
+            except MissingError:
+                if survey.cluster.network.subnet:
+                    raise
+                yield "error", key, f"{where}, where the other groups cannot be.", "Give each group a subnet."
