@@ -67,9 +67,8 @@ def connect(
 
 def _say_if_taken(names: list[str]) -> None:
     for name in names:
-        output.note(
-            f"'ssh {name}' goes on meaning your own host of that name. Connect with another --name to have both."
-        )
+        fix = "Connect with another --name to have both."
+        output.note(f"'ssh {name}' goes on meaning your own host of that name. {fix}")
 
 
 def _say_if_overridden(name: str) -> None:

@@ -59,15 +59,9 @@ def status(as_json: JsonOption = False) -> None:
         output.as_json(found)
         return
     print(f"The sandbox is {'up' if found.running else 'down'}.")
-    output.fields(
-        [
-            ("nodes", f"{found.nodes}, each with {found.cpus} pretend CPUs and {found.gpus} pretend GPUs"),
-            ("type", found.instance_type),
-            ("idle stop", f"after {found.idle_seconds} s"),
-            ("logs", found.logs),
-            ("SLURM_CONF", found.slurm_conf),
-        ]
-    )
+    nodes = f"{found.nodes}, each with {found.cpus} pretend CPUs and {found.gpus} pretend GPUs"
+    output.fields([("nodes", nodes), ("type", found.instance_type), ("idle stop", f"after {found.idle_seconds} s")])
+    output.fields([("logs", found.logs), ("SLURM_CONF", found.slurm_conf)])
 
 
 @app.command()

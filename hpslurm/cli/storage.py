@@ -38,19 +38,12 @@ def check(
     if as_json:
         output.as_json(found)
         raise typer.Exit(any(each.level == "error" for each in found.findings))
-    rows = (
-        (
-            each.node,
-            each.file_system,
-            {True: "yes", False: "no", None: None}[each.shared],
-            _size(each.free_bytes),
-            _size(each.write_bytes_per_second, "/s"),
-            _size(each.read_bytes_per_second, "/s"),
-            each.metadata_per_second and f"{each.metadata_per_second:,.0f}/s",
-        )
-        for each in found.nodes
-        if not each.skipped
-    )
+    rows = []
+    for each in (each for each in found.nodes if not each.skipped):
+        shared = {True: "yes", False: "no", None: None}[each.shared]
+        write, read = _size(each.write_bytes_per_second, "/s"), _size(each.read_bytes_per_second, "/s")
+        metadata = each.metadata_per_second and f"{each.metadata_per_second:,.0f}/s"
+        rows.append((each.node, each.file_system, shared, _size(each.free_bytes), write, read, metadata))
     output.table(("NODE", "KIND", "SHARED", "FREE", "WRITE", "READ", "METADATA"), rows)
     report.findings(found.findings, False)
 
@@ -105,14 +98,9 @@ def tier(
     \b
     hpslurm storage tier my-weka-data --keep-on-ssd 7d --demote-after 15m
     """
-    done = open_cluster(cluster).storage.tier(
-        bucket,
-        filesystem=filesystem,
-        group=group,
-        keep_on_ssd=keep_on_ssd,
-        demote_after=demote_after,
-        confirm=None if yes else confirm,
-    )
+    storage, ask = open_cluster(cluster).storage, None if yes else confirm
+    times = {"keep_on_ssd": keep_on_ssd, "demote_after": demote_after}
+    done = storage.tier(bucket, filesystem=filesystem, group=group, confirm=ask, **times)
     if as_json:
         output.as_json(done)
     else:

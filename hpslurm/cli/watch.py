@@ -57,9 +57,8 @@ def _plot(curve: "Curve", width: int) -> list[str]:
         columns = [sum(part) / len(part) for part in parts]
     else:
         places = (divmod(at * (len(values) - 1) / (room - 1), 1) for at in range(room))
-        columns = [
-            values[int(at)] * (1 - share) + values[min(int(at) + 1, len(values) - 1)] * share for at, share in places
-        ]
+        last = len(values) - 1
+        columns = [values[int(at)] * (1 - share) + values[min(int(at) + 1, last)] * share for at, share in places]
     low, high = min(columns), max(columns)
     levels = [round((each - low) / (high - low) * (3 * _PLOT_ROWS - 1)) if high > low else 1 for each in columns]
     labels = {_PLOT_ROWS - 1: f"{high:.3g}" if high > low else "", 0: f"{low:.3g}"}
@@ -106,11 +105,11 @@ def watch(
     """
     target = open_cluster(cluster)
     view = target.overview(run, metric=metric)
-    if metric and not view.curve and not as_json:
-        output.note(f"There is no {metric} to plot yet. A program reports it with hpslurm.training.log_metrics.")
     if as_json:
         output.as_json(view)
         return
+    if metric and not view.curve:
+        output.note(f"There is no {metric} to plot yet. A program reports it with hpslurm.training.log_metrics.")
     if once or not sys.stdout.isatty():
         print(*_screen(view, shutil.get_terminal_size().columns, 200), sep="\n")
         return

@@ -72,18 +72,17 @@ def _recipe(model: str | None, model_id: str | None, technique: str, data: str, 
     if instance and instance.neuron_cores:
         raise InputError(f"--instance-type: {recipe_models.on_trainium(model)}")
     given, placement = {"model": model, "data": data}, {"instance_type": instance.name} if instance else {}
-    strategy, nodes = "ddp", 1
+    way = None
     if not (size := recipe_models.look_up(model).parameters):
         output.note(f"The size of {model} is not known here, so there is no estimate of its memory.")
     elif instance and instance.gpus:
-        way = new_recipe.fit(size, technique, instance, 64)
+        way = recipe_models.fit(size, technique, instance, 64)
         needs = f"about {way.needed_gib:,.0f} of each GPU's {way.gpu_gib:.0f} GiB"
         output.note(f"{size / 1e9:.2g} billion parameters take {needs}{'' if way.nodes else ', so it does not fit'}.")
-        strategy, nodes = (way.strategy, way.nodes) if way.nodes else (strategy, nodes)
     elif not instance and (offer := _choose(size, new_recipe.offers(size, technique, output.note))):
-        placement = {"instance_type": offer.instance_type, "partition": offer.partition}
-        strategy, nodes = offer.strategy, offer.nodes
+        placement, way = {"instance_type": offer.instance_type, "partition": offer.partition}, offer.fit
         output.note(f"Submit it with --cluster {offer.cluster}, unless that is the one in use.")
+    strategy, nodes = (way.strategy, way.nodes) if way and way.nodes else ("ddp", 1)
     given |= {"strategy": strategy} if strategy != "ddp" else {}
     return new_recipe.recipe_text(technique, given, placement | ({"nodes": str(nodes)} if nodes > 1 else {}))
 
@@ -93,9 +92,9 @@ def _choose(size: float, offers: "list[Offer]") -> "Offer | None":
         output.note(f"No saved cluster has GPUs that would hold {size / 1e9:.2g} billion parameters.")
         return None
     rows = []
-    for number, each in enumerate(offers, 1):
-        memory = f"{each.needed_gib:.0f}/{each.gpu_gib:.0f}"
-        rows.append((number, each.cluster, each.partition, each.instance_type, each.nodes, each.strategy, memory))
+    for number, (cluster, partition, kind, way) in enumerate(offers, 1):
+        memory = f"{way.needed_gib:.0f}/{way.gpu_gib:.0f}"
+        rows.append((number, cluster, partition, kind, way.nodes, way.strategy, memory))
     print(f"By hpslurm's estimate, {size / 1e9:.2g} billion parameters fit here:")
     output.table(("", "CLUSTER", "PARTITION", "TYPE", "NODES", "STRATEGY", "GIB A GPU"), rows)
     while has_terminal():

@@ -84,28 +84,25 @@ class ClusterAdmin:
             raise InputError(f"This needs a cluster file, and not the name {self.name}. See 'hpslurm cluster init'.")
         return self._file
 
-    def _survey(self, updating: bool | None) -> Survey:
-        """Without `updating`, a cluster that exists is checked as an update."""
-        survey = Survey(self._context.account, self._cluster, updating=bool(updating))
-        if updating is None:
-            with ignoring(AwsError, "looking for the cluster"):  # the rules report it
-                if found := survey.existing:
-                    survey.updating = not (found.runs_eks or found.never_started or found.status == "Deleting")
-        return survey
-
     def command(self, words: str) -> str:
         """An hpslurm command for the user to run, with this profile and region."""
         return self._context.account.own_command(words)
 
     def check(self, *, skip_checks: Sequence[str] = ()) -> list[Finding]:
-        return checks.run(self._survey(None), skip_checks)
+        """A cluster that exists is checked as an update."""
+        survey = Survey(self._context.account, self._cluster, updating=False)
+        with ignoring(AwsError, "looking for the cluster"):  # the rules report it
+            if found := survey.existing:
+                survey.updating = not (found.runs_eks or found.never_started or found.status == "Deleting")
+        return checks.run(survey, skip_checks)
 
     def rehearse_create(self, *, skip_checks: Sequence[str] = ()) -> values.Rehearsal:
         """The checks, the CreateCluster request and the stack's template. Nothing is written."""
-        return steps.dry_run(self._survey(False), skip_checks, request.to_create)
+        survey = Survey(self._context.account, self._cluster, updating=False)
+        return steps.dry_run(survey, skip_checks, request.to_create)
 
     def rehearse_update(self, *, skip_checks: Sequence[str] = ()) -> values.Rehearsal:
-        survey = self._survey(True)
+        survey = Survey(self._context.account, self._cluster, updating=True)
         survey.existing = self._context.live()
         return steps.dry_run(survey, skip_checks, request.to_update)
 

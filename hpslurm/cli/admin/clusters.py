@@ -280,16 +280,10 @@ def quota(
     asked = [text.partition("=") for text in request or ()]
     if len(files) > 1 or not all(kind and number.isdecimal() and len(number) < 7 for kind, _, number in asked):
         raise InputError("Give at most one file, and each request as in --request ml.p5.48xlarge=8.")
-    ask = partial(
-        quotas,
-        [word for word in words or () if word not in files],
-        file=next(iter(files), None),
-        request={kind: int(number) for kind, _, number in asked},
-        profile=AWS_FLAGS.get("profile"),
-        note=output.note,
-        confirm=None if yes else confirm,
-    )
-    rows = with_region(lambda region: ask(region=region), next(iter(files), None))
+    types, file = [word for word in words or () if word not in files], next(iter(files), None)
+    totals = {kind: int(number) for kind, _, number in asked}
+    ask = partial(quotas, types, file=file, request=totals, profile=AWS_FLAGS.get("profile"), note=output.note)
+    rows = with_region(lambda region: ask(region=region, confirm=None if yes else confirm), file)
     if as_json:
         output.as_json(rows)
     else:

@@ -24,23 +24,19 @@ ClusterArgument = Annotated[
 ForceOption = Annotated[bool, typer.Option("--force", help="Go on even if running jobs may be killed.")]
 
 
-def _region_in_file(name: str | None) -> str | None:
-    from ...spec.cluster_file import load_cluster
-
-    cluster = load_cluster(DEFAULT_FILE) if DEFAULT_FILE.is_file() else None
-    return cluster.region if cluster and name in (None, cluster.name) else None
-
-
 def with_region(action: Callable[[str | None], T], name: str | None = None) -> T:
     """Where nothing else gives one: that of cluster.yaml, or with no cluster's `name`, of the cluster in use."""
     from ...aws.account import NoRegionError
     from ...client import settings, target
+    from ...spec.cluster_file import load_cluster
 
     try:
         return action(AWS_FLAGS.get("region"))
     except NoRegionError:
         in_use = None if name else settings.saved_clusters().get(target.default_name() or "")
-        if not (region := _region_in_file(name) or (in_use and in_use.region)):
+        file = load_cluster(DEFAULT_FILE) if DEFAULT_FILE.is_file() else None
+        in_file = file.region if file and name in (None, file.name) else None
+        if not (region := in_file or (in_use and in_use.region)):
             raise
     return action(region)
 

@@ -61,11 +61,6 @@ def logs(
         print(f"==> {log.source} <==", *log.lines, sep="\n")
 
 
-def _cluster_and_nodes(words: list[str], cluster: str | None) -> tuple[str | None, list[str]]:
-    begins_with_node = len(words) == 1 or re.fullmatch(r"(ip-\d|i-[\da-f]{8}|\d+\.|.*\[).*", words[0])
-    return (cluster, words) if cluster or begins_with_node else (words[0], words[1:])
-
-
 def _show_outcomes(outcomes: "list[NodeOutcome]", done: str) -> None:
     rows = ((each.name, each.instance_id, "failed" if each.error else done, each.error or "") for each in outcomes)
     output.table(("NODE", "INSTANCE", "RESULT", "NOTE"), rows)
@@ -79,7 +74,8 @@ def _repair_command(action: Literal["replace", "reboot"], doing: str, takes: str
         yes: YesOption = False,
         as_json: JsonOption = False,
     ) -> None:
-        which, names = _cluster_and_nodes(words, cluster)
+        begins_with_node = len(words) == 1 or re.fullmatch(r"(ip-\d|i-[\da-f]{8}|\d+\.|.*\[).*", words[0])
+        which, names = (cluster, words) if cluster or begins_with_node else (words[0], words[1:])
         admin = open_admin(which, yes=yes)
         outcomes = (admin.replace if action == "replace" else admin.reboot)(names, force=force)
         if as_json:

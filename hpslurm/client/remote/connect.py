@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -20,9 +19,6 @@ from .. import settings
 from ..link import Link
 from ..settings import Remote
 from . import routes, user_keys
-
-if TYPE_CHECKING:
-    from ...aws.live import HeadNode
 
 
 class Connected(msgspec.Struct):
@@ -108,13 +104,14 @@ def _open_hyperpod(remote: Remote, agree: Callable[[str], None], note: Callable[
     """Learn the head node's host keys, and see that one of the user's keys opens it."""
     from ...aws import node_keys
     from ...aws.account import Account, DeniedError
+    from ...aws.live import HeadNode
     from . import hyperpod
 
     account = Account(remote.profile, remote.region)
     user = remote.user or routes.HYPERPOD_USER
     keys = [user_keys.read(user_keys.private_path(remote.identity))] if remote.identity else user_keys.usual()
 
-    def open_node(node: "HeadNode") -> user_keys.Key | None:
+    def open_node(node: HeadNode) -> user_keys.Key | None:
         note(f"Found {remote.host} in {account.region}; its head node is {node}.")
         try:
             found = node_keys.inspect(account, node, user, tuple(key.text for key in keys))
@@ -140,9 +137,7 @@ def _open_hyperpod(remote: Remote, agree: Callable[[str], None], note: Callable[
 def _check_root(link: Link, facts: Facts) -> tuple[str, list[Finding]]:
     try:
         look = look_at_root(make_plan(Job(command="true"), facts)[0])
-    except JobError:
-        look = CheckRoot(
-            placement=[], has_free_node=False
-        )  # a cluster with no compute node yet can be saved all the same
+    except JobError:  # a cluster with no compute node yet can be saved all the same
+        look = CheckRoot(placement=[], has_free_node=False)
     answer = link.ask(look)
     return answer.file_system, [Finding(each.key, "warning", each.problem, each.fix) for each in answer.warnings]

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
-
 from ...agent.core.errors import HpslurmError, InputError
 from ...recipes.parameters import TECHNIQUES, parameters_of
 from ...spec import instances
@@ -14,48 +12,22 @@ from ...spec.editing import as_yaml
 from ...spec.findings import closest
 from .. import settings, target
 from ..cluster import Cluster
-from . import recipe_models
-from .recipe_models import GIB
+from .recipe_models import Fit, fit
 
 _WIDTH = 36
 
 
-class Fit(NamedTuple):
-    """How one kind of node holds a model. `nodes` is None if no number of them does."""
-
-    strategy: str
-    nodes: int | None
-    needed_gib: float
-    gpu_gib: float
-
-
-class Offer(msgspec.Struct):
+class Offer(NamedTuple):
     cluster: str
     partition: str
     instance_type: str
-    nodes: int
-    strategy: str
-    needed_gib: float
-    gpu_gib: float
+    fit: Fit
 
 
 def checked_technique(technique: str) -> str:
     if (name := technique.strip().lower()) not in TECHNIQUES:
         raise InputError(f"{technique!r} is not a technique. Use one of {', '.join(TECHNIQUES)}.")
     return name
-
-
-def fit(parameters: float, technique: str, instance: instances.InstanceType, most_nodes: int) -> Fit:
-    """With the technique's default tuning, on as few nodes as may be."""
-    table, room = parameters_of(technique), recipe_models.gpu_bytes(instance)
-    tuning = table["tuning"].default_for(technique) if "tuning" in table else None
-    choices = [("ddp", 1, 1)]
-    if "strategy" in table and recipe_models.host_holds(parameters, tuning, instance):
-        choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, most_nodes + 1)]
-    for strategy, nodes, shards in choices:
-        if (needed := recipe_models.bytes_on_a_gpu(parameters, technique, tuning, instance, shards)) <= room:
-            return Fit(strategy, nodes, needed / GIB, room / GIB)
-    return Fit(strategy, None, needed / GIB, room / GIB)
 
 
 def offers(parameters: float, technique: str, note: Callable[[str], None]) -> list[Offer]:
@@ -73,9 +45,8 @@ def offers(parameters: float, technique: str, note: Callable[[str], None]) -> li
         for (partition, kind), count in counts.items():
             known = instances.find(kind) if kind else None
             if kind and known and known.gpus and (way := fit(parameters, technique, known, count)).nodes:
-                needed = round(way.needed_gib, 1)
-                found.append(Offer(name, partition, kind, way.nodes or 1, way.strategy, needed, way.gpu_gib))
-    return sorted(found, key=lambda each: (each.strategy, each.nodes, each.gpu_gib))
+                found.append(Offer(name, partition, kind, way._replace(needed_gib=round(way.needed_gib, 1))))
+    return sorted(found, key=lambda each: (each.fit.strategy, each.fit.nodes, each.fit.gpu_gib))
 
 
 def known_instance(instance_type: str) -> instances.InstanceType:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...agent.core.wire import Json
+from ...recipes.parameters import parameters_of
 from ...spec.instances import InstanceType
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,15 @@ _NEURON = {
 class Model(NamedTuple):
     architecture: str | None
     parameters: float | None
+
+
+class Fit(NamedTuple):
+    """How one kind of node holds a model. `nodes` is None if no number of them does."""
+
+    strategy: str
+    nodes: int | None
+    needed_gib: float
+    gpu_gib: float
 
 
 def _config(name: str) -> Json:
@@ -86,25 +96,28 @@ def on_trainium(name: str) -> str:
     return f"these recipes need GPUs or CPUs, not Trainium. {verdict}"
 
 
-def _frozen_bytes(instance: InstanceType) -> int:
-    return 4 if instance.accelerator == "T4" else 2  # which has no bfloat16
-
-
-def bytes_on_a_gpu(parameters: float, technique: str, tuning: str | None, instance: InstanceType, shards: int) -> float:
+def _bytes_per_parameter(technique: str, tuning: str | None, frozen: int) -> float:
     """An estimate, which leaves out a local judge. docs/recipes.md has the sum."""
-    frozen = _frozen_bytes(instance)
     each = {"full": _CHANGING_BYTES, "lora": frozen + _ADAPTER_BYTES, None: frozen}[tuning]
     if tuning == "full" and technique not in ("sft", "cpt"):
         each += 4 if technique in ("rlvr", "rlaif") else frozen  # the model as it began
     if technique == "ppo":
         each += _CHANGING_BYTES + frozen  # a value model and a reward model of the same size
-    return parameters * each * _MARGIN / shards + _WORKING_BYTES
+    return each
 
 
-def host_holds(parameters: float, tuning: str | None, instance: InstanceType) -> bool:
-    """Before FSDP shards a model, each process has all of it in the node's own memory."""
-    return parameters * (4 if tuning == "full" else _frozen_bytes(instance)) * instance.gpus < instance.memory_gib * GIB
-
-
-def gpu_bytes(instance: InstanceType) -> int:
-    return _GPU_GIB.get(instance.name, _GPU_GIB.get(instance.accelerator, 0)) * GIB
+def fit(parameters: float, technique: str, instance: InstanceType, most_nodes: int) -> Fit:
+    """With the technique's default tuning, on as few nodes as may be."""
+    table, gpu_gib = parameters_of(technique), _GPU_GIB.get(instance.name, _GPU_GIB.get(instance.accelerator, 0))
+    tuning = table["tuning"].default_for(technique) if "tuning" in table else None
+    frozen = 4 if instance.accelerator == "T4" else 2  # which has no bfloat16
+    # Before FSDP shards a model, each process has all of it in the node's own memory.
+    host_bytes = parameters * (4 if tuning == "full" else frozen) * instance.gpus
+    choices = [("ddp", 1, 1)]
+    if "strategy" in table and host_bytes < instance.memory_gib * GIB:
+        choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, most_nodes + 1)]
+    total = parameters * _bytes_per_parameter(technique, tuning, frozen) * _MARGIN
+    for strategy, nodes, shards in choices:
+        if (needed_gib := (total / shards + _WORKING_BYTES) / GIB) <= gpu_gib:
+            return Fit(strategy, nodes, needed_gib, gpu_gib)
+    return Fit(strategy, None, needed_gib, gpu_gib)
