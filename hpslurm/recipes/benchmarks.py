@@ -44,9 +44,8 @@ def _outcome(found: Record) -> Record:
 def run(options: SimpleNamespace) -> None:
     tasks = TaskManager(include_path=options.task_folder)
     if unknown := [name for name in options.task if name not in tasks.all_tasks]:
-        raise RecipeError(
-            f"lm-evaluation-harness has no task {unknown[0]}. See 'lm-eval ls tasks', or set task_folder."
-        )
+        fix = "See 'lm-eval ls tasks', or set task_folder."
+        raise RecipeError(f"lm-evaluation-harness has no task {unknown[0]}. {fix}")
     model, metrics, examples = None, dict[str, float](), list[Record]()
     inputs = sharding.digest_of_model(options.model), options.task_folder and sharding.digest_of(options.task_folder)
     for task in options.task:

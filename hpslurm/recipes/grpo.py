@@ -69,9 +69,8 @@ class _Judged:
         training.log_metrics(unreadable_verdicts=self._unreadable)
         if self._blind_updates == _MOST_BLIND_UPDATES:
             example = next(iter(verdicts[0].values()))["verdict"]
-            raise RecipeError(
-                f"no verdict of {_MOST_BLIND_UPDATES} updates was readable, as {example[-200:]!r}. Try another judge"
-            )
+            fix = "Try another judge"
+            raise RecipeError(f"no verdict of {_MOST_BLIND_UPDATES} updates was readable, as {example[-200:]!r}. {fix}")
         filled = []
         for start in range(0, len(scores), self._group):
             group = scores[start : start + self._group]

@@ -73,9 +73,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 class Judge:
     def __init__(self, options: SimpleNamespace) -> None:
         self._options = options
-        self.questions = (
-            {"rubric": options.rubric} if options.rubric else {name: CRITERIA[name] for name in options.llmaj_metrics}
-        )
+        criteria = {name: CRITERIA[name] for name in options.llmaj_metrics}
+        self.questions = {"rubric": options.rubric} if options.rubric else criteria
         if options.judge == "local":
             from .models import Speaker
 
@@ -112,9 +111,8 @@ class Judge:
             except urllib.error.HTTPError as error:
                 problem = f"{error.code} {' '.join(error.read(300).decode(errors='replace').split())}"
                 if error.code < 500 and error.code not in _TRANSIENT_STATUSES:
-                    raise RecipeError(
-                        f"the judge refuses: {problem}. Check judge_url, judge_model_id and OPENAI_API_KEY."
-                    ) from None
+                    fix = "Check judge_url, judge_model_id and OPENAI_API_KEY."
+                    raise RecipeError(f"the judge refuses: {problem}. {fix}") from None
             except (OSError, HTTPException) as error:
                 problem = str(error)
             except (ValueError, LookupError, TypeError):

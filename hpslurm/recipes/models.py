@@ -86,9 +86,8 @@ def load(folder: str, *, is_frozen: bool, kind: Any = AutoModelForCausalLM) -> A
         return merged
     model, report = kind.from_pretrained(folder, dtype=precision, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
-        raise RecipeError(
-            f"{folder} lacks weights, such as {missing[0]}, which would be random. Is it the right kind of model?"
-        )
+        fix = "Is it the right kind of model?"
+        raise RecipeError(f"{folder} lacks weights, such as {missing[0]}, which would be random. {fix}")
     return model
 
 
@@ -131,8 +130,7 @@ class Speaker:
         how: dict[str, object] = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1}
         if sampling and sampling.temperature:
             how |= {"do_sample": True} | {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k")}
+        how |= {"max_new_tokens": most_tokens, "pad_token_id": self.tokenizer.pad_token_id}
         with torch.no_grad():
-            output = self.model.generate(
-                **batch, max_new_tokens=most_tokens, pad_token_id=self.tokenizer.pad_token_id, **how
-            )
+            output = self.model.generate(**batch, **how)
         return list(self.tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True))

@@ -100,9 +100,8 @@ def run(options: SimpleNamespace) -> None:
     folder, reward_folder = models.folder_of(options.model), models.folder_of(options.reward_model)
     tokenizer = models.tokenizer_of(folder)
     if not tokenizer.get_vocab().items() <= models.tokenizer_of(reward_folder).get_vocab().items():
-        raise RecipeError(
-            "reward_model has another tokenizer than model, and would read other words. Use one of its family."
-        )
+        fix = "Use one of its family."
+        raise RecipeError(f"reward_model has another tokenizer than model, and would read other words. {fix}")
     records = tuning.prompts(options, tokenizer)
     _pad_apart(tokenizer, records)
     steps = options.max_steps or math.ceil(options.max_epochs * (len(records) // options.global_batch_size))

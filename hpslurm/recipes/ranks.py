@@ -26,9 +26,8 @@ class Stopped(Exception):
 @contextlib.contextmanager
 def process_group() -> Iterator[None]:
     if USES_GPU and not torch.cuda.is_available():
-        raise RecipeError(
-            f"the job holds GPUs, but PyTorch {torch.__version__} sees none. Check its build and the driver."
-        )
+        fix = "Check its build and the driver."
+        raise RecipeError(f"the job holds GPUs, but PyTorch {torch.__version__} sees none. {fix}")
     if USES_GPU:
         torch.cuda.set_device(DEVICE)
     else:  # else accelerate has each process train alone, and all report success

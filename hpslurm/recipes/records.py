@@ -79,24 +79,20 @@ def _messages(value: object, name: str, role: str) -> Messages:
         raise RecipeError(f"{name} is a list of texts. Give one, or a record for each.")
     for at, each in enumerate(value):
         if not isinstance(each, dict) or each.get("role") not in _ROLES or each.get("tool_calls"):
-            raise RecipeError(
-                f"{name}[{at}] needs a role, {' or '.join(_ROLES)}, and content. Tools are not supported."
-            )
+            fix = "Tools are not supported."
+            raise RecipeError(f"{name}[{at}] needs a role, {' or '.join(_ROLES)}, and content. {fix}")
     if not value:
         raise RecipeError(f"{name} is empty.")
-    return [
-        {"role": each["role"], "content": _text(each.get("content"), f"{name}[{at}].content")}
-        for at, each in enumerate(value)
-    ]
+    contents = (_text(each.get("content"), f"{name}[{at}].content") for at, each in enumerate(value))
+    return [{"role": each["role"], "content": content} for each, content in zip(value, contents, strict=True)]
 
 
 def _field(given: Record, *names: str) -> tuple[object, str]:
     if name := next((name for name in names if given.get(name) is not None), None):
         return given[name], name
     others = f" (or {', '.join(names[1:])})" if names[1:] else ""
-    raise RecipeError(
-        f"the field {names[0]}{others} is missing. This record has {', '.join(list(given)[:8]) or 'none'}."
-    )
+    fix = f"This record has {', '.join(list(given)[:8]) or 'none'}."
+    raise RecipeError(f"the field {names[0]}{others} is missing. {fix}")
 
 
 def _has(given: Record, *names: str) -> bool:

@@ -179,9 +179,8 @@ class Progress(TrainerCallback):
             ranks.say(f"step {state.global_step}/{state.max_steps} {figures}")
             training.log_metrics(state.global_step, **values)
             if not math.isfinite(values.get("loss", 0)):
-                raise RecipeError(
-                    f"the loss is {values['loss']} at step {state.global_step}. Lower learning_rate, or check the data."
-                )
+                fix = "Lower learning_rate, or check the data."
+                raise RecipeError(f"the loss is {values['loss']} at step {state.global_step}. {fix}")
 
 
 def train(trainer: Any, options: SimpleNamespace) -> None:
@@ -230,6 +229,5 @@ def publish(options: SimpleNamespace, tokenizer: Any) -> None:
             _put_in_place(merged, tokenizer)
         if options.tuning == "lora" and options.model != FROM_EARLIER_RUN and not os.path.isdir(options.model):
             settings = saved / "adapter_config.json"  # it names the cluster's cache, where a laptop needs the hub's id
-            settings.write_text(
-                json.dumps(json.loads(settings.read_text()) | {"base_model_name_or_path": options.model})
-            )
+            config = json.loads(settings.read_text()) | {"base_model_name_or_path": options.model}
+            settings.write_text(json.dumps(config))

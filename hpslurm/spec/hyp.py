@@ -184,9 +184,8 @@ def _pytorch_job(config: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[
 
 def _recipe_job(config: dict[str, Any], job: dict[str, Any], technique: str | None) -> Iterator[tuple[str, str]]:
     if (technique := str(technique or config.get("technique", "")).lower()) not in TECHNIQUES:
-        raise InputError(
-            f"A recipe's config.yaml does not say what it does. Give --technique, one of {', '.join(TECHNIQUES)}."
-        )
+        fix = f"Give --technique, one of {', '.join(TECHNIQUES)}."
+        raise InputError(f"A recipe's config.yaml does not say what it does. {fix}")
     job["recipe"] = {"technique": technique}
     own = {"name": "name", "job_name": "name", "instance_type": "instance_type", "replicas": "nodes"}
     for name, value in config.items():

@@ -55,6 +55,5 @@ def check(key: str, given: str | list[str]) -> None:
             if name in names.split() or (len(name) > 4 and any(each.startswith(name) for each in names.split())):
                 raise BadValueError(f"{name} cannot be passed on: {instead}.", "Remove it.")
         if key == "sbatch" and not all(isinstance(part, str) and part.isprintable() for part in word):
-            raise BadValueError(
-                f"{shown(text)} holds a variable or a line break, which a #SBATCH line cannot.", "Write the value out."
-            )
+            problem = f"{shown(text)} holds a variable or a line break, which a #SBATCH line cannot."
+            raise BadValueError(problem, "Write the value out.")

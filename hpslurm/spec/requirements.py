@@ -47,10 +47,9 @@ def _read(lines: Iterator[tuple[str, str]], folder: Path, mark: str, depth: int)
         elif re.match(_EDITABLE, line) and "://" in line and "file:" not in line:
             raise InputError(f"{place}{line!r} is editable, and the venv is shared between runs. Drop the -e.")
         elif re.match(_EDITABLE, line) or re.match(_ON_THIS_MACHINE, re.sub(r"(^|[ =])\$\{\w+\}", r"\1/", line)):
-            fix = (
-                "Remove it if it is your own code, which the job finds in its folder. Else give a path on the cluster."
-            )
-            raise InputError(f"{place}{line!r} is editable or local, and the venv is shared between runs. {fix}")
+            problem = f"{place}{line!r} is editable or local, and the venv is shared between runs."
+            fix = "Remove it if it is your own code, which the job finds in its folder."
+            raise InputError(f"{problem} {fix} Else give a path on the cluster.")
         elif re.match(_NO_REQUIREMENT, line):
             raise InputError(f"{place}{line!a} is not a requirement for pip. Write one such as numpy==2.2.")
         elif line:

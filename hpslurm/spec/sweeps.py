@@ -54,18 +54,16 @@ def _distribution(given: Distribution | list[str]) -> dict[str, list[str] | list
         fix = "Write a list, {uniform: [0, 1]}, {log_uniform: [1e-5, 1e-2]} or {int: [2, 8]}."
         raise BadValueError("needs one range of two numbers.", fix) from None
     if not (-1e18 < low <= high < 1e18) or (kind == "log_uniform" and low <= 0):
-        raise BadValueError(
-            f"{low:g} to {high:g} is no such range.", "Put the lower first; log_uniform starts above 0."
-        )
+        fix = "Put the lower first; log_uniform starts above 0."
+        raise BadValueError(f"{low:g} to {high:g} is no such range.", fix)
     return {kind: [low, high]}
 
 
 def _name_errors(job: Job, names: list[tuple[str, str]]) -> Iterator[Finding]:
     for at, (key, name) in enumerate(names):
         if not words.NAME.fullmatch(name):
-            yield job.error(
-                key, f"{shown(name)} cannot be a variable.", "Use letters, digits and _, with no digit first."
-            )
+            fix = "Use letters, digits and _, with no digit first."
+            yield job.error(key, f"{shown(name)} cannot be a variable.", fix)
         elif rules.is_reserved(name) or _OF_THE_SYSTEM.fullmatch(name):
             yield job.error(key, f"a parameter is a variable, and {name} is taken.", "Use another name.")
         elif _HAS_A_DEFAULT.fullmatch(name):
@@ -104,9 +102,8 @@ def trials_of(job: Job) -> Trials:
     names += [(f"sweep.grid.{name}", name) for name in sweep.grid]
     rows = "".join([f"{json.dumps(row)}\n" for row in table.rows])
     raise_errors([*errors, *_name_errors(job, names), *_limit_errors(job, sweep, table, rows)])
-    return Trials(
-        TrialsDefinition(names=table.names, rows=len(table.rows), random=random, grid=sweep.grid), rows.encode()
-    )
+    definition = TrialsDefinition(names=table.names, rows=len(table.rows), random=random, grid=sweep.grid)
+    return Trials(definition, rows.encode())
 
 
 def warnings(job: Job, trials: Trials) -> Iterator[Finding]:

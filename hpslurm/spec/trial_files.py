@@ -94,9 +94,8 @@ def _json_rows(text: str, source: str) -> Iterator[Row]:
         for number, item in enumerate(value if isinstance(value, list) else [value], 1):
             place = f"{source}:{line}" + (f", item {number}" if isinstance(value, list) else "")
             if not isinstance(item, dict) or any(isinstance(each, list | dict) for each in item.values()):
-                raise InputError(
-                    f'{place}: a trial is an object of plain values, such as {{"lr": 1e-4}}. Quote a list.'
-                )
+                problem = 'a trial is an object of plain values, such as {"lr": 1e-4}.'
+                raise InputError(f"{place}: {problem} Quote a list.")
             yield place, {name: each if isinstance(each, str) else json.dumps(each) for name, each in item.items()}
         line += text.count("\n", start_of_value.start(), start)
 
