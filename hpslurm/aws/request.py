@@ -78,7 +78,7 @@ def _group(survey: Survey, name: str) -> dict[str, object]:
             lustre = {"FsxLustreConfig": place | {"MountName": mount.mount_name}}
             storage.append(lustre if mount.kind == "fsx_lustre" else {"FsxOpenZfsConfig": place})
     checks = DEEP_HEALTH_CHECKS if group.deep_health_checks is True else group.deep_health_checks or ()
-    usual_threads = present.get("ThreadsPerCore") or instances.most_threads_per_core(group.instance_type)
+    usual_threads = present.get("ThreadsPerCore") or instances.max_threads_per_core(group.instance_type)
     optional = {
         "SlurmConfig": slurm,
         "InstanceStorageConfigs": storage,

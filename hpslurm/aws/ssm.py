@@ -48,9 +48,9 @@ def _signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def carry_ssh(account: Account, node: HeadNode) -> None:
+def proxy_ssh(account: Account, node: HeadNode) -> None:
     with _session(account, node, "AWS-StartSSHSession", portNumber="22") as session:
-        ssm_plugin.carry_ssh(session)
+        ssm_plugin.proxy_ssh(session)
 
 
 def run_script(account: Account, node: HeadNode, script: str) -> list[str]:

@@ -53,10 +53,10 @@ def connect(
     aws = {"profile": profile, "region": region} | AWS_FLAGS
     login = {"user": user, "identity": identity, "group": group}
     found = connect.connect(cluster, name=name, root=root, python=python, yes=yes, prompts=prompts(), **login, **aws)
-    _say_if_taken(ssh_hosts.refresh())
+    _warn_if_taken(ssh_hosts.refresh())
     for finding in found.warnings:
         output.warning(finding)
-    _say_if_overridden(found.name)
+    _warn_if_overridden(found.name)
     if as_json:
         output.as_json(found)
         return
@@ -65,13 +65,13 @@ def connect(
     output.fields([("address", found.address), ("region", found.region), ("nodes", found.nodes), ("runs", runs)])
 
 
-def _say_if_taken(names: list[str]) -> None:
+def _warn_if_taken(names: list[str]) -> None:
     for name in names:
         fix = "Connect with another --name to have both."
         output.note(f"'ssh {name}' goes on meaning your own host of that name. {fix}")
 
 
-def _say_if_overridden(name: str) -> None:
+def _warn_if_overridden(name: str) -> None:
     if os.environ.get("HPSLURM_CLUSTER", name) not in (name, ""):
         output.note(f"HPSLURM_CLUSTER is {os.environ['HPSLURM_CLUSTER']}, and wins until you unset it.")
 
@@ -90,7 +90,7 @@ def use(
 
     if name:
         settings.use(name)
-        _say_if_overridden(name)
+        _warn_if_overridden(name)
     if name and not as_json:
         print(f"Commands go to {name} from now on.")
         return
@@ -149,7 +149,7 @@ def ssh_config(
 
     blocks = ssh_hosts.host_blocks(name)
     if write:
-        _say_if_taken(ssh_hosts.install())
+        _warn_if_taken(ssh_hosts.install())
         example = name or next(iter(settings.saved_clusters()))
         print(f"~/.ssh/config includes {ssh_hosts.own_file()}. Try: ssh {example}")
     else:
@@ -169,7 +169,7 @@ def proxy(
     ssh -o ProxyCommand='hpslurm proxy research' ubuntu@research
     """
     from ..client.remote import hyperpod, routes
-    from ..transport.host import PROXY_SAYS
+    from ..transport.host import PROXY_PREFIX
 
     # ssh hangs up on its proxy as it leaves. An orderly exit terminates the session.
     for number in (signal.SIGHUP, signal.SIGTERM):
@@ -179,5 +179,5 @@ def proxy(
         hyperpod.proxy(routes.named(cluster, aws["profile"], aws["region"]).but(group=group))
     except HpslurmError as error:
         for line in str(error).splitlines():
-            print(f"{PROXY_SAYS} ({error.exit_status}): {line}", file=sys.stderr)
+            print(f"{PROXY_PREFIX} ({error.exit_status}): {line}", file=sys.stderr)
         raise typer.Exit(error.exit_status) from None

@@ -113,7 +113,7 @@ class FailureHandling:
         exits = any(_GIVES_UP.match(each.text) and before.operator != "||" for before, each in near)
         return ends_with_its_status or exits
 
-    def _is_heeded(self, at: int) -> bool:
+    def _is_checked(self, at: int) -> bool:
         """Its failure is waived, or reaches the status of the script or of its function."""
         step, after = self._commands[at], self._after(at)
         if self._is_waived(at) or re.search(r"[(`]srun\b.*\bhostname\b", step.text):
@@ -137,7 +137,7 @@ class FailureHandling:
     def answers_for_its_steps(self) -> bool:
         """It expects a step to fail, and none fails unheeded. Then its own status is its result."""
         expects = self.retries() or any(map(self._is_waived, self._steps))
-        return expects and not self._hides_steps and all(map(self._is_heeded, self._steps))
+        return expects and not self._hides_steps and all(map(self._is_checked, self._steps))
 
     def steps_beside_the_tries(self) -> int | None:
         """Where one step is tried again and each other runs once, a job's count of steps gives the tries."""

@@ -25,7 +25,7 @@ from .verifiers import VERIFIERS, final_answer
 
 Reward = Callable[[list[str], list[Record]], list[float]]
 
-_MOST_BLIND_UPDATES = 3
+_MAX_BLIND_UPDATES = 3
 
 
 def _verified(options: SimpleNamespace) -> Reward:
@@ -67,10 +67,10 @@ class _Judged:
         self._unreadable += len(scores) - len(known)
         self._blind_updates = 0 if known else self._blind_updates + 1
         training.log_metrics(unreadable_verdicts=self._unreadable)
-        if self._blind_updates == _MOST_BLIND_UPDATES:
+        if self._blind_updates == _MAX_BLIND_UPDATES:
             example = next(iter(verdicts[0].values()))["verdict"]
             fix = "Try another judge"
-            raise RecipeError(f"no verdict of {_MOST_BLIND_UPDATES} updates was readable, as {example[-200:]!r}. {fix}")
+            raise RecipeError(f"no verdict of {_MAX_BLIND_UPDATES} updates was readable, as {example[-200:]!r}. {fix}")
         filled = []
         for start in range(0, len(scores), self._group):
             group = scores[start : start + self._group]

@@ -118,19 +118,19 @@ class Speaker:
         self.tokenizer = tokenizer_of(folder := folder_of(name), for_chat)
         self.model = with_end_token(load(folder, is_frozen=True), self.tokenizer).to(ranks.DEVICE).eval()
 
-    def answer(self, prompts: list[Messages], most_tokens: int, sampling: SimpleNamespace | None = None) -> list[str]:
+    def answer(self, prompts: list[Messages], max_tokens: int, sampling: SimpleNamespace | None = None) -> list[str]:
         tokens = [tokens_of(self.tokenizer, each) for each in prompts]
         longest, room = max(tokens, key=len), getattr(self.model.config, "max_position_embeddings", None)
         if room and len(longest) >= room:
             start = prompts[tokens.index(longest)][-1]["content"][:60]
             raise RecipeError(f"a prompt has {len(longest):,} tokens, and the model takes {room:,}. Shorten {start!r}.")
-        most_tokens = min(most_tokens, room - len(longest)) if room else most_tokens
+        max_tokens = min(max_tokens, room - len(longest)) if room else max_tokens
         batch = self.tokenizer.pad({"input_ids": tokens}, return_tensors="pt").to(ranks.DEVICE)
         # All are given, as a model's own settings would change the result unseen.
         how: dict[str, object] = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1}
         if sampling and sampling.temperature:
             how |= {"do_sample": True} | {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k")}
-        how |= {"max_new_tokens": most_tokens, "pad_token_id": self.tokenizer.pad_token_id}
+        how |= {"max_new_tokens": max_tokens, "pad_token_id": self.tokenizer.pad_token_id}
         with torch.no_grad():
             output = self.model.generate(**batch, **how)
         return list(self.tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True))

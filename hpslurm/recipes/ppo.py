@@ -27,7 +27,7 @@ class _Resumable(tuning.Progress):
         """The trainer has just set its step to 0, and has yet to count its updates."""
         super().on_train_begin(args, state, control)
         if latest := ranks.gather(training.latest_checkpoint())[0]:
-            tuning.go_on_from(latest, self.options)
+            tuning.check_resumable(latest, self.options)
             saved = torch.load(latest / "state.pt", map_location="cpu")
             self._model.load_state_dict(saved["weights"], strict=False)
             self._trainer.optimizer.load_state_dict(saved["optimizer"])
@@ -69,7 +69,7 @@ class _Batches:
             yield self._trainer.data_collator([{"input_ids": self._records[each]["tokens"]} for each in own])
 
 
-def _pad_apart(tokenizer: Any, records: list[Record]) -> None:
+def _use_distinct_pad_token(tokenizer: Any, records: list[Record]) -> None:
     """The trainer takes every pad token for padding: also the end of an answer, or of a turn in the prompt."""
     used = {tokenizer.eos_token_id, *(token for each in records for token in each["tokens"])}
     if tokenizer.pad_token_id in used:
@@ -103,7 +103,7 @@ def run(options: SimpleNamespace) -> None:
         fix = "Use one of its family."
         raise RecipeError(f"reward_model has another tokenizer than model, and would read other words. {fix}")
     records = tuning.prompts(options, tokenizer)
-    _pad_apart(tokenizer, records)
+    _use_distinct_pad_token(tokenizer, records)
     steps = options.max_steps or math.ceil(options.max_epochs * (len(records) // options.global_batch_size))
     shared = tuning.arguments(options) | {"gradient_checkpointing": False, "fp16": False}
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if shared["bf16"] else "no"  # the trainer passes none on

@@ -14,8 +14,8 @@ from .verifiers import last_number
 Record = dict[str, Any]
 Messages = list[dict[str, str]]
 
-MOST_BYTES = 2 << 30  # each process holds all of it
-_MOST_MISTAKES = 10
+MAX_BYTES = 2 << 30  # each process holds all of it
+_MAX_MISTAKES = 10
 _ROLES = ("system", "user", "assistant")
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".gz", ".zst", ".zip")
 
@@ -180,8 +180,8 @@ def _check_file(path: str, name: str) -> None:
         raise RecipeError(f"{name} is {'a folder' if os.path.isdir(path) else 'not there'}. Name a file of JSON lines.")
     if path.lower().endswith(_OTHER_FORMATS):
         raise RecipeError(f"{name} is not JSON. Save it with one JSON object on each line.")
-    if os.path.getsize(path) > MOST_BYTES:
-        raise RecipeError(f"{name} is over the limit of {MOST_BYTES >> 30} GiB. Use a part, or a program of your own.")
+    if os.path.getsize(path) > MAX_BYTES:
+        raise RecipeError(f"{name} is over the limit of {MAX_BYTES >> 30} GiB. Use a part, or a program of your own.")
 
 
 def records_in(path: str, options: SimpleNamespace, name: str | None = None) -> Iterator[Record]:
@@ -197,7 +197,7 @@ def records_in(path: str, options: SimpleNamespace, name: str | None = None) -> 
                 yield _FORMS[options.technique](value, options) | {"line": number}
             except RecipeError as error:
                 mistakes.append(f"{name}:{number}: {error}")
-                if len(mistakes) == _MOST_MISTAKES:
+                if len(mistakes) == _MAX_MISTAKES:
                     break
     except (OSError, ValueError, RecursionError) as error:
         mistakes.append(f"{name} cannot be read: {error}.")

@@ -14,7 +14,7 @@ from . import models, ranks, tuning
 from .parameters import RecipeError
 from .records import Messages, Record, records_in
 
-_NOT_LEARNED = -100
+_IGNORE_INDEX = -100
 
 
 def _split(options: SimpleNamespace) -> tuple[list[Record], list[Record]]:
@@ -28,7 +28,7 @@ def _split(options: SimpleNamespace) -> tuple[list[Record], list[Record]]:
 
 def _example(tokenizer: Any, messages: Messages, text: str) -> Record:
     prompt, reply = models.prompt_and_reply(tokenizer, messages, text)
-    return {"input_ids": prompt + reply, "labels": [_NOT_LEARNED] * len(prompt) + reply}
+    return {"input_ids": prompt + reply, "labels": [_IGNORE_INDEX] * len(prompt) + reply}
 
 
 def _pair(tokenizer: Any, record: Record) -> Record:
@@ -38,7 +38,7 @@ def _pair(tokenizer: Any, record: Record) -> Record:
     return {"prompt_ids": chosen[:shared], "chosen_ids": chosen[shared:], "rejected_ids": rejected[shared:]}
 
 
-class _OnTokens(DPOTrainer):  # type: ignore[misc]
+class _TokenizedDPOTrainer(DPOTrainer):  # type: ignore[misc]
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         return dataset.filter(lambda pair: len(pair["prompt_ids"]) < args.max_length)
 
@@ -96,7 +96,7 @@ def run(options: SimpleNamespace) -> None:
     }
     if options.technique == "dpo":
         reference = models.load(folder, is_frozen=True) if options.tuning == "full" else None
-        trainer = _OnTokens(args=DPOConfig(beta=options.beta, **settings), ref_model=reference, **shared)
+        trainer = _TokenizedDPOTrainer(args=DPOConfig(beta=options.beta, **settings), ref_model=reference, **shared)
     else:  # the other ways to pack need Flash Attention, and drop the end of a long text
         packing = {"packing": True, "packing_strategy": "wrapped"} if options.technique == "cpt" else {}
         trainer = SFTTrainer(args=SFTConfig(**settings, **packing), **shared)

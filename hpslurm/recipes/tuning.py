@@ -104,7 +104,7 @@ def mark_complete(folder: Path, options: SimpleNamespace) -> None:
     (folder / f".{COMPLETE}").rename(folder / COMPLETE)
 
 
-def go_on_from(folder: Path, options: SimpleNamespace) -> None:
+def check_resumable(folder: Path, options: SimpleNamespace) -> None:
     saved = json.loads((folder / COMPLETE).read_text())
     if name := next((name for name, value in _fixed(options).items() if saved.get(name, value) != value), None):
         raise RecipeError(f"{folder} was saved with {name} {saved[name]}. Put that back, or submit a new run.")
@@ -188,7 +188,7 @@ def train(trainer: Any, options: SimpleNamespace) -> None:
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(progress)
     if latest := _latest_checkpoint():
-        go_on_from(latest, options)
+        check_resumable(latest, options)
     create_scheduler = trainer.create_scheduler
 
     def with_warmup(num_training_steps: int, optimizer: Any = None) -> Any:

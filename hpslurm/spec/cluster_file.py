@@ -227,7 +227,7 @@ def _weka(cluster: ClusterFile, weka: Weka) -> Iterator[Mistake]:
         if not len(layout.cores) == len(set(layout.cores)) == len(layout.nics) == len(set(layout.nics)):
             fix = "Give as many different nics as cores; for UDP, neither."
             yield place, "needs a NIC of its own for each core.", fix
-        count = known.vcpus // instances.most_threads_per_core(known.name) if known else 0
+        count = known.vcpus // instances.max_threads_per_core(known.name) if known else 0
         if known and max(layout.cores, default=0) >= count:
             yield f"{place}.cores", f"{known.name} has {count} cores.", f"Use numbers from 1 to {count - 1}."
         for nic in (nic for nic in layout.nics if not re.fullmatch(r"\w[\w.-]{0,14}", nic, re.ASCII)):

@@ -39,7 +39,7 @@ def find(name: str) -> InstanceType | None:
     return table().get(name) or (InstanceType(name) if is_cpu_type else None)
 
 
-def most_threads_per_core(name: str) -> int:
+def max_threads_per_core(name: str) -> int:
     return 1 if full_name(name).split(".")[1] in _WITHOUT_HYPERTHREADS else 2
 
 

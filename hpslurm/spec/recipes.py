@@ -21,7 +21,7 @@ Texts = dict[str, str]
 _OTHER_MODELS = ("reward_model", "baseline_model", "judge_model_id")
 PATHS = ("model", "data", "validation_data", *_OTHER_MODELS, "task_folder", "reward_function")
 _NOT_FOR_BENCHMARKS = ("data", "answer_pattern", "max_new_tokens", "temperature", "top_p", "top_k")
-_MOST_TRIALS_LOOKED_AT = 20_000
+_MAX_TRIALS_CHECKED = 20_000
 
 
 def technique_of(job: Job) -> str:
@@ -41,7 +41,7 @@ def recipe_words(job: Job) -> list[words.Word]:
 def variants(job: Job, trials: Trials | None, known: Texts) -> Iterator[Texts]:
     """The recipe's values in each trial that has other ones. A variable that only the job knows stays as ${NAME}."""
     parsed = {name: words.parse(text) for name, text in _texts(job).items()}
-    numbers = range(0, trials.total, -(-trials.total // _MOST_TRIALS_LOOKED_AT)) if trials else range(1)
+    numbers = range(0, trials.total, -(-trials.total // _MAX_TRIALS_CHECKED)) if trials else range(1)
     seen = set()
     for number in numbers:
         values = known | (trials[number] if trials else {})

@@ -9,7 +9,7 @@ from ..agent.core.errors import InputError
 from .text import read_text
 
 CONSTRAINT = "constraint: "  # marks a line that came from a file of constraints
-_MOST_LINES, _DEEPEST = 20_000, 10
+_MAX_LINES, _MAX_INCLUDE_DEPTH = 20_000, 10
 # Most jobs have no requirements, so these patterns are compiled only when they are used.
 _INCLUDE = r"(-r|-c|--requirement|--constraint)(?:\s*=\s*|\s*)(?!\s*https?://)(\S.*)"
 _EDITABLE = r"(-e|--editable)\b"
@@ -35,7 +35,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 def _read(lines: Iterator[tuple[str, str]], folder: Path, mark: str, depth: int) -> Iterator[str]:
     for place, line in lines:
         if included := re.fullmatch(_INCLUDE, line):
-            if depth > _DEEPEST:
+            if depth > _MAX_INCLUDE_DEPTH:
                 raise InputError(f"{place}these files include each other. Break the circle.")
             own = CONSTRAINT if included[1].lstrip("-")[0] == "c" else mark
             if not (path := folder / os.path.expanduser(included[2].strip("\"'"))).exists():
@@ -70,9 +70,9 @@ def requirements_of(given: str | list[str], folder: Path) -> list[str]:
         found = _from_file(path, "", 0)
     else:
         found = _read((("", line) for text in given for _, line in _logical_lines(text)), folder, "", 0)
-    lines = [line for _, line in zip(range(_MOST_LINES + 1), found, strict=False)]
-    if len(lines) > _MOST_LINES:
-        raise InputError(f"there are over {_MOST_LINES:,} requirements. Is it the right file?")
+    lines = [line for _, line in zip(range(_MAX_LINES + 1), found, strict=False)]
+    if len(lines) > _MAX_LINES:
+        raise InputError(f"there are over {_MAX_LINES:,} requirements. Is it the right file?")
     if all(line.startswith(("-", CONSTRAINT)) and not line.startswith(("-r", "--req")) for line in lines):
         raise InputError("no package is named. Add one, or remove 'requirements'.")
     return lines

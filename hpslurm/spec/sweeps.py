@@ -13,7 +13,7 @@ from .findings import BadValueError, Finding, JobError, closest, raise_errors, s
 from .job import Distribution, Job, Sweep
 from .trial_files import Table
 
-MOST_TRIALS = 1_000_000
+MAX_TRIALS = 1_000_000
 _HAS_A_DEFAULT = re.compile(
     "PYTHON(UNBUFFERED|FAULTHANDLER)|OMP_NUM_THREADS|NCCL_(DEBUG|SOCKET_IFNAME)|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
     "|FI_(PROVIDER|EFA_(USE_HUGE_PAGE|USE_DEVICE_RDMA|FORK_SAFE))|CUDA_VISIBLE_DEVICES"
@@ -75,9 +75,9 @@ def _name_errors(job: Job, names: list[tuple[str, str]]) -> Iterator[Finding]:
 
 def _limit_errors(job: Job, sweep: Sweep, table: Table, rows: str) -> Iterator[Finding]:
     sizes = [len(table.rows) or 1, sweep.random.count if sweep.random else 1, *map(len, sweep.grid.values())]
-    if (total := math.prod(sizes)) > MOST_TRIALS:
+    if (total := math.prod(sizes)) > MAX_TRIALS:
         count = f"{total:,}" if total < 10**30 else "over 10^30"
-        yield job.error("sweep", f"has {count} trials, and the limit is {MOST_TRIALS:,}.", "Split it, or use 'random'.")
+        yield job.error("sweep", f"has {count} trials, and the limit is {MAX_TRIALS:,}.", "Split it, or use 'random'.")
     if "\\u0000" in rows and any("\0" in value for row in table.rows for value in row):
         yield job.error("sweep.trials", "a value holds a NUL character, which no program can be given.", "Remove it.")
     values = (value for row in (*table.rows, *sweep.grid.values()) for value in row if len(value) > 20_000)

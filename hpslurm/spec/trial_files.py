@@ -14,7 +14,7 @@ from .convert import Converter
 from .findings import BadValueError, raise_errors, shown
 from .text import read_text
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_THE_HEADER = 20
 # 0,001 and 1,000 are numbers to a spreadsheet, and something else to a program.
@@ -52,7 +52,7 @@ def read(path: Path, used: Collection[str], decimal_comma: bool | None) -> Table
     kind = path.suffix.lower()
     if kind in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path}: this is a spreadsheet's own format. Save it as CSV.")
-    text = read_text(path, MOST_BYTES)
+    text = read_text(path, MAX_BYTES)
     if "\0" in text:
         raise InputError(f"{path}:{text.count(chr(10), 0, text.index(chr(0))) + 1}: this is not text. Save it as CSV.")
     if kind in (".yaml", ".yml"):

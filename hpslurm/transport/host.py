@@ -10,7 +10,7 @@ from .base import NoConnectionError
 AGENT_CACHE = "~/.cache/hpslurm/agents"
 CONNECT_SECONDS = 60  # an SSM session, and perhaps another before it, must start in this time
 # Starts each line that 'hpslurm proxy' has for the user, since ssh hides its exit status. The number is that status.
-PROXY_SAYS = "hpslurm proxy"
+PROXY_PREFIX = "hpslurm proxy"
 
 
 class Host(NamedTuple):
@@ -50,7 +50,7 @@ class Host(NamedTuple):
         return UnreachableError(f"The login as {login} was refused. {remedy}{locked}")
 
     def unreachable(self, cause: str) -> HpslurmError:
-        if said := re.findall(rf"^{PROXY_SAYS} \((\d)\): (.*)$", cause, re.MULTILINE):
+        if said := re.findall(rf"^{PROXY_PREFIX} \((\d)\): (.*)$", cause, re.MULTILINE):
             return (InputError if said[0][0] == "2" else NoConnectionError)("\n".join(text for _, text in said))
         lines = [line.strip() for line in cause.splitlines() if line.strip() and "UNKNOWN port" not in line]
         lines = [re.sub(r"(TokenValue\W+)[\w+/=.-]+", r"\1***", line) for line in lines[-5:]]  # from the AWS CLI

@@ -18,7 +18,7 @@ from ..agent.core.debug import timed
 from ..agent.core.errors import HpslurmError
 from . import ssh_config
 from .base import ConnectionLostError, Prompts
-from .host import AGENT_CACHE, CONNECT_SECONDS, PROXY_SAYS, Host
+from .host import AGENT_CACHE, CONNECT_SECONDS, PROXY_PREFIX, Host
 from .process import ProcessChannel, call
 
 logger = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ class OpenSshTransport:
             if not waiter.is_alive():
                 return "\n".join(lines)
             for line in lines[shown:] if can_ask else ():
-                if not line.startswith(PROXY_SAYS):
+                if not line.startswith(PROXY_PREFIX):
                     self._prompts.note(line)
             shown = len(lines)
 

@@ -30,7 +30,7 @@ from .paramiko_socket import Socket
 from .process import StreamTail
 from .ssh_config import first
 
-_MOST_JUMPS = 8
+_MAX_JUMPS = 8
 _FAILURES = (OSError, EOFError, paramiko.SSHException)
 
 logger = logging.getLogger(__name__)
@@ -178,7 +178,7 @@ class ParamikoTransport:
 
     def _jump_host(self, hosts: str, jumps: int) -> paramiko.Transport:
         """The last of a list, reached through those before it."""
-        if jumps >= _MOST_JUMPS:
+        if jumps >= _MAX_JUMPS:
             raise InputError(f"The ProxyJump of {self._host.name} goes round in a circle. Correct ~/.ssh/config.")
         earlier, _, last = hosts.rpartition(",")
         hop = re.fullmatch(r"(?:ssh://)?(?:(.+)@)?\[?(.+?)\]?(?::(\d+))?", last)

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 Settings = dict[str, list[str]]  # by lower-case name, as 'ssh -G' prints them
 
 DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
-_DEEPEST_INCLUDE = 16
+_MAX_INCLUDE_DEPTH = 16
 
 
 def user_file() -> Path:
@@ -96,7 +96,7 @@ def own_aliases(but: Path) -> set[str]:
 
 def _with_includes(path: Path, depth: int, but: Path | None = None) -> str:
     """paramiko passes over Include."""
-    if depth > _DEEPEST_INCLUDE:
+    if depth > _MAX_INCLUDE_DEPTH:
         raise ValueError(f"{path} includes itself")
     lines, section = [], "Host *"
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() and path != but else ""

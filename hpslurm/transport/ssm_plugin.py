@@ -92,7 +92,7 @@ def _failure(what: str, output: bytes, session: Session) -> UnreachableError:
     )
 
 
-def carry_ssh(session: Session) -> None:
+def proxy_ssh(session: Session) -> None:
     """Between this process's standard streams and the node's sshd, without the plugin's own words."""
     with _running(session, stdin=0) as process:
         assert isinstance(process.stdout, io.BufferedReader)

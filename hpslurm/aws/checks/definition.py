@@ -39,7 +39,7 @@ def instance_type(survey: Survey) -> Problems:
 @rule("Every type has the threads that are asked for.")
 def threads_per_core(survey: Survey) -> Problems:
     for name, group in survey.cluster.groups.items():
-        if (group.threads_per_core or 1) > instances.most_threads_per_core(group.instance_type):
+        if (group.threads_per_core or 1) > instances.max_threads_per_core(group.instance_type):
             message = f"{group.instance_type} has one thread per core."
             yield "error", f"groups.{name}.threads_per_core", message, "Remove threads_per_core."
 

@@ -41,17 +41,17 @@ def proxy(remote: Remote) -> None:
     if remote.kind != "hyperpod":
         raise InputError(f"{remote.address} is reached by ssh itself. A proxy is for HyperPod clusters.")
 
-    def carry(node: HeadNode) -> None:
+    def proxy_to(node: HeadNode) -> None:
         known = known_hosts.entries_for(routes.host_key_alias(remote), [str(routes.known_hosts_file())])
         if not any(entry.comment == node.target for entry in known):
             # That document is root on the node, so many may not use it. ssh then checks the key as for any host.
             with ignoring(DeniedError, "reading the node's host keys"):
                 remember_host_keys(remote, node, node_keys.inspect(account, node).host_keys)
-        ssm.carry_ssh(account, node)
+        ssm.proxy_ssh(account, node)
 
     try:
         account = Account(remote.profile, remote.region)
-        on_head_node(account, remote, carry)
+        on_head_node(account, remote, proxy_to)
     except HpslurmError as error:
         saved = settings.saved_clusters()
         if any(each.host == remote.host for each in saved.values()):

@@ -21,8 +21,8 @@ _GPU_GIB = {
     "T4": 15, "A10G": 22, "L4": 22, "RTX PRO 4500": 31, "A100": 39, "L40S": 44, "H100": 79, "RTX PRO Server 6000": 95,
     "H200": 140, "B200": 178, "GB200": 184, "B300": 267, "ml.p4de.24xlarge": 79,
 }  # fmt: skip
-# For each parameter. A changing one has itself, its gradient and Adam's two moments in 32 bits, and a copy in 16.
-_CHANGING_BYTES, _ADAPTER_BYTES = 18, 0.3
+# For each parameter. A trainable one has itself, its gradient and Adam's two moments in 32 bits, and a copy in 16.
+_TRAINABLE_BYTES, _ADAPTER_BYTES = 18, 0.3
 _MARGIN, _WORKING_BYTES = 1.2, 6 * GIB
 _NEURON = {
     "llama": "tensor and pipeline parallelism",
@@ -98,15 +98,15 @@ def on_trainium(name: str) -> str:
 
 def _bytes_per_parameter(technique: str, tuning: str | None, frozen: int) -> float:
     """An estimate, which leaves out a local judge. docs/recipes.md has the sum."""
-    each = {"full": _CHANGING_BYTES, "lora": frozen + _ADAPTER_BYTES, None: frozen}[tuning]
+    each = {"full": _TRAINABLE_BYTES, "lora": frozen + _ADAPTER_BYTES, None: frozen}[tuning]
     if tuning == "full" and technique not in ("sft", "cpt"):
         each += 4 if technique in ("rlvr", "rlaif") else frozen  # the model as it began
     if technique == "ppo":
-        each += _CHANGING_BYTES + frozen  # a value model and a reward model of the same size
+        each += _TRAINABLE_BYTES + frozen  # a value model and a reward model of the same size
     return each
 
 
-def fit(parameters: float, technique: str, instance: InstanceType, most_nodes: int) -> Fit:
+def fit(parameters: float, technique: str, instance: InstanceType, max_nodes: int) -> Fit:
     """With the technique's default tuning, on as few nodes as may be."""
     table, gpu_gib = parameters_of(technique), _GPU_GIB.get(instance.name, _GPU_GIB.get(instance.accelerator, 0))
     tuning = table["tuning"].default_for(technique) if "tuning" in table else None
@@ -115,7 +115,7 @@ def fit(parameters: float, technique: str, instance: InstanceType, most_nodes: i
     host_bytes = parameters * (4 if tuning == "full" else frozen) * instance.gpus
     choices = [("ddp", 1, 1)]
     if "strategy" in table and host_bytes < instance.memory_gib * GIB:
-        choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, most_nodes + 1)]
+        choices += [("fsdp", nodes, nodes * instance.gpus) for nodes in range(1, max_nodes + 1)]
     total = parameters * _bytes_per_parameter(technique, tuning, frozen) * _MARGIN
     for strategy, nodes, shards in choices:
         if (needed_gib := (total / shards + _WORKING_BYTES) / GIB) <= gpu_gib:

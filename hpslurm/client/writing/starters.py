@@ -19,7 +19,7 @@ from .new_recipe import checked_technique, recipe_text
 JOB_FILE, SCHEMA_FILE = "job.yaml", ".hpslurm-schema.json"
 _FOR_EDITORS = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
 # Keys that a cluster's file, hyp's, conda's or a workflow's has too.
-_TELLING_KEYS = set(fields_of(Job)) - {"name", "env", "storage", "template", "secrets"} | {"extends"}
+_JOB_ONLY_KEYS = set(fields_of(Job)) - {"name", "env", "storage", "template", "secrets"} | {"extends"}
 _STARTERS = Path(schema.__file__).with_name("starters")
 
 
@@ -50,7 +50,7 @@ def write_new(kind: str, files: dict[str, str]) -> list[str]:
     return [name for name in files if name != SCHEMA_FILE]
 
 
-def _as_it_began(text: str) -> dict[str, str]:
+def _original_files(text: str) -> dict[str, str]:
     """Of a recipe, what `init recipe` is told stays. A file that cannot be read is taken for a plain job's."""
     try:
         job = dict(yaml.load(text, yaml.BaseLoader))
@@ -68,7 +68,7 @@ def _is_a_job(text: str) -> bool:
     """By its keys, as it may be too broken to be read."""
     keys = {key.lower().replace("-", "_") for key in re.findall(r'^(?:[{ ]?")?([\w-]+)"?:', text, re.MULTILINE)}
     is_of_hyp = re.search("^template: hyp-", text, re.MULTILINE)
-    return not is_of_hyp and (not keys or bool(keys & _TELLING_KEYS) or text.startswith(_FOR_EDITORS))
+    return not is_of_hyp and (not keys or bool(keys & _JOB_ONLY_KEYS) or text.startswith(_FOR_EDITORS))
 
 
 def reset(file: Path) -> dict[Path, Path | None]:
@@ -77,7 +77,7 @@ def reset(file: Path) -> dict[Path, Path | None]:
     before = read_text(file)
     if file.suffix.lower() not in (".yaml", ".yml") or not _is_a_job(before):
         raise InputError(f"{file} is not a job file, and only one of those can be reset.")
-    for name, text in _as_it_began(before).items():
+    for name, text in _original_files(before).items():
         path = file if name == JOB_FILE else file.with_name(name)
         if not path.exists() or path.read_bytes() != text.encode():
             backups[path] = back_up(path) if path.exists() else None
