@@ -37,8 +37,14 @@ def load_history(run: RunDir, queue: Queue, earlier: History | None = None) -> H
         _load_deliveries(history)
     if not history.live_jobs and not history.has_started:
         history.failed_dependency = _failed_dependency(run)
+    if not history.has_started or not all(attempt.is_final for attempt in history.last_attempts):
         history.has_batch_log = run.batch_log.exists()
     return history
+
+
+def is_alive(run: RunDir, queue: Queue) -> bool:
+    """A sweep's files are read only while Slurm has its jobs, so one that has ended may be huge, or damaged."""
+    return bool(load_jobs(run, queue).live_jobs and load_history(run, queue).live_jobs)
 
 
 def _load_deliveries(history: History) -> None:

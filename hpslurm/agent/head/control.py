@@ -7,7 +7,7 @@ from pathlib import Path
 from ..core import files, slurm
 from ..core.errors import HpslurmError
 from ..core.history import Queue
-from ..core.load import load_history
+from ..core.load import is_alive, load_history
 from ..core.records import Event, EventKind
 from ..core.replies import Status
 from ..core.states import Stop
@@ -59,7 +59,7 @@ def delete(caller: Caller, request: Delete) -> str | None:
     """Returns where its checkpoints still are."""
     finder = RunFinder(caller)
     run = finder.exactly(request.run, prefer_alive=False)
-    if load_history(run, finder.queue).live_jobs:
+    if is_alive(run, finder.queue):
         raise HpslurmError(f"Run {run.id} is still alive. Stop it first with 'hpslurm cancel {run.id}'.")
     # A fixed checkpoint_dir may serve other runs, and one inside this run is as good as its own.
     own = Path(os.path.realpath(run.checkpoint_dir))

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ..core.errors import HpslurmError, InputError
 from ..core.history import Queue
-from ..core.load import load_history, load_jobs
+from ..core.load import is_alive, load_jobs
 from ..core.store import RUN_ID, RunDir
 from .server import Caller
 
@@ -57,7 +57,7 @@ class RunFinder:
     def exactly(self, text: str, prefer_alive: bool) -> RunDir:
         """For commands that destroy: never a guess between runs."""
         runs = list(self._named(text)) or self._by_prefix(text)
-        alive = [run for run in runs if prefer_alive and runs[1:] and load_history(run, self.queue).live_jobs]
+        alive = [run for run in runs if prefer_alive and runs[1:] and is_alive(run, self.queue)]
         return self._only(text, alive or [run for run in runs if not run.is_deleted] or runs)
 
     def _named(self, text: str) -> Iterator[RunDir]:

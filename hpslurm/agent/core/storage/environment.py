@@ -28,7 +28,7 @@ _IDENTIFY = "import os, sys; print(os.path.realpath(sys._base_executable)); prin
 
 
 def locate(root: Root, build: Build) -> tuple[Path, Build]:
-    """Returns its folder, which is named by all that the product depends on, and the build with its real Python."""
+    """Returns its folder, which is named by all that the product depends on, and the build with those inputs."""
     inputs = {key: value for key, value in vars(build).items() if key not in ("pin", "fresh")}
     inputs["machine"] = os.uname().machine
     if build.kind == "venv":
@@ -42,9 +42,8 @@ def locate(root: Root, build: Build) -> tuple[Path, Build]:
         paths = [unquote(file[1]) for line in build.lines if (file := _FILE.match(line))]
         wheels = [os.stat(path) for path in paths if os.path.isfile(path)]
         inputs["wheels"] = [(each.st_size, each.st_mtime_ns) for each in wheels]
-        build = build.replace(interpreter=inputs["interpreter"])
     key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
-    return root.cache / f"{build.kind}-{key}", build
+    return root.cache / f"{build.kind}-{key}", Build(**vars(build) | inputs)
 
 
 def _pin_of(run: RunDir, build: Build) -> Path:

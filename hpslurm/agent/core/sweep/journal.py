@@ -43,8 +43,11 @@ class TrialLine(Record):
     worker: str = ""  # not stored: the ledger sets it
 
     def carry_counts(self, earlier: "TrialLine") -> None:
-        if earlier.failures or earlier.losses:  # most have none, and their lines stay short
-            self.failures, self.losses = earlier.failures, earlier.losses
+        """A count of 0 is not written."""
+        if earlier.failures:
+            self.failures = earlier.failures
+        if earlier.losses:
+            self.losses = earlier.losses
 
 
 class WorkerLine(Record):
