@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
     try:
         run = RunDir.of_this_job()
         logging.raiseExceptions = False  # a full disk costs lines of this log, and nothing else
-        with ignoring(logger, "open the job's log", OSError):
+        with ignoring("open the job's log", OSError):
             logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[_JobLog(run)])
         return _call(_JOB_COMMANDS[command], run, rest)
     except (HpslurmError, OSError) as error:

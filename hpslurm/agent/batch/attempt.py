@@ -107,7 +107,7 @@ class Attempt(Exits):
 
     def try_to_save(self) -> None:
         """For a change that is not worth the training, should the disk be full."""
-        with ignoring(logger, "save the attempt's record", OSError):
+        with ignoring("save the attempt's record", OSError):
             self.save()
 
     def warn(self, kind: Notice, text: str | None) -> None:
@@ -155,7 +155,7 @@ class Attempt(Exits):
         logger.info("the attempt is to stop: %s", why)
         self.record.stop = why
         self.try_to_save()
-        with ignoring(logger, "create the stop file", OSError):
+        with ignoring("create the stop file", OSError):
             self.folder.stop_file.touch()
 
     def has_stopped_early(self) -> bool:

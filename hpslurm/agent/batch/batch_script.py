@@ -1,6 +1,5 @@
 """Runs someone's own sbatch script as its batch shell would, and keeps its log and its result. It restarts nothing."""
 
-import logging
 import os
 import signal
 import subprocess
@@ -17,8 +16,6 @@ from .exits import Verdict
 from .own_job import OwnJob
 from .script_steps import ScriptSteps
 from .watchdog import Watchdog
-
-logger = logging.getLogger(__name__)
 
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGURG")
 _TICK_SECONDS = 0.25
@@ -110,7 +107,7 @@ def run_script(run: RunDir, arguments: list[str]) -> int:
         verdict = Verdict(State.SUCCEEDED, 0, f"{subject} went on after an srun had failed" if steps.failure else None)
     attempt.conclude(verdict)
     if verdict.state == State.FAILED:
-        with ignoring(logger, "diagnose the log", OSError):
+        with ignoring("diagnose the log", OSError):
             cause = attempt.diagnose()
             if cause.kind == "unknown" and steps.failure:  # the script's last words came long after
                 cause.evidence = steps.failure

@@ -79,12 +79,11 @@ def _post(url: str, notice: Message, _: RunDir) -> None:
             request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
             with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS / 4):
                 return
-        except urllib.error.HTTPError as error:
-            if delay is None or (error.code < 500 and error.code != 429):
+        except OSError as error:
+            is_refusal = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429
+            if is_refusal or delay is None:
                 raise
-        except OSError:
-            if delay is None:
-                raise
+            logger.info("could not reach the webhook, and tries again: %s", error)
         except Exception:
             raise ValueError("the webhook is not a usable URL") from None  # its own words would show the URL
         time.sleep(delay)

@@ -86,14 +86,14 @@ class OwnJob:
 
     def step_is_running(self, step: str) -> bool:
         """False too if Slurm does not answer."""
-        with ignoring(logger, f"ask Slurm about step {step}", HpslurmError):
+        with ignoring(f"ask Slurm about step {step}", HpslurmError):
             listed = slurm.ask("squeue", "--noheader", "--all", f"--steps={self.name}.{step}", "--format=%i")
             return f"{self.name}.{step}" in listed.split() and self.refresh() and self.details["JobState"] == "RUNNING"
         return False
 
     def signal_step(self, step: str, number: Signals) -> bool:
         logger.info("sending %s to step %s", number.name, step)
-        with ignoring(logger, f"signal step {step}", HpslurmError):
+        with ignoring(f"signal step {step}", HpslurmError):
             slurm.ask("scancel", f"--signal={number.name.removeprefix('SIG')}", f"{self.name}.{step}")
             return True
         return False

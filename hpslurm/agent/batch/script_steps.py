@@ -1,6 +1,5 @@
 """What became of the sruns in someone's own script, as far as srun's messages and Slurm tell."""
 
-import logging
 import re
 from collections import Counter
 from functools import cached_property
@@ -9,8 +8,6 @@ from ..core import hostlist, slurm
 from ..core.debug import ignoring
 from ..core.errors import HpslurmError
 from .own_job import OwnJob
-
-logger = logging.getLogger(__name__)
 
 _TASKS_FAILED = re.compile(r"srun: error: .*: tasks? (\d[\d,-]*): ")
 # An error that begins with the name of one of Slurm's functions is one that srun lives through.
@@ -64,7 +61,7 @@ class ScriptSteps:
     def _further_step(self) -> tuple[int | None, str]:
         """Its number is how many steps came before. Its messages are those that every srun here has."""
         one_task = [f"--jobid={self._job.own_id}", "--overlap", "--nodes=1", "--ntasks=1", "--chdir=/"]
-        with ignoring(logger, "count the script's steps", HpslurmError, ValueError, IndexError):
+        with ignoring("count the script's steps", HpslurmError, ValueError, IndexError):
             number, messages = slurm.Command("srun", *one_task, "printenv", "SLURM_STEP_ID").finish()
             return int(number.split()[-1]), messages
         return None, ""
@@ -78,7 +75,7 @@ class ScriptSteps:
     def has_any_failed(self) -> bool:
         """Slurm is asked for a script that sends srun's messages to a file. It also counts what was got over."""
         if not (self.failure or self._was_retried or self._job.requeues):
-            with ignoring(logger, "ask Slurm whether a step failed", HpslurmError):
+            with ignoring("ask Slurm whether a step failed", HpslurmError):
                 shown = slurm.ask("scontrol", "--details", "show", "job", self._job.name)
                 harmless = "0:|137:|143:" if self._steps_ended else "0:0"
                 return bool(re.search(rf"DerivedExitCode=(?!{harmless})", shown))

@@ -42,9 +42,10 @@ def replace_worker(run: RunDir, job: OwnJob, bad_node: str | None) -> str:
     try:
         successor, _ = submit_workers(run, [job.task], _exclusions(job, bad_node), {_PREDECESSOR: str(job.job_id)})
     except HpslurmError as error:
+        logger.info("could not submit a successor: %s", error)
         refusal = f"worker {job.task} gets no successor ({str(error).splitlines()[-1]})"
         if not bad_node:
-            with ignoring(logger, "requeue the worker", HpslurmError):
+            with ignoring("requeue the worker", HpslurmError):
                 slurm.ask("scontrol", "requeue", job.name)
                 return f"{refusal}, so it is requeued"
         return refusal

@@ -107,7 +107,7 @@ class Supervisor:
         """Any thread may call this, also after the attempt has ended."""
         logger.info("%s", text)
         lines = "".join(f"[hpslurm] {line}\n" for line in text.splitlines())
-        with ignoring(logger, "write the log", OSError), self._log.open("ab") as log:
+        with ignoring("write the log", OSError), self._log.open("ab") as log:
             log.write(self._hide_secrets(lines.encode(errors="replace")))
 
     def _is_signalled(self, seconds: float = 0) -> bool:

@@ -4,6 +4,7 @@ Tasks speak through their standard output, which works from inside any container
 supervisor's random tag; step.sh and rank.py write them.
 """
 
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import Generic, TypeVar
 
 from ..core.srun_output import OneTask, Unlabeller, as_last_drawn
 from .exits import Exit, Exits, Task
+
+logger = logging.getLogger(__name__)
 
 AnyAttempt = TypeVar("AnyAttempt", bound=Exits)
 
@@ -60,7 +63,8 @@ class TaskOutput(Generic[AnyAttempt]):
             else:
                 self._flush()
                 self._on_message(kind.decode(), *rest.decode().split(" "))
-        except (TypeError, ValueError, KeyError):  # another process wrote into the middle of it
+        except (TypeError, ValueError, KeyError) as error:  # another process wrote into the middle of it
+            logger.info("could not read a message of task %s: %s", task, type(error).__name__)
             self._log(task, None, message)
 
     def _on_message(self, kind: str, task_number: str, *details: str) -> None:

@@ -4,7 +4,6 @@ A job's step, a sweep's trial and the user's own sbatch script each have a watch
 """
 
 import contextlib
-import logging
 import math
 import os
 import select
@@ -15,8 +14,6 @@ from pathlib import Path
 from signal import SIGABRT, SIGKILL, SIGTERM, Signals
 
 from ..core.debug import ignoring
-
-logger = logging.getLogger(__name__)
 
 Action = Callable[[], object]
 Send = Callable[[Signals], object]
@@ -127,7 +124,7 @@ class Watchdog:
                 on_output(chunk)
             if self._clock() - ticked >= interval:
                 ticked = self._clock()
-                with ignoring(logger, "check on the program", OSError):  # storage that falters must not end it
+                with ignoring("check on the program", OSError):  # storage that falters must not end it
                     self.run_timers()
                     tick()
         on_output(b"")

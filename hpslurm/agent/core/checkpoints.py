@@ -1,13 +1,17 @@
 """Progress is a change in the checkpoint directory."""
 
 import contextlib
+import logging
 import os
 import zlib
 from collections.abc import Iterator
 from itertools import islice
 
+from .debug import ignoring
 from .records import Checkpoints
 from .store import as_text
+
+logger = logging.getLogger(__name__)
 
 _MOST_FILES = 20_000  # Lustre takes about a millisecond for each
 _UNFINISHED = (".tmp", ".draft", ".part", ".partial", ".lock")
@@ -19,14 +23,16 @@ def is_unfinished(name: str) -> bool:
 
 def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     """The last names first, as checkpoints are numbered. A save that never ends is no progress."""
-    with contextlib.suppress(OSError):
+    with ignoring("list the checkpoints", OSError), contextlib.suppress(FileNotFoundError):
         for entry in sorted(os.scandir(folder), key=lambda entry: (len(entry.name), entry.name), reverse=True):
             if not is_unfinished(entry.name):
-                with contextlib.suppress(OSError):
+                try:
                     if entry.is_dir(follow_symlinks=False):
                         yield from _files(entry.path)
                     else:
                         yield entry.path, entry.stat(follow_symlinks=False)
+                except OSError as error:
+                    logger.info("could not look at a checkpoint: %s", error)
 
 
 def scan_checkpoints(folder: str) -> Checkpoints:

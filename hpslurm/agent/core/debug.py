@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_logger = logging.getLogger(__name__)
+
 
 @contextmanager
 def timed(logger: logging.Logger, call: str) -> Iterator[None]:
@@ -19,9 +21,9 @@ def timed(logger: logging.Logger, call: str) -> Iterator[None]:
 
 
 @contextmanager
-def ignoring(logger: logging.Logger, what: str, *kinds: type[Exception]) -> Iterator[None]:
+def ignoring(what: str, *kinds: type[Exception]) -> Iterator[None]:
     """Like contextlib.suppress, for errors that should leave a trace. `what` completes "could not ..."."""
     try:
         yield
     except kinds as error:
-        logger.info("could not %s: %s", what, error)
+        _logger.info("could not %s: %s", what, error)

@@ -1,7 +1,6 @@
 """Read a run's history from its directory."""
 
 import contextlib
-import logging
 import os
 import time
 
@@ -13,8 +12,6 @@ from .records import CopyTrouble, DeliveryResult, Event, EventKind
 from .store import RunDir, names_in, read_record
 from .sweep.folder import SweepDir
 from .sweep.ledger import Ledger
-
-logger = logging.getLogger(__name__)
 
 
 def load_jobs(run: RunDir, queue: Queue) -> History:
@@ -62,7 +59,7 @@ def current_outcome(history: History) -> Outcome:
     """Slurm forgets a job after some minutes, so a state that the verdict rests on is stored."""
     result = outcome(history, time.time())
     if result.slurm_state:
-        with ignoring(logger, "store how the job ended", OSError):
+        with ignoring("store how the job ended", OSError):
             history.run.add_event(Event(kind=EventKind.ENDED, job_id=history.job_id, slurm_state=result.slurm_state))
     return result
 
@@ -70,7 +67,7 @@ def current_outcome(history: History) -> Outcome:
 def _failed_dependency(run: RunDir) -> str | None:
     """The first run in `after` that has not succeeded. One that has been deleted no longer counts."""
     for name in run.record.after:
-        with ignoring(logger, f"read run {name}", OSError, HpslurmError):
+        with ignoring(f"read run {name}", OSError, HpslurmError):
             earlier = load_history(RunDir(run.path.with_name(name)), Queue())
             result = current_outcome(earlier)
             if not program_succeeded(result.state, result.exit_code) and not earlier.event(EventKind.DELETED):

@@ -6,6 +6,8 @@ import gc
 import os
 from collections.abc import Iterator
 
+from .debug import ignoring
+
 
 def collect_garbage_rarely() -> None:
     """A short command's objects mostly come from imports, and looking through them takes a seventh of its time."""
@@ -34,6 +36,6 @@ def marked(mark: str) -> Iterator[int]:
 def signal_marked(mark: str, number: int, but_group: int | None = None) -> None:
     """Reaches processes that have left their group, as torchrun's ranks do."""
     for process in marked(mark):
-        with contextlib.suppress(OSError):
+        with ignoring(f"signal process {process}", OSError), contextlib.suppress(ProcessLookupError):
             if os.getpgid(process) != but_group:
                 os.kill(process, number)

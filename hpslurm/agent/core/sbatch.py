@@ -60,7 +60,7 @@ def sbatch_once(run: RunDir, options: list[str], variables: Mapping[str, str]) -
 def move_dependents(old: int, new: int, keeps_old: bool = False) -> None:
     """A job that waits for `old` really waits for the run. A sweep's old array may live on beside the new one."""
     replacement = rf"\1:{old},\1:{new}" if keeps_old else rf"\1:{new}"
-    with ignoring(logger, "list the jobs that wait for this one", HpslurmError):
+    with ignoring("list the jobs that wait for this one", HpslurmError):
         listed = slurm.ask(
             "squeue", "--noheader", "--all", "--states=pending", f"--user={os.getuid()}", "--format=%F %E"
         )
@@ -68,5 +68,5 @@ def move_dependents(old: int, new: int, keeps_old: bool = False) -> None:
             before = re.sub(r"\(\w+\)|_\*", "", dependency)
             after = re.sub(rf"(after(?:ok|any|notok)):{old}\b", replacement, before)
             if after != before and job_id != str(new):
-                with ignoring(logger, f"make job {job_id} wait for job {new}", HpslurmError):
+                with ignoring(f"make job {job_id} wait for job {new}", HpslurmError):
                     slurm.ask("scontrol", "update", f"jobid={job_id}", f"dependency={after}")

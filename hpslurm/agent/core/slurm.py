@@ -149,7 +149,7 @@ def records(text: str) -> list[dict[str, str]]:
 
 def job_details(own_id: int) -> dict[str, str]:
     """Empty if Slurm cannot say. The id of an array's last task also lists its other tasks."""
-    with ignoring(logger, f"ask Slurm about job {own_id}", HpslurmError):
+    with ignoring(f"ask Slurm about job {own_id}", HpslurmError):
         jobs = records(ask("scontrol", "--oneliner", "show", "job", str(own_id)))
         return next((job for job in jobs if job.get("JobId") == str(own_id)), {})
     return {}
@@ -161,7 +161,7 @@ def node_addresses(names: list[str]) -> dict[str, str]:
     unresolved = [name for name in names if not re.fullmatch(r"[\d.]+", name)]
     if unresolved:
         # The names are the next best thing, and a busy controller must not stop a job.
-        with ignoring(logger, "ask Slurm for the nodes' addresses", HpslurmError):
+        with ignoring("ask Slurm for the nodes' addresses", HpslurmError):
             for node in records(ask("scontrol", "--oneliner", "show", "nodes", ",".join(unresolved))):
                 addresses[node["NodeName"]] = node.get("NodeAddr", node["NodeName"])
     return addresses

@@ -32,7 +32,7 @@ def adopt_environment() -> None:
     start = [f"-{name}"] if name.endswith("csh") else [name, "-l"]  # csh takes -l only by itself
     # Not a pipe: start-up files print, and may leave processes that hold one open.
     with tempfile.NamedTemporaryFile() as file:
-        with ignoring(logger, "start a login shell", OSError, subprocess.TimeoutExpired), timed(logger, "login shell"):
+        with ignoring("start a login shell", OSError, subprocess.TimeoutExpired), timed(logger, "login shell"):
             subprocess.run(
                 [*start, "-c", _REPORT],
                 executable=shell(),

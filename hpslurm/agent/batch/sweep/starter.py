@@ -114,8 +114,8 @@ class Starter:
             else:
                 try:
                     return self._shortcut.start(own, output), False
-                except OSError:
-                    pass  # bash knows what to do with a file that has no #! line, and has words for a missing one
+                except OSError as error:  # bash can run a file that has no #! line, and has words for a missing one
+                    logger.info("could not start a trial without the script: %s", error)
         stage = {"HPSLURM_STAGE": "before" if trial == BEFORE else "trial"}
         program = shutil.which(self._command[0]) or self._command[0]
         return _spawn(program, self._command, self._base | own | stage, output), True

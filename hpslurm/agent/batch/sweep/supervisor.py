@@ -31,8 +31,10 @@ def _work(sweep: SweepDir, name: str, command: list[str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         return 1 if worker.work() == Stop.SIGNAL else _HAS_LEFT
     except (HpslurmError, OSError) as error:
+        logger.info("the worker failed: %s", error)
         print(f"[hpslurm] the worker failed: {error}", file=sys.stderr)
     except Exception:
+        logger.exception("the worker failed")
         traceback.print_exc()
     return 1
 
@@ -54,6 +56,6 @@ def supervise_worker(run: RunDir, command: list[str]) -> int:
         if ended[1] == _HAS_LEFT:
             return 0
         logger.info("worker %s died, with the exit code %s", name, os.waitstatus_to_exitcode(ended[1]))
-        with ignoring(logger, "close the worker's journal", OSError):
+        with ignoring("close the worker's journal", OSError):
             Journal(sweep.workers / name).close(Stop.DIED)  # which frees its trials
     return 1

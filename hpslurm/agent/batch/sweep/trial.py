@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import os
 import re
 import select
@@ -26,8 +25,6 @@ from ..task_output import TaskOutput
 from ..watchdog import Watchdog
 from .claims import in_its_folder
 from .starter import Starter
-
-logger = logging.getLogger(__name__)
 
 _KEPT_BYTES = 1 << 17  # of the log's end, for the diagnosis
 
@@ -83,7 +80,7 @@ class Trial(Exits):
         """The log is made with its first line. A full disk costs lines, not the trial."""
         if lines:
             self._end_of_log = self._end_of_log[-_KEPT_BYTES:] + lines
-            with ignoring(logger, "write a trial's log", OSError):
+            with ignoring("write a trial's log", OSError):
                 if self._log is None:
                     in_its_folder(self._open_log, self.context.sweep.log(self.number, self.line.attempt))
                 assert self._log is not None
@@ -144,14 +141,14 @@ class Trial(Exits):
         self.stop = why
         self.watchdog.stop(self.send, lead, grace, self._signal_group)
         self.say(f"asking the program to save and stop ({why.words})")
-        with ignoring(logger, "create the stop file", OSError):
+        with ignoring("create the stop file", OSError):
             Path(self._variables["HPSLURM_STOP_FILE"]).touch()
 
     def tick(self) -> None:
         if self.watchdog.is_overdue:
             self.ask_to_stop(Stop.TIMEOUT, 0, self.context.job.grace)
         if not self.stop:
-            with ignoring(logger, "read a trial's heartbeat", OSError):
+            with ignoring("read a trial's heartbeat", OSError):
                 self.watchdog.check_heartbeat(f"{self._variables['HPSLURM_STEPS']}/heartbeat")
             if self.watchdog.is_hung:
                 self.stop = Stop.HANG

@@ -79,10 +79,8 @@ class Worker:
 
     def _say(self, text: str) -> None:
         """In the job's own log, which 'hpslurm logs' shows."""
-        try:
+        with ignoring("write the worker's log", OSError):
             os.write(1, f"[{self._context.starter.hosts[0]}] {' '.join(text.splitlines())}\n".encode(errors="replace"))
-        except OSError as error:
-            logger.info("could not write the worker's log: %s", error)
 
     def work(self) -> Stop:
         """Returns why it has left."""
@@ -233,7 +231,7 @@ class Worker:
         if self._ticked - self._lost_checked > _LOST_CHECK_SECONDS + self._schedule.workers and not self._stop:
             self._claims.refresh()
             self._lost_checked = self._ticked
-            with ignoring(logger, "ask Slurm for the other workers", HpslurmError):
+            with ignoring("ask Slurm for the other workers", HpslurmError):
                 if self._claims.other_owners():
                     self._claims.reopen_lost_trials(self._jobs)
 
@@ -358,7 +356,7 @@ class Worker:
             self._say(replace_worker(self._run, self._job, self._bad_node))
         elif why in (*_WITH_SUCCESSOR, Stop.DONE) and not is_open:
             why = Stop.DONE
-            with ignoring(logger, "cancel the waiting workers", HpslurmError):
+            with ignoring("cancel the waiting workers", HpslurmError):
                 array.cancel_waiting(self._jobs())
         logger.info("worker %s leaves: %s", self._journal.name, why)
         notifier = Notifier(self._run)

@@ -106,15 +106,15 @@ class Copier:
                 self._call_aws(batch)
                 break
             except HpslurmError as error:
-                # Else an old checkpoint went meanwhile.
                 if isinstance(error, StalledError) or self._should_stop() or all(map(_is_current, batch)):
                     raise
+                logger.info("copying again, as a file changed or went meanwhile: %s", error)
         self._note(list(filter(_is_current, batch)))
 
     def _note(self, sent: list[Version]) -> None:
         if files := {each.key: (self._arrived.get(each.key, [0])[0] + 1, each.size, each.stamp) for each in sent}:
             self._arrived |= files
-            with ignoring(logger, "note the copied files", OSError), self._journal.open("a") as journal:
+            with ignoring("note the copied files", OSError), self._journal.open("a") as journal:
                 print(json.dumps({"to": self._to, "files": files}), file=journal)
 
     def _call_aws(self, batch: list[Version]) -> None:

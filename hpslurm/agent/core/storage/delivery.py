@@ -92,7 +92,7 @@ class Delivery:
                 pause = max(min(2 * pause, _LONGEST_PAUSE_SECONDS), self._settings.sync_every)
                 problem = str(error)
                 logger.info("could not copy to S3: %s", error)
-            with ignoring(logger, "note how the copy goes", OSError):
+            with ignoring("note how the copy goes", OSError):
                 if problem and not self._over.is_set():
                     write_json(trouble, CopyTrouble(problem=problem))
                 else:
@@ -147,10 +147,11 @@ class Delivery:
                 copier.send(wanted)
                 if not any(map(copier.lacks, wanted)):
                     return None
-            except StalledError as error:
-                return str(error)
             except (HpslurmError, OSError) as error:
+                logger.info("could not copy the last files to S3: %s", error)
                 problem = str(error)
+                if isinstance(error, StalledError):
+                    break
             if self.should_stop():
                 break
         return problem

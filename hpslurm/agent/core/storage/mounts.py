@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from ..debug import ignoring
+
 WEKA, LUSTRE = "wekafs", "lustre"
 _NEARLY_FULL = 0.95
 
@@ -18,11 +20,10 @@ class Mount(NamedTuple):
 
 def _find(*options: str) -> list[Mount]:
     command = ["findmnt", "--json", "--list", "--output=FSTYPE,SOURCE,TARGET", *options]
-    try:
+    with ignoring("list the mounts", OSError, ValueError):
         listed = json.loads(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout)
-    except (OSError, ValueError):
-        return []
-    return [Mount(each["fstype"], each["source"] or "", each["target"]) for each in listed["filesystems"]]
+        return [Mount(each["fstype"], each["source"] or "", each["target"]) for each in listed["filesystems"]]
+    return []
 
 
 def _existing(path: str | Path) -> Path:

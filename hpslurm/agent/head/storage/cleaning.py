@@ -1,6 +1,5 @@
 """Which runs, venvs and images could go."""
 
-import logging
 import os
 import time
 from pathlib import Path
@@ -16,15 +15,13 @@ from ..requests import ClearCache, FindOldRuns
 from ..server import Caller
 from ..status import describe, with_sizes
 
-logger = logging.getLogger(__name__)
-
 
 def find_old_runs(caller: Caller, request: FindOldRuns) -> OldRuns:
     """Those that ended so long ago, but for any that a living run names, or whose files are not yet in S3."""
     finder, limit = RunFinder(caller), as_text(max(0, time.time() - request.seconds))
     statuses, living = [], ""
     for run in finder.newest_first():
-        with ignoring(logger, f"read run {run.id}", HpslurmError, OSError):  # such a run is never deleted in passing
+        with ignoring(f"read run {run.id}", HpslurmError, OSError):  # such a run is never deleted in passing
             statuses.append(status := describe(run, finder.queue))
             if status.state.is_alive:
                 living += run.job_file.read_text() + run.record_file.read_text()

@@ -1,6 +1,5 @@
 """Tiering and snapshots of WEKA, on the head node. What it takes to rebuild a file system is noted outside it."""
 
-import logging
 import os
 import re
 import time
@@ -16,8 +15,6 @@ from ...core.storage.mounts import WEKA, mount_of, mounts_of_kind
 from ...core.store import names_in, read_json, read_record, write_json
 from ..requests import ListSnapshots, LivingJobs, Rebuild, Restore, TakeSnapshot, Tier, WekaFileSystem
 from ..server import Caller
-
-logger = logging.getLogger(__name__)
 
 _SECONDS_TO_BEGIN = 120
 _FAILURES_BORNE = 5
@@ -155,7 +152,7 @@ def restore(caller: Caller, request: Restore) -> str:
     weka.call("fs", "restore", request.filesystem, request.name, answer="yes\n")
     for file, result in results.items():
         if result.snapshot == request.name:
-            with ignoring(logger, f"write {file} again", OSError):
+            with ignoring(f"write {file} again", OSError):
                 write_json(file, result)
     return before.name
 
