@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, zip_longest
 
 from ..core import hostlist
@@ -141,6 +140,8 @@ def _size_of(path: str) -> int:
 
 
 def with_sizes(statuses: list[Status]) -> list[Status]:
+    from concurrent.futures import ThreadPoolExecutor  # here, as `status` does not need it
+
     with ThreadPoolExecutor(_SIZES_AT_ONCE) as pool:
         sizes = pool.map(_size_of, (each.run_dir for each in statuses))
         return [each.replace(bytes=size) for each, size in zip(statuses, sizes, strict=True)]

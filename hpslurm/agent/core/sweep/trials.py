@@ -1,6 +1,5 @@
 """From a trial's number to its parameters. The product is never spelt out, so a large one costs nothing."""
 
-import hashlib
 import json
 import math
 from functools import cached_property
@@ -54,6 +53,8 @@ class Trials:
 
 def _draw(distribution: Distribution, seed: str) -> str:
     """From a hash, so that every Python gives the same, and a further sample or name changes no other."""
+    import hashlib  # here, as it loads OpenSSL, and every command imports this module
+
     share = int.from_bytes(hashlib.sha256(seed.encode()).digest()[:6], "big") / (1 << 48)
     ((kind, values),) = distribution.items()
     if kind == "choice":
