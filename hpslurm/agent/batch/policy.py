@@ -113,5 +113,5 @@ def _jobs_without_progress(attempts: list[AttemptRecord]) -> int:
     """Of the latest jobs in a row. One that was preempted may have had no chance."""
     progress = _made_progress(attempts)
     jobs = dict.fromkeys(each.job_id for each in reversed(attempts) if each.stop != Stop.PREEMPTED)
-    fruitful = {each.job_id for each in attempts if each.number in progress}
-    return len(list(takewhile(lambda job: job not in fruitful, jobs)))
+    with_progress = {each.job_id for each in attempts if each.number in progress}
+    return len(list(takewhile(lambda job: job not in with_progress, jobs)))

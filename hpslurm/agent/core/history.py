@@ -67,7 +67,7 @@ class History:
 
     @cached_property
     def job_id(self) -> int | None:
-        """The newest job that counts. One that gave way to a living job made no attempt, and does not."""
+        """The newest job that counts. One that left because another was alive made no attempt, and does not."""
         submitted = [each for each in self.events if each.kind == EventKind.SUBMITTED]
         if self.ledger:
             newest = max(submitted, key=lambda event: event.time, default=None)

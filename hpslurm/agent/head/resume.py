@@ -68,11 +68,11 @@ def resume(caller: Caller, request: Resume) -> Submitted:
         upload.receive(caller, draft, record, request.code)
         history = _ended(caller, request.run)  # the upload may have been long
         run.earlier.mkdir(exist_ok=True)
-        spare = RunDir(draft.path.rename(run.earlier / str(len(names_in(run.earlier)) + 1)))
+        backup = RunDir(draft.path.rename(run.earlier / str(len(names_in(run.earlier)) + 1)))
     except BaseException:
         upload.set_aside(caller, draft)
         raise
-    _take_over(run, spare, request)
+    _swap_in(run, backup, request)
     pin_environment(run, caller.root)
     if history.ledger and record.sweep and old.sweep:
         # Also where the number is the same as at first, as 'sweep scale' may have changed it since.
@@ -94,26 +94,26 @@ def _swap(one: Path, other: Path) -> None:
     between.rename(other)
 
 
-def _take_over(run: RunDir, spare: RunDir, request: Resume) -> None:
-    """`spare` has the new files, and is left with the old."""
+def _swap_in(run: RunDir, backup: RunDir, request: Resume) -> None:
+    """`backup` has the new files, and is left with the old."""
     written = [entry.name.removeprefix("code/") for entry in written_beside_the_code(run) if request.updates_code]
     kept = []
     if request.files:
-        write_job_files(spare, request.files)
+        write_job_files(backup, request.files)
         kept += [run.job_file, run.script, run.record_file, run.support]
     if request.updates_code:
         kept += [run.code, run.shipped_list]
     for path in kept:
         if path.is_dir():
-            _swap(path, spare.path / path.name)
+            _swap(path, backup.path / path.name)
         else:  # never absent, as a reader may come at any time
             old = path.read_bytes()
-            (spare.path / path.name).replace(path)
-            (spare.path / path.name).write_bytes(old)
+            (backup.path / path.name).replace(path)
+            (backup.path / path.name).write_bytes(old)
     # Many programs keep their checkpoints in their working directory.
     for name in written:
-        if os.path.lexists(spare.code / name) and not os.path.lexists(run.code / name):
+        if os.path.lexists(backup.code / name) and not os.path.lexists(run.code / name):
             (run.code / name).parent.mkdir(parents=True, exist_ok=True)
-            (spare.code / name).rename(run.code / name)
-    for path in set(spare.path.iterdir()) - {spare.path / each.name for each in kept}:
+            (backup.code / name).rename(run.code / name)
+    for path in set(backup.path.iterdir()) - {backup.path / each.name for each in kept}:
         files.remove(path)

@@ -57,8 +57,8 @@ def _apply(sweep: SweepDir, earlier: Schedule, schedule: Schedule, secrets: Mapp
     live_jobs = load_history(sweep.run, Queue.load()).live_jobs  # only now: a worker reads the schedule as it leaves
     present, wanted = array.worker_indexes(live_jobs), set(range(schedule.workers))
     for job in live_jobs:
-        if job.is_waiting and (spare := array.worker_indexes([job]) - wanted):
-            slurm.ask("scancel", "--state=PENDING", f"{job.job_id}_[{','.join(map(str, sorted(spare)))}]")
+        if job.is_waiting and (surplus := array.worker_indexes([job]) - wanted):
+            slurm.ask("scancel", "--state=PENDING", f"{job.job_id}_[{','.join(map(str, sorted(surplus)))}]")
     if not (missing := sorted(wanted - present)):
         return None
     try:

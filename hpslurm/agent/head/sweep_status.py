@@ -13,9 +13,10 @@ _MOST_KINDS, _MOST_EXAMPLES = 20, 10
 
 def _rate(workers: list[WorkerLine], at_work: int) -> float | None:
     """Trials a second. Each worker's time is by its own clock."""
-    fruitful = [each for each in workers if each.finished]
-    seconds = sum(each.finished_at - each.started_at for each in fruitful)
-    return sum(each.finished for each in fruitful) / seconds * (at_work or len(fruitful)) if seconds > 0 else None
+    productive = [each for each in workers if each.finished]
+    seconds = sum(each.finished_at - each.started_at for each in productive)
+    finished = sum(each.finished for each in productive)
+    return finished / seconds * (at_work or len(productive)) if seconds > 0 else None
 
 
 def add_sweep(status: Status, history: History, ledger: Ledger) -> None:

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 ROUNDS = 7
 
 
@@ -55,7 +55,7 @@ def _meet(place: Path, side: int) -> str | None:
         own = f"tcp://{os.environ['NODE_ADDR']}:{probe.getsockname()[1]}"
     (place / f".{side}").write_text(own)
     (place / f".{side}").rename(place / str(side))
-    deadline = time.monotonic() + 3 * PATIENCE_SECONDS
+    deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
     while not {"0", "1"} <= set(os.listdir(place)):
         if time.monotonic() > deadline:
             return None
@@ -74,7 +74,7 @@ def measure(place: Path, side: int) -> dict[str, object]:
         with log.open("w") as file:
             command = [sys.executable, __file__, address, str(side * each + local), str(2 * each)]
             processes.append(subprocess.Popen(command, stdout=file, stderr=file))
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while None in (codes := [process.poll() for process in processes]) and not any(codes):
         if time.monotonic() > deadline or "failed" in os.listdir(place):
             break

@@ -27,21 +27,21 @@ def _spawn(program: str, words: list[str], environment: Variables, output: int) 
     )
 
 
-class _Shortcut:
-    """The program's words and environment as the script leaves them, with gaps for what differs between trials.
+class _CommandTemplate:
+    """The program's words and environment as the script leaves them, with placeholders for what differs between trials.
 
     So a venv is activated once for all trials, and no trial costs a shell or a look at the script.
     """
 
     def __init__(self, command: list[str], base: Variables, names: list[str]) -> None:
         """Raises ValueError if the script fails. Each trial then runs it, and has the reason in its log."""
-        gap = os.urandom(8).hex()
-        gaps = {name: f"{gap}{name}{gap}" for name in names}
-        result = subprocess.run(command, env=base | gaps | {"HPSLURM_STAGE": "plan"}, capture_output=True)
+        mark = os.urandom(8).hex()
+        placeholders = {name: f"{mark}{name}{mark}" for name in names}
+        result = subprocess.run(command, env=base | placeholders | {"HPSLURM_STAGE": "plan"}, capture_output=True)
         _, count, *rest, _ = os.fsdecode(result.stdout).split("\0")
-        self._words = [word.split(gap) for word in rest[: int(count)]]
+        self._words = [word.split(mark) for word in rest[: int(count)]]
         self._fixed = dict(entry.split("=", 1) for entry in rest[int(count) :])
-        self._varying = {name: text.split(gap) for name, text in self._fixed.items() if gap in text}
+        self._varying = {name: text.split(mark) for name, text in self._fixed.items() if mark in text}
         self._fixed["HPSLURM_STAGE"] = "trial"
         self._programs: dict[tuple[str, str], str | None] = {}
         os.chdir(self._fixed["PWD"])
@@ -74,8 +74,8 @@ class Starter:
         }
         self._slots: dict[int, Variables] = {}
         self._next_port = int(os.environ["SLURM_JOB_ID"]) * 257
-        self._shortcut: _Shortcut | None = None
-        self._may_take_shortcut = sweep.settings.start == "direct"
+        self._template: _CommandTemplate | None = None
+        self._may_skip_script = sweep.settings.start == "direct"
 
     @cached_property
     def _gpus(self) -> list[str]:
@@ -105,15 +105,15 @@ class Starter:
 
     def start(self, trial: int, own: Variables, output: int) -> tuple[int, bool]:
         """The process, and whether the script runs in it."""
-        if self._may_take_shortcut and trial != BEFORE:
+        if self._may_skip_script and trial != BEFORE:
             try:
-                self._shortcut = self._shortcut or _Shortcut(self._command, self._base, list(own))
+                self._template = self._template or _CommandTemplate(self._command, self._base, list(own))
             except (ValueError, KeyError, OSError) as error:
                 logger.info("each trial runs the script, as it failed when it was run once for all: %r", error)
-                self._may_take_shortcut = False
+                self._may_skip_script = False
             else:
                 try:
-                    return self._shortcut.start(own, output), False
+                    return self._template.start(own, output), False
                 except OSError as error:  # bash can run a file that has no #! line, and has words for a missing one
                     logger.info("could not start a trial without the script: %s", error)
         stage = {"HPSLURM_STAGE": "before" if trial == BEFORE else "trial"}

@@ -196,12 +196,12 @@ class Worker:
             why = self._job.why_it_stops()
             time.sleep(0.1)
             # With proctrack/cgroup, Slurm signals only the supervisor and the tasks of steps.
-            have_had_it = {signal.SIGTERM, FROM_SUPERVISOR} <= self._signals or (
+            trials_got_it = {signal.SIGTERM, FROM_SUPERVISOR} <= self._signals or (
                 why and self._context.starter.uses_srun
             )
             for trial in self._trials.values():
                 trial.stop = trial.stop or (why or Stop.SIGNAL if trial.status is not None else None)
-            self._stop_all(why or Stop.SIGNAL, None if have_had_it else 0, self._job.grace)
+            self._stop_all(why or Stop.SIGNAL, None if trials_got_it else 0, self._job.grace)
             self._hold_results_until = -math.inf
         self._signals.clear()
 

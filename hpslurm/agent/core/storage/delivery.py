@@ -58,7 +58,7 @@ class Delivery:
         self._closed: set[str] = set()
         self._links: set[str] = set()
         self._is_abandoned = False
-        self._over = threading.Event()
+        self._stop_event = threading.Event()
         self._thread: threading.Thread | None = None
         run.delivery.mkdir(exist_ok=True)
 
@@ -69,7 +69,7 @@ class Delivery:
         self._watched |= places
         (self._closed.update if is_closed else self._closed.difference_update)(places)
         if not self._thread:
-            self._over.clear()
+            self._stop_event.clear()
             self._thread = threading.Thread(target=self._keep_copying, args=(self._copier,), daemon=True)
             self._thread.start()
 
@@ -81,7 +81,7 @@ class Delivery:
         # The job's own file goes at once, so that a lack of rights shows now and not after hours.
         seen = set(first := list(versions("job.json", str(self._run.job_file), True)))
         pause, problem = 0.0, None
-        while not self._over.wait(pause):
+        while not self._stop_event.wait(pause):
             earlier = problem
             try:
                 if not pause:
@@ -93,11 +93,11 @@ class Delivery:
                 problem = str(error)
                 logger.info("could not copy to S3: %s", error)
             with ignoring("note how the copy goes", OSError):
-                if problem and not self._over.is_set():
+                if problem and not self._stop_event.is_set():
                     write_json(trouble, CopyTrouble(problem=problem))
                 else:
                     trouble.unlink(missing_ok=True)
-            if bool(problem) != bool(earlier) and not self._over.is_set():
+            if bool(problem) != bool(earlier) and not self._stop_event.is_set():
                 self._say(
                     f"warning: a copy to S3 failed, and is tried again: {problem}"
                     if problem
@@ -120,7 +120,7 @@ class Delivery:
 
     def stop_watching(self, at_once: bool = False) -> None:
         self._is_abandoned = at_once
-        self._over.set()
+        self._stop_event.set()
         if self._thread:
             self._thread.join()
         self._thread, self._is_abandoned = None, False

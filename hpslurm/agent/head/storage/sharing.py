@@ -50,5 +50,5 @@ def check_root(caller: Caller, request: CheckRoot) -> RootCheck:
         if not answer[0]:
             raise HpslurmError(f"{place}, and node {answer[1]} does not see it. {fix}")
         known.touch()
-    doubt = Problem(key="root", problem=f"{place}, and no node was free to look for it.", fix=fix)
-    return RootCheck(file_system=kind, warnings=[] if is_network or known.exists() else [doubt])
+    warning = Problem(key="root", problem=f"{place}, and no node was free to look for it.", fix=fix)
+    return RootCheck(file_system=kind, warnings=[] if is_network or known.exists() else [warning])

@@ -17,7 +17,7 @@ from ..requests import ListSnapshots, LivingJobs, Rebuild, Restore, TakeSnapshot
 from ..server import Caller
 
 _SECONDS_TO_BEGIN = 120
-_FAILURES_BORNE = 5
+_MOST_FAILURES = 5
 
 
 def _notes(caller: Caller) -> Path:
@@ -99,7 +99,7 @@ def _await_upload(caller: Caller, filesystem: str, name: str) -> Snapshot:
         try:
             found, failures = weka.find(filesystem, name), 0
         except HpslurmError:
-            if (failures := failures + 1) > _FAILURES_BORNE:
+            if (failures := failures + 1) > _MOST_FAILURES:
                 raise
         else:
             waited = time.monotonic() - began
