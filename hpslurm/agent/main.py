@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 _COMMANDS = {
     "serve": "head.server:serve",
-    "shell": "head.shells:run_shell",
+    "shell": "head.execute:run_shell",
     "build": "core.storage.builder:run_build",
     "relay": "node.relay:serve_port",
 }

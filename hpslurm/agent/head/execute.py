@@ -1,9 +1,14 @@
-"""Run a command, or the relay of `hpslurm forward`, on a running job's nodes, as a further step."""
+"""Run the user's command or shell, or the relay of `hpslurm forward`, mostly as a further step of a running job."""
 
+import binascii
 import contextlib
+import json
 import logging
 import os
+import select
+import signal
 import subprocess
+import sys
 import threading
 from typing import Literal, NamedTuple
 
@@ -11,13 +16,14 @@ from ..core import hostlist, slurm, wire
 from ..core.debug import timed
 from ..core.errors import HpslurmError, InputError
 from ..core.load import current_outcome, load_history
-from ..core.processes import write_all
-from ..core.replies import Output
+from ..core.processes import shell_status, write_all
+from ..core.replies import Output, ShellPlan
 from ..core.srun_output import Unlabeller
 from ..core.states import State
+from . import login
 from .lookup import RunFinder
 from .probe import python_for_nodes
-from .requests import Execute, Tunnel
+from .requests import Execute, PlanShell, Tunnel
 from .run_layout import share_agent
 from .server import Caller
 
@@ -36,7 +42,7 @@ class Step(NamedTuple):
     variables: dict[str, str]
 
 
-def step_beside(caller: Caller, run: str, node: str | None, all_nodes: bool = False) -> Step:
+def _step_beside(caller: Caller, run: str, node: str | None, all_nodes: bool = False) -> Step:
     finder = RunFinder(caller)
     found = finder.for_reading(run)
     history = load_history(found, finder.queue)
@@ -71,7 +77,7 @@ def step_beside(caller: Caller, run: str, node: str | None, all_nodes: bool = Fa
 
 
 def execute(caller: Caller, request: Execute) -> int:
-    node, options, variables = step_beside(caller, request.run, request.node, request.all_nodes)
+    node, options, variables = _step_beside(caller, request.run, request.node, request.all_nodes)
     if request.all_nodes:
         # Each task first says where it is, since srun labels lines by task number only.
         options += ["--label", "bash", "-c", 'echo "$SLURMD_NODENAME"; echo "$SLURMD_NODENAME" >&2; exec "$@"', "-"]
@@ -116,7 +122,7 @@ class _NodeNamer:
 
 def tunnel(caller: Caller, request: Tunnel) -> None:
     """Start the relay on the job's node, and pass messages both ways."""
-    step = step_beside(caller, request.run, request.node)
+    step = _step_beside(caller, request.run, request.node)
     relay = [python_for_nodes(), "-I", "-S", str(share_agent(caller.root)), "relay", str(request.port)]
     srun = slurm.Command("srun", *step.options, "--unbuffered", *relay, piped=True)
     assert srun.stdout and srun.stderr
@@ -139,3 +145,52 @@ def _to_the_node(caller: Caller, srun: subprocess.Popen[bytes]) -> None:
         for header, payload in caller.incoming:
             write_all(srun.stdin.fileno(), wire.encode(wire.Packet.from_json(header), payload))
     srun.terminate()
+
+
+def plan_shell(caller: Caller, request: PlanShell) -> ShellPlan:
+    """`hpslurm shell` takes two calls: this works out the command, and `run_shell` runs it on the user's terminal."""
+    pty = ["--pty"] if request.has_terminal else []
+    start, variables = [], dict[str, str]()
+    if request.run:
+        _, options, variables = _step_beside(caller, request.run, request.node)
+        start = ["srun", *options, *pty]
+    elif request.allocation:
+        # An interactive step takes no resources, so srun works inside it as in a batch script.
+        start = ["salloc", *request.allocation, "srun", "--interactive", "--preserve-env", *pty]
+    return ShellPlan(
+        command=start + (request.command or [login.shell(), "-l"]),
+        variables=variables,
+        # A login shell reads the start-up files itself, and would stack their effects if it had them already.
+        login=caller.is_remote and bool(start or request.command),
+        is_watched=caller.is_remote and not request.has_terminal,
+    )
+
+
+def run_shell(encoded_plan: str) -> int:
+    plan = ShellPlan.from_json(json.loads(binascii.a2b_base64(encoded_plan)))
+    if plan.login:
+        login.adopt_environment()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would hand that on
+    environment = slurm.environment() | plan.variables
+    try:
+        if plan.is_watched:
+            return _run_watched(plan.command, environment)
+        os.execvpe(plan.command[0], plan.command, environment)
+    except OSError as error:
+        print(f"{plan.command[0]}: {error.strerror} on the head node.", file=sys.stderr)
+        return 127
+
+
+def _run_watched(command: list[str], environment: dict[str, str]) -> int:
+    """Without a terminal, sshd tells a command nothing when its user leaves, and an allocation would stay held."""
+    process = subprocess.Popen(command, env=environment, start_new_session=True)
+
+    def hang_up() -> None:
+        poll = select.poll()
+        poll.register(1, select.POLLERR)
+        poll.poll()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGHUP)
+
+    threading.Thread(target=hang_up, daemon=True).start()
+    return shell_status(process.wait())

@@ -32,7 +32,7 @@ class Operation(Enum):
     CANCEL = Handler(requests.Cancel, "control", is_repeatable=True)
     DELETE = Handler(requests.Delete, "control")
     EXECUTE = Handler(requests.Execute, "execute", needs_login=True)
-    PLAN_SHELL = Handler(requests.PlanShell, "shells", is_repeatable=True)
+    PLAN_SHELL = Handler(requests.PlanShell, "execute", is_repeatable=True)
     TUNNEL = Handler(requests.Tunnel, "execute")
     LIST_RESULTS = Handler(requests.ListResults, "pull", is_repeatable=True)
     FETCH = Handler(requests.Fetch, "pull")

@@ -3,17 +3,15 @@
 import os
 import re
 import signal
-from typing import IO
+from typing import IO, NamedTuple
 
 from ..records import Cause
 from ..states import State, Stop
 from .causes import Diagnosis, Known, cause_of, likeness
-from .clues import Clue, live_clues
-from .degradation import bad_network, nan_loss, wrong_interface, wrong_world
 from .log_lines import parse
-from .scan import Scan, scan
+from .scan import Hit, Scan, scan, signature_of
 from .signatures import BY_KIND, CAUSE, ECHO, OUTSIDE, SYMPTOM
-from .tracebacks import odd_rank_out
+from .tracebacks import Traceback, odd_rank_out, own_lines, read_traceback
 
 _KIND_OF_STOP = {Stop.TIME_LIMIT: "time_limit", Stop.PREEMPTED: "preempted", Stop.NODE_FAILURE: "node_failure"}
 _KIND_OF_SIGNAL: dict[int, str] = {
@@ -26,6 +24,24 @@ _ONLY_WARNS = re.compile(r"\bwarn(ing)?\b|^\[?W\d{3,4} ", re.I)
 _VICTIMS_KINDS = ("collective_timeout", "rendezvous", "efa_peer")
 # torchrun's summary has these on lines of their own, just before the exit code.
 _SUMMARY = re.compile(rb"host +: (\S+)\s+(?:\S+ +)*?rank +: (\d+) \(local_rank[^\n]*\n[^\n]*exitcode +: -(?:9|11) ")
+# NCCL's errors give their reason on later lines, and usually follow another rank's.
+_OF_A_PEER = re.compile(r"NCCL error|DistNetworkError|DistStoreError")
+_PART_OF_A_CRASH = re.compile(r"^\s|^$|error|exception|traceback|nccl|cuda|libfabric|frame #|^wandb|^\[?[EWF]\d", re.I)
+_LINES_THAT_SHOW_LIFE = 10
+_MOST_FOLLOWED = 40
+_TCP = re.compile(r"using network socket|via net/socket|selected provider is (?!efa)", re.I)
+_NO_PLUGIN = re.compile(r"no plugin found|using internal network plugin", re.I)
+_NO_DEVICE = re.compile(r"no eligible providers|any optimal provider|initialization failed|provider is (?!efa)", re.I)
+_BAD_INTERFACE = re.compile(r"bootstrap ?: using (\[\d\])?(veth|docker|lo:)", re.I)
+
+
+class Clue(NamedTuple):
+    hit: Hit
+    traceback: Traceback | None  # the one that its line ends
+
+    @property
+    def kind(self) -> str:
+        return self.hit.signature.kind
 
 
 def diagnose(file: IO[bytes], known: Known, most_bytes: float = float("inf")) -> Diagnosis:
@@ -34,11 +50,12 @@ def diagnose(file: IO[bytes], known: Known, most_bytes: float = float("inf")) ->
     if known.state in (State.FAILED, State.INTERRUPTED):
         return Diagnosis(verdict="failed", cause=_why_it_failed(file, found, known))
     if known.state in (None, State.UNKNOWN):
-        clues = live_clues(file, found, known)
+        clues = _live_clues(file, found, known)
         if any(not _ONLY_WARNS.search(clue.hit.line.text) for clue in clues):
             cause = _placed(_best(clues, found, known), file, found)
             return Diagnosis(verdict="unknown" if cause.kind == "unknown" else "failed", cause=cause)
-    if degradation := nan_loss(found) or bad_network(found, known) or wrong_world(found, known):
+    # Faults with which a job goes on running.
+    if degradation := _nan_loss(found) or _bad_network(found, known) or _wrong_world(found, known):
         is_failure = degradation.kind == "nan_loss" and known.state is None
         return Diagnosis(verdict="failed" if is_failure else "degraded", cause=degradation)
     has_worked = known.state == State.SUCCEEDED or (known.state != State.UNKNOWN and (found.progress or found.worlds))
@@ -57,7 +74,7 @@ def _why_it_failed(file: IO[bytes], found: Scan, known: Known) -> Cause:
         return cause_of("hang", *stray) if stray else cause_of("hang")
     if known.stop and known.stop in _KIND_OF_STOP:
         return cause_of(_KIND_OF_STOP[known.stop])
-    clues = live_clues(file, found, known)
+    clues = _live_clues(file, found, known)
     if kind := _KIND_OF_SIGNAL.get((known.exit_code or 0) - 128):
         # What the others raised when it died, and whatever it had survived, are beside the point.
         clues = [clue for clue in clues if clue.hit.signature.role == OUTSIDE or clue.kind == "shared_memory"]
@@ -101,10 +118,10 @@ def _best(clues: list[Clue], found: Scan, known: Known) -> Cause:
         return role, is_weak, is_explained, not hit.line.node and role == OUTSIDE, hit.offset
 
     if not clues:
-        return nan_loss(found) or cause_of("unknown")
+        return _nan_loss(found) or cause_of("unknown")
     best = min(clues, key=rank_of)
     line, role = best.hit.line, best.hit.signature.role
-    if role > CAUSE and (better := nan_loss(found) or wrong_interface(found, known)):
+    if role > CAUSE and (better := _nan_loss(found) or _wrong_interface(found, known)):
         return better
     place = best.traceback and best.traceback.place
     evidence = line.text.strip()[:600] + (f" (at {place})" if place else "")
@@ -144,3 +161,87 @@ def _last_words(file: IO[bytes], found: Scan, known: Known) -> str:
         and not line.text.startswith(("hpslurm: stopping", "srun: error", "srun: Term", "slurmstepd"))
     )
     return next(own, "").strip()[:600]
+
+
+def _live_clues(file: IO[bytes], found: Scan, known: Known) -> list[Clue]:
+    """Of all the errors in a log, those that the job did not get over."""
+    recent = [offset for offset in found.tracebacks if offset > found.restarted_at]
+    offsets = {*[offset for offset in recent if offset > found.history_ends][:100], *recent[-20:]}
+    read = [each for offset in sorted(offsets) if (each := read_traceback(file, offset))]
+    ignored = {each.ends_at for each in read if each.is_ignored}
+    tracebacks = [each for each in read if not each.is_ignored]
+    # A rank that failed did so of its last exception, whatever the others printed afterwards.
+    last = {each.error.rank: each for each in tracebacks if each.error.rank is not None and not each.follows_another}
+
+    def is_live(hit: Hit) -> bool:
+        own = last.get(hit.line.rank) if hit.line.rank is not None else None
+        if hit.offset in ignored or (own and hit.offset < own.offset and not signature_of(own.error.text)):
+            return False
+        if own and hit.offset >= own.offset and hit.line.rank in known.failed_ranks and known.exit_code == 1:
+            return True
+        # Training goes on for a little after Slurm's signal.
+        return hit.offset > (found.restarted_at if hit.signature.kind == "time_limit" else found.history_ends)
+
+    hits = list(found.hits.values())
+    for each in (each for each in tracebacks if not signature_of(each.error.text)):
+        hits.append(
+            Hit(BY_KIND["echo" if _OF_A_PEER.search(each.error.text) else "exception"], each.error, each.ends_at)
+        )
+    hits = sorted(filter(is_live, hits), key=lambda hit: hit.offset)
+    causes = [hit for hit in hits if hit.signature.role == CAUSE and hit.line.writer[:1] == ("rank",)]
+    survived = {hit.offset for hit in causes[:_MOST_FOLLOWED] if _went_on(file, hit)}
+    endings = {each.ends_at: each for each in tracebacks}
+    return [Clue(hit, endings.get(hit.offset)) for hit in hits if hit.offset not in survived]
+
+
+def _went_on(file: IO[bytes], hit: Hit) -> bool:
+    """Its process then printed ordinary lines, whatever their form."""
+    ordinary = (line for _, line in own_lines(file, hit.offset) if not _PART_OF_A_CRASH.search(line.text))
+    return any(count == _LINES_THAT_SHOW_LIFE for count, _ in enumerate(ordinary, 1))
+
+
+def _nan_loss(found: Scan) -> Cause | None:
+    """A loss that stays so. Mixed precision skips such a step now and then."""
+    lines = [line for offset, line in found.nans if offset > max(found.restarted_at, found.last_good_loss)]
+    return cause_of("nan_loss", lines[0], repeats=len(lines)) if len(lines) >= 3 else None
+
+
+def _spans_nodes(found: Scan, known: Known) -> bool:
+    if known.nodes:
+        return known.nodes > 1
+    texts = " ".join(line.text for line in found.network.values())
+    if len({line.node for line in found.network.values()} - {None}) > 1 or re.search(r"via NET/|nNodes (?!1\b)", texts):
+        return True
+    return not found.worlds or max(size for *_, size in found.worlds) > 8
+
+
+def _wrong_interface(found: Scan, known: Known) -> Cause | None:
+    line = next((line for line in found.network.values() if _BAD_INTERFACE.search(line.text)), None)
+    summary = "NCCL chose a network interface that reaches no other node"
+    return cause_of("interface", line).replace(summary=summary) if line and _spans_nodes(found, known) else None
+
+
+def _bad_network(found: Scan, known: Known) -> Cause | None:
+    lines = list(found.network.values())
+    has_chosen = any("using network" in line.text.lower() for line in lines)
+    proof = [line for line in lines if _TCP.search(line.text)]
+    proof = proof or [
+        line for line in lines if not has_chosen and (_NO_DEVICE.search(line.text) or _NO_PLUGIN.search(line.text))
+    ]
+    if not proof or known.has_efa is False or not _spans_nodes(found, known):
+        return None
+    kind = "no_efa_device" if any(_NO_DEVICE.search(line.text) for line in lines) else "tcp_fallback"
+    return cause_of(kind, proof[0])
+
+
+def _wrong_world(found: Scan, known: Known) -> Cause | None:
+    largest = max((size for *_, size in found.worlds), default=0)
+    hosts = {host for host, *_ in found.worlds}
+    leaders = {host for host, is_first, size in found.worlds if is_first and size == largest}
+    if known.ranks and 0 < largest < known.ranks:
+        return cause_of("wrong_world", evidence=f"the largest nranks is {largest}, and the job has {known.ranks} ranks")
+    if not known.ranks and len(hosts) > 1 and leaders == hosts:
+        return cause_of(
+            "wrong_world", evidence=f"each of {len(hosts)} nodes has a rank 0 of its own, with nranks {largest}"
+        )
+    return None
