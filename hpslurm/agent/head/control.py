@@ -23,10 +23,8 @@ _SUPERVISOR_TIMEOUT_SECONDS = 10
 
 def cancel(caller: Caller, request: Cancel) -> Status:
     """The supervisor is asked first, as scancel would cap the time to save at Slurm's KillWait."""
-    finder = RunFinder(caller)
-    run = finder.exactly(request.run, prefer_alive=True)
-    history = load_history(run, finder.queue)
-    cancelled: set[int] = set()
+    history = RunFinder(caller).history_exactly(request.run, prefer_alive=True)
+    run, cancelled = history.run, set[int]()
     # Again, since a job may have handed the run over to another meanwhile.
     while jobs := {job.job_id for job in history.live_jobs} - cancelled:
         cancelled |= jobs

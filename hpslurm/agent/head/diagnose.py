@@ -7,7 +7,7 @@ from ..core.diagnosis import verdict
 from ..core.diagnosis.causes import Diagnosis, Known, fitted
 from ..core.errors import InputError
 from ..core.history import History
-from ..core.load import current_outcome, load_history
+from ..core.load import current_outcome
 from ..core.states import State, Stop
 from ..core.store import RunDir
 from ..core.sweep.causes import full_cause
@@ -29,9 +29,8 @@ def _log(run: RunDir, number: int | None) -> IO[bytes]:
 
 def diagnose(caller: Caller, request: Diagnose) -> Diagnosis:
     """By default it is of the newest attempt: a fault that the run got over is history."""
-    finder = RunFinder(caller)
-    run = finder.for_reading(request.run)
-    history = load_history(run, finder.queue)
+    history = RunFinder(caller).history_for_reading(request.run)
+    run = history.run
     if run.record.sweep or request.trial is not None:
         return _of_sweep(SweepDir(run), history, request.trial)
     status = status_of(history)

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from ..core import hostlist, slurm, wire
 from ..core.debug import timed
 from ..core.errors import HpslurmError, InputError
-from ..core.load import current_outcome, load_history
+from ..core.load import current_outcome
 from ..core.processes import shell_status, write_all
 from ..core.replies import Output, ShellPlan
 from ..core.srun_output import Unlabeller
@@ -43,9 +43,8 @@ class Step(NamedTuple):
 
 
 def _step_beside(caller: Caller, run: str, node: str | None, all_nodes: bool = False) -> Step:
-    finder = RunFinder(caller)
-    found = finder.for_reading(run)
-    history = load_history(found, finder.queue)
+    history = RunFinder(caller).history_for_reading(run)
+    found = history.run
     if not found.record.sweep:
         started = [each for each in history.running_attempts if each.nodes]
         allocations = [_Allocation(each.own_id, each.number, [one.name for one in each.nodes]) for each in started]

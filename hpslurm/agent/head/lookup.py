@@ -1,12 +1,12 @@
 """From what the user typed (a run id, a prefix, a job name, a Slurm job id or nothing) to a run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby
 
 from ..core.errors import HpslurmError, InputError
-from ..core.history import Queue
-from ..core.load import is_alive, load_jobs
+from ..core.history import History, Queue
+from ..core.load import is_alive, load_history, load_jobs
 from ..core.store import RUN_ID, RunDir
 from .server import Caller
 
@@ -21,8 +21,7 @@ def _field(run: RunDir, name: str) -> str:
 
 class RunFinder:
     def __init__(self, caller: Caller) -> None:
-        self.root = caller.root
-        self.user = caller.user
+        self.root, self.user = caller.root, caller.user
 
     @cached_property
     def queue(self) -> Queue:
@@ -40,12 +39,8 @@ class RunFinder:
 
     def for_reading(self, text: str | None) -> RunDir:
         """Where several runs fit a name, the caller's own newest is taken."""
-        if text is None:
-            runs: Iterable[RunDir] = self.newest_first()
-        else:
-            runs = self._named(text)
         others = []
-        for run in runs:
+        for run in self.newest_first() if text is None else self._named(text):
             if _field(run, "submitted_by") == self.user and not run.is_deleted:
                 return run
             others.append(run)
@@ -59,6 +54,12 @@ class RunFinder:
         runs = list(self._named(text)) or self._by_prefix(text)
         alive = [run for run in runs if prefer_alive and runs[1:] and is_alive(run, self.queue)]
         return self._only(text, alive or [run for run in runs if not run.is_deleted] or runs)
+
+    def history_for_reading(self, text: str | None) -> History:
+        return load_history(self.for_reading(text), self.queue)
+
+    def history_exactly(self, text: str, prefer_alive: bool) -> History:
+        return load_history(self.exactly(text, prefer_alive), self.queue)
 
     def _named(self, text: str) -> Iterator[RunDir]:
         if RUN_ID.fullmatch(text) and "/" not in text and self.root.run(text).path.is_dir():

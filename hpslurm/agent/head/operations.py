@@ -12,6 +12,7 @@ class Handler(NamedTuple):
     module: str  # it has a function with the operation's name, in lower case
     needs_login: bool = False  # it hands its environment on to a job, or needs programs that a profile sets up
     is_repeatable: bool = False  # the client may send it again after a lost connection
+    uses_secrets: bool = False  # it runs with the request's secrets in its environment
     is_inline: bool = False  # it is short and holds no secret, so it travels in the command and saves a round trip
 
 
@@ -41,17 +42,17 @@ class Operation(Enum):
     CHECK_ROOT = Handler(requests.CheckRoot, "storage.sharing")
     CHECK_STORAGE = Handler(requests.CheckStorage, "storage.check")
     BUILD_ENVIRONMENT = Handler(requests.BuildEnvironment, "storage.transfers", needs_login=True)
-    PREFETCH = Handler(requests.Prefetch, "storage.transfers", needs_login=True)
-    SYNC = Handler(requests.Sync, "storage.transfers", needs_login=True)
+    PREFETCH = Handler(requests.Prefetch, "storage.transfers", needs_login=True, uses_secrets=True)
+    SYNC = Handler(requests.Sync, "storage.transfers", needs_login=True, uses_secrets=True)
     FIND_OLD_RUNS = Handler(requests.FindOldRuns, "storage.cleaning")
     CLEAR_CACHE = Handler(requests.ClearCache, "storage.cleaning")
     LIVING_JOBS = Handler(requests.LivingJobs, "storage.snapshots")
     WEKA_FILE_SYSTEM = Handler(requests.WekaFileSystem, "storage.snapshots")
-    TIER = Handler(requests.Tier, "storage.snapshots", needs_login=True)
-    TAKE_SNAPSHOT = Handler(requests.TakeSnapshot, "storage.snapshots", needs_login=True)
-    LIST_SNAPSHOTS = Handler(requests.ListSnapshots, "storage.snapshots", needs_login=True)
-    RESTORE = Handler(requests.Restore, "storage.snapshots", needs_login=True)
-    REBUILD = Handler(requests.Rebuild, "storage.snapshots", needs_login=True)
+    TIER = Handler(requests.Tier, "storage.snapshots", needs_login=True, uses_secrets=True)
+    TAKE_SNAPSHOT = Handler(requests.TakeSnapshot, "storage.snapshots", needs_login=True, uses_secrets=True)
+    LIST_SNAPSHOTS = Handler(requests.ListSnapshots, "storage.snapshots", needs_login=True, uses_secrets=True)
+    RESTORE = Handler(requests.Restore, "storage.snapshots", needs_login=True, uses_secrets=True)
+    REBUILD = Handler(requests.Rebuild, "storage.snapshots", needs_login=True, uses_secrets=True)
 
     def __init__(self, *fields: Any) -> None:
         self.handler = Handler(*fields)

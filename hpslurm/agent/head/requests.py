@@ -1,6 +1,6 @@
 """What a client may ask. Each request names the type of its reply, and of the messages that it streams, if any.
 
-A `run` that may be None is what the user typed, and None means their newest run. Any other is a whole id.
+A `run` that may be None is what the user typed, and None means their newest run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,10 @@ class Streaming(Request[Reply], Generic[Reply, Update]):
     pass
 
 
+class OfRun(Record):
+    run: str  # a whole id
+
+
 class Probe(Request[replies.Facts]):
     pass
 
@@ -42,8 +46,7 @@ class DryRun(Request[replies.Forecast]):
     script: str
 
 
-class BuildEnvironment(Request[list[Problem]]):
-    run: str
+class BuildEnvironment(Request[list[Problem]], OfRun):
     record: RunRecord
     root_check: CheckRoot | None
 
@@ -60,8 +63,7 @@ class UploadBlock(Record):
     abort: str | None = None
 
 
-class Submit(Streaming[replies.Submitted, replies.UploadProgress]):
-    run: str
+class Submit(Streaming[replies.Submitted, replies.UploadProgress], OfRun):
     files: JobFiles
     code: list[FileEntry]
     trials: TrialsDefinition | None
@@ -69,8 +71,7 @@ class Submit(Streaming[replies.Submitted, replies.UploadProgress]):
     root_check: CheckRoot | None
 
 
-class Resume(Streaming[replies.Submitted, replies.UploadProgress]):
-    run: str
+class Resume(Streaming[replies.Submitted, replies.UploadProgress], OfRun):
     draft: str  # the folder to upload into
     files: JobFiles | None  # without them, the stored script is submitted as it is
     code: list[FileEntry]
@@ -79,14 +80,12 @@ class Resume(Streaming[replies.Submitted, replies.UploadProgress]):
     sets_parallel: bool
 
 
-class FindSubmission(Request[Status | None]):
-    run: str
+class FindSubmission(Request[Status | None], OfRun):
     draft: str
     earlier_job: int | None
 
 
-class StoredJob(Request[Json]):
-    run: str
+class StoredJob(Request[Json], OfRun):
     may_be_alive: bool = False
     is_for_a_change: bool = False
 
@@ -123,36 +122,30 @@ class LogSelection(Record):
     offsets: dict[str, int]  # where to go on after a dropped connection
 
 
-class Watch(Streaming[None, replies.RunUpdate]):
-    run: str
+class Watch(Streaming[None, replies.RunUpdate], OfRun):
     logs: LogSelection | None
     timeout: float | None
 
 
-class ReadLogs(Streaming[None, replies.RunUpdate]):
-    run: str
+class ReadLogs(Streaming[None, replies.RunUpdate], OfRun):
     logs: LogSelection
 
 
-class Diagnose(Request[Diagnosis]):
-    run: str
+class Diagnose(Request[Diagnosis], OfRun):
     attempt: int | None
     ranks: int | None
     trial: int | None
 
 
-class Cancel(Request[Status]):
-    run: str
+class Cancel(Request[Status], OfRun):
     at_once: bool
 
 
-class Delete(Request[str | None]):
-    run: str
+class Delete(Request[str | None], OfRun):
     checkpoints: bool
 
 
-class Execute(Streaming[int, replies.Output]):
-    run: str
+class Execute(Streaming[int, replies.Output], OfRun):
     command: list[str]
     node: str | None
     all_nodes: bool
@@ -166,32 +159,27 @@ class PlanShell(Request[replies.ShellPlan]):
     allocation: list[str] | None  # salloc's options
 
 
-class Tunnel(Streaming[None, Packet]):
-    run: str
+class Tunnel(Streaming[None, Packet], OfRun):
     node: str | None
     port: int
 
 
-class ListResults(Request[replies.Listing]):
-    run: str
+class ListResults(Request[replies.Listing], OfRun):
     paths: list[str]
     checkpoints: bool
     trial: int | None
 
 
-class Fetch(Streaming[None, Record]):
-    run: str
+class Fetch(Streaming[None, Record], OfRun):
     wanted: list[FileEntry]
 
 
-class AdjustSweep(Request[Status]):
-    run: str
+class AdjustSweep(Request[Status], OfRun):
     parallel: int | None
     retries: bool
 
 
-class SweepResults(Streaming[None, replies.TrialRows]):
-    run: str
+class SweepResults(Streaming[None, replies.TrialRows], OfRun):
     sort: str | None
     top: int | None
     states: list[State]

@@ -6,7 +6,6 @@ from pathlib import Path
 from ..core import files
 from ..core.errors import HpslurmError, InputError
 from ..core.history import History
-from ..core.load import load_history
 from ..core.record import Json
 from ..core.records import Event, EventKind, RunRecord
 from ..core.replies import Submitted
@@ -24,13 +23,11 @@ from .submit import just_queued
 
 
 def _ended(caller: Caller, run_id: str) -> History:
-    finder = RunFinder(caller)
-    run = finder.exactly(run_id, prefer_alive=False)
-    if run.is_deleted:
-        raise HpslurmError(
-            f"Run {run.id} was deleted. Submit its job again with --set checkpoint_dir={run.checkpoint_dir}"
-        )
-    if (history := load_history(run, finder.queue)).live_jobs:
+    history = RunFinder(caller).history_exactly(run_id, prefer_alive=False)
+    if (run := history.run).is_deleted:
+        fix = f"Submit its job again with --set checkpoint_dir={run.checkpoint_dir}"
+        raise HpslurmError(f"Run {run.id} was deleted. {fix}")
+    if history.live_jobs:
         raise HpslurmError(f"Run {run.id} is still alive. To change it, first: hpslurm cancel {run.id}")
     return history
 
@@ -38,9 +35,8 @@ def _ended(caller: Caller, run_id: str) -> History:
 def stored_job(caller: Caller, request: StoredJob) -> Json:
     run = caller.root.run(request.run) if request.may_be_alive else _ended(caller, request.run).run
     if request.is_for_a_change and run.record.is_script:
-        raise InputError(
-            f"Run {run.id} is a script of your own, and resumes only as it is. Edit it, and submit it again."
-        )
+        fix = "Edit it, and submit it again."
+        raise InputError(f"Run {run.id} is a script of your own, and resumes only as it is. {fix}")
     return read_json(run.job_file)
 
 

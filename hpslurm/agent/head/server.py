@@ -70,6 +70,8 @@ def _run(operation: Operation, function: Callable[..., object], call: Call, call
     try:
         if call.is_remote and (operation.handler.needs_login or not login.finds_slurm()):
             login.adopt_environment()
+        if operation.handler.uses_secrets:
+            os.environ.update(request.secrets)
         return Answer(is_done=True, result=function(caller, request))
     except HpslurmError as error:
         name = next(name for name, kind in ERRORS.items() if isinstance(error, kind))

@@ -74,9 +74,8 @@ def _apply(sweep: SweepDir, earlier: Schedule, schedule: Schedule, secrets: Mapp
 
 def adjust_sweep(caller: Caller, request: AdjustSweep) -> Status:
     """For a sweep that is alive."""
-    finder = RunFinder(caller)
-    sweep = SweepDir(run := finder.exactly(request.run, prefer_alive=True))
-    history = load_history(run, finder.queue)
+    history = RunFinder(caller).history_exactly(request.run, prefer_alive=True)
+    run, sweep = history.run, SweepDir(history.run)
     if not history.ledger or not history.live_jobs or history.event(EventKind.CANCELLED, history.job_id):
         raise HpslurmError(f"Run {run.id} has ended, or is ending. Use: hpslurm resume {run.id} --set sweep.parallel=N")
     if request.retries:

@@ -62,7 +62,6 @@ def _region(given: str | None) -> str:
 
 def tier(caller: Caller, request: Tier) -> str:
     """Returns the bucket's region."""
-    os.environ.update(request.secrets)
     filesystem, bucket, group = request.filesystem, request.bucket, weka.checked(request.group, "group")
     region = _region(request.region)
     if request.policy:  # first, as it shows a wrong group, and a bucket is hard to detach
@@ -76,7 +75,6 @@ def tier(caller: Caller, request: Tier) -> str:
 
 def take_snapshot(caller: Caller, request: TakeSnapshot) -> Snapshot:
     """With `upload`, one that exists is taken up, so that the same command carries on."""
-    os.environ.update(request.secrets)
     filesystem = weka.file_system(request.filesystem, caller.root.path)
     name = weka.checked(request.name or time.strftime("hpslurm-%y%m%d-%H%M%S", time.gmtime()), "snapshot")
     if (found := weka.find(filesystem, name)) and not request.upload:
@@ -125,7 +123,6 @@ def _await_upload(caller: Caller, filesystem: str, name: str) -> Snapshot:
 
 def list_snapshots(caller: Caller, request: ListSnapshots) -> Snapshots:
     """The notes are of most use just when WEKA does not answer."""
-    os.environ.update(request.secrets)
     filesystem, present, problem = request.filesystem, [], None
     try:
         filesystem = weka.file_system(filesystem, caller.root.path)
@@ -143,7 +140,6 @@ def living_jobs(caller: Caller, request: LivingJobs) -> list[str]:
 
 def restore(caller: Caller, request: Restore) -> str:
     """Returns the snapshot of what was there before."""
-    os.environ.update(request.secrets)
     before = weka.take(request.filesystem, time.strftime("before-%y%m%d-%H%M%S-", time.gmtime()) + os.urandom(2).hex())
     os.chdir("/")  # this process must not hold the file system either
     # A run's own snapshot is older than the record of it. Its name has the end of the run's id.
@@ -159,7 +155,6 @@ def restore(caller: Caller, request: Restore) -> str:
 
 def rebuild(caller: Caller, request: Rebuild) -> None:
     """A new file system from an uploaded snapshot, perhaps on another WEKA cluster."""
-    os.environ.update(request.secrets)
     names = weka.checked(request.new, "file system"), weka.checked(request.group, "group")
     bucket = weka.register(request.bucket, _region(request.region))
     weka.call("fs", "download", *names, f"{request.capacity}B", f"{request.ssd_capacity}B", bucket, request.locator)

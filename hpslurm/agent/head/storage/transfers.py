@@ -4,7 +4,7 @@ import os
 
 from ...core.errors import HpslurmError, InputError
 from ...core.history import Queue
-from ...core.load import current_outcome, load_history
+from ...core.load import current_outcome
 from ...core.outcome import program_succeeded
 from ...core.replies import Prefetched, Problem, Status
 from ...core.storage import build_once, environment
@@ -42,7 +42,6 @@ def build_environment(caller: Caller, request: BuildEnvironment) -> list[Problem
 
 
 def prefetch(caller: Caller, request: Prefetch) -> list[Prefetched]:
-    os.environ.update(request.secrets)
     paths = [os.path.expanduser(path) for path in request.paths]
     for path in paths:
         if not os.path.isabs(path) or not os.path.exists(path):
@@ -52,18 +51,15 @@ def prefetch(caller: Caller, request: Prefetch) -> list[Prefetched]:
 
 def sync(caller: Caller, request: Sync) -> Status:
     """Do on the head node what a run's job could not."""
-    finder = RunFinder(caller)
-    run = finder.exactly(request.run, prefer_alive=False)
-    history, folder = load_history(run, finder.queue), run.record.checkpoint_dir
+    history = RunFinder(caller).history_exactly(request.run, prefer_alive=False)
+    run, folder = history.run, history.run.record.checkpoint_dir
     if not run.record.delivers:
         raise InputError(f"Run {run.id} has neither storage.sync_to nor storage.snapshot.")
     if history.live_jobs or run.is_deleted:
-        raise HpslurmError(
-            f"Run {run.id} " + ("was deleted." if run.is_deleted else "is alive, and copies its own files.")
-        )
+        why = "was deleted" if run.is_deleted else "is alive, and copies its own files"
+        raise HpslurmError(f"Run {run.id} {why}.")
     if folder and run.record.storage.sync_to and not os.path.isdir(folder):
         raise HpslurmError(f"{run.id}: its checkpoint_dir {folder} is not on the head node. Mount or copy it there.")
-    os.environ.update(request.secrets)
     delivery, result = Delivery(run, caller.note), current_outcome(history)
     delivery.should_stop = lambda: bool(caller.pause(0))
     if problems := delivery.finish(history.delivery_number, program_succeeded(result.state, result.exit_code)):
