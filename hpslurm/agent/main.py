@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import sys
+from pathlib import Path
 
 from .core.debug import ignoring
 from .core.errors import HpslurmError
@@ -53,7 +54,7 @@ def main(arguments: list[str]) -> int:
     if command in _COMMANDS:
         return _call(_COMMANDS[command], *rest)
     try:
-        run = RunDir.of_this_job()
+        run = RunDir(Path(os.environ["HPSLURM_RUN_DIR"]))
         logging.raiseExceptions = False  # a full disk costs lines of this log, and nothing else
         with ignoring("open the job's log", OSError):
             logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[_JobLog(run)])

@@ -78,11 +78,9 @@ class Attempt(Exits):
             shutil.rmtree(draft.path, ignore_errors=True)
 
     def _refuse_if_another_job_lives(self, earlier: list[AttemptRecord]) -> None:
-        unfinished = {
-            each.job_id for each in earlier if not each.ended_at or each.state == State.INTERRUPTED or each.then
-        }
+        unfinished = [each for each in earlier if not each.ended_at or each.state == State.INTERRUPTED or each.then]
         successors = {event.job_id for event in self.run.events() if event.predecessor}
-        if others := (successors | unfinished) - self._own_jobs:
+        if others := (successors | {each.job_id for each in unfinished}) - self._own_jobs:
             for job in load_history(self.run, Queue.load()).live_jobs:
                 if job.job_id in others:
                     raise HpslurmError(f"Job {job.job_id} of this run is still alive, so this job leaves.")
@@ -143,9 +141,8 @@ class Attempt(Exits):
         answer += f"hpslurm_addresses=({' '.join(shlex.quote(addresses[name]) for name in names)})\n"
 
         record, each = self.record, self.run.record.ranks // self.run.record.nodes
-        record.nodes = [
-            NodeRanks(name=name, ranks=list(range(at * each, (at + 1) * each))) for at, name in enumerate(names)
-        ]
+        ranks = list(range(len(names) * each))
+        record.nodes = [NodeRanks(name=name, ranks=ranks[at * each : (at + 1) * each]) for at, name in enumerate(names)]
         record.master = f"{addresses[master.node]}:{master.free_port}"
         self.save()
         self.say(f"attempt {record.number}, job {record.job_id}, on {', '.join(names)}; master {record.master}")
@@ -184,9 +181,8 @@ class Attempt(Exits):
         record = self.record
         record.state, record.exit_code, record.reason = verdict.state, verdict.exit_code, verdict.reason
         record.seconds = time.monotonic() - self._began
-        record.checkpoints_at_end = (
-            None if record.state == State.SUCCEEDED else scan_checkpoints(self.run.checkpoint_dir)
-        )
+        has_succeeded = verdict.state == State.SUCCEEDED
+        record.checkpoints_at_end = None if has_succeeded else scan_checkpoints(self.run.checkpoint_dir)
 
     def diagnose(self) -> Cause:
         with self.folder.log.open("rb") as log:

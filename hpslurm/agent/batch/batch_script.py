@@ -109,13 +109,8 @@ def _start(run: RunDir, attempt: Attempt, script: str) -> subprocess.Popen[bytes
     variables = {"SLURM_SUBMIT_DIR": folder, "PWD": folder, "HPSLURM_ATTEMPT": str(attempt.folder.number)}
     variables |= {"HPSLURM_OUTPUT_DIR": str(run.outputs), "HPSLURM_CHECKPOINT_DIR": str(run.checkpoints)}
     os.chmod(script, 0o700)  # for one that has srun start it again
-    return subprocess.Popen(
-        [*interpreter, script, *run.record.arguments],
-        cwd=folder,
-        env=os.environ | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
+    command, env = [*interpreter, script, *run.record.arguments], os.environ | variables
+    return subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
 def _follow(process: subprocess.Popen[bytes], attempt: Attempt, steps: ScriptSteps) -> None:
@@ -135,13 +130,10 @@ def _follow(process: subprocess.Popen[bytes], attempt: Attempt, steps: ScriptSte
     watchdog.follow(process.stdout.fileno(), on_output, tick, _TICK_SECONDS, {})
 
 
-def _has_left_a_process() -> bool:
-    return any(each != os.getpid() for each in marked(f"SLURM_JOB_ID={os.environ['SLURM_JOB_ID']}"))
-
-
 def _hidden_failure(run: RunDir, steps: ScriptSteps) -> str | None:
     """Of a script that has exited with 0."""
-    if (line := run.record.abandons_step_at) and _has_left_a_process():
+    leftovers = (each for each in marked(f"SLURM_JOB_ID={os.environ['SLURM_JOB_ID']}") if each != os.getpid())
+    if (line := run.record.abandons_step_at) and any(leftovers):
         return f"the srun on line {line} was cut off, as no 'wait' follows it"
     if run.record.expects_failed_steps or not steps.has_any_failed():
         return None

@@ -91,9 +91,8 @@ def _post(url: str, notice: Message, _: RunDir) -> None:
 
 def _publish(topic: str, notice: Message, run: RunDir) -> None:
     message = {"TopicArn": topic, "Subject": f"{notice.run} {notice.event}", "Message": notice.text}
-    _call(
-        ["aws", "sns", "publish", "--region", topic.split(":")[3], "--cli-input-json", json.dumps(message)], notice, run
-    )
+    region = topic.split(":")[3]
+    _call(["aws", "sns", "publish", "--region", region, "--cli-input-json", json.dumps(message)], notice, run)
 
 
 def _run_command(text: str, notice: Message, run: RunDir) -> None:
@@ -102,14 +101,9 @@ def _run_command(text: str, notice: Message, run: RunDir) -> None:
 
 def _call(command: list[str], notice: Message, run: RunDir) -> None:
     variables = {"HPSLURM_EVENT": notice.event, "HPSLURM_STATE": notice.state, "HPSLURM_MESSAGE": notice.text}
+    env = os.environ | variables
     # Its own output goes to slurm.log.
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        env=os.environ | variables,
-        cwd=run.workdir,
-        start_new_session=True,
-    ) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=env, cwd=run.workdir, start_new_session=True) as process:
         try:
             process.communicate(json.dumps(vars(notice)).encode() + b"\n", _TIMEOUT_SECONDS)
         finally:

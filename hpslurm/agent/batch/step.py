@@ -122,10 +122,8 @@ class Step:
         elif watchdog.is_hung:
             self._end_hang(attempt, _span(self._settings.hang_timeout or 0))
         else:
-            silence = _span(watchdog.silence)
-            self._warn(
-                Notice.STALLED, f"has printed nothing for {silence}, and may hang; resume.hang_timeout would restart it"
-            )
+            text = f"has printed nothing for {_span(watchdog.silence)}, and may hang"
+            self._warn(Notice.STALLED, f"{text}; resume.hang_timeout would restart it")
 
     def _warn(self, kind: Notice, text: str) -> None:
         self._attempt.warn(kind, text)

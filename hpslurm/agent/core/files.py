@@ -62,8 +62,7 @@ def read_chunks(path: str | Path, start: int, end: int) -> Iterator[bytes]:
 def take_chunks(incoming: Iterator[tuple[object, bytes]], size: int) -> Iterator[bytes]:
     """The next `size` bytes of a stream that `read_chunks` fed."""
     while size > 0:
-        message = next(incoming, None)
-        if message is None:
+        if not (message := next(incoming, None)):
             raise HpslurmError("The transfer was cut short. Try again.")
         size -= len(message[1])
         yield message[1]

@@ -50,10 +50,8 @@ def sbatch_once(run: RunDir, options: list[str], variables: Mapping[str, str]) -
             if found := [job for job in Queue.load().jobs_of(run, set()) if job.job_id not in earlier]:
                 return found[-1].job_id
     except HpslurmError:
-        raise UnreachableError(
-            f"{trouble} The job may have been queued. "
-            f"Before you submit again, see 'hpslurm status {run.id}' once Slurm answers."
-        ) from None
+        fix = f"Before you submit again, see 'hpslurm status {run.id}' once Slurm answers."
+        raise UnreachableError(f"{trouble} The job may have been queued. {fix}") from None
     raise NotQueuedError(f"{trouble} No job was queued, so it is safe to submit again.")
 
 
@@ -61,9 +59,8 @@ def move_dependents(old: int, new: int, keeps_old: bool = False) -> None:
     """A job that waits for `old` really waits for the run. A sweep's old array may live on beside the new one."""
     replacement = rf"\1:{old},\1:{new}" if keeps_old else rf"\1:{new}"
     with ignoring("list the jobs that wait for this one", HpslurmError):
-        listed = slurm.ask(
-            "squeue", "--noheader", "--all", "--states=pending", f"--user={os.getuid()}", "--format=%F %E"
-        )
+        own_pending = ["--all", "--states=pending", f"--user={os.getuid()}"]
+        listed = slurm.ask("squeue", "--noheader", *own_pending, "--format=%F %E")
         for job_id, _, dependency in {line.partition(" ") for line in listed.splitlines()}:
             before = re.sub(r"\(\w+\)|_\*", "", dependency)
             after = re.sub(rf"(after(?:ok|any|notok)):{old}\b", replacement, before)

@@ -93,10 +93,8 @@ class Command(subprocess.Popen[bytes]):
                 env={**environment(), **(variables or {})},
             )
         except FileNotFoundError:
-            raise UnreachableError(
-                f"Slurm's {words[0]} is not on PATH on {os.uname().nodename}. "
-                "Use the cluster's head node, and have a login shell there find Slurm's commands."
-            ) from None
+            fix = "Use the cluster's head node, and have a login shell there find Slurm's commands."
+            raise UnreachableError(f"Slurm's {words[0]} is not on PATH on {os.uname().nodename}. {fix}") from None
 
     def finish(self, stdin: bytes | None = None) -> tuple[str, str]:
         """Returns the output and the messages of a command that succeeded."""
@@ -114,9 +112,8 @@ class Command(subprocess.Popen[bytes]):
             return output, messages
         message = messages.strip() or output.strip() or f"{name} ended with status {self.returncode}"
         if _NO_ANSWER.search(message) or self.returncode < 0:
-            raise UnreachableError(
-                f"Slurm's controller does not answer: {message.splitlines()[-1]}. Check it with 'scontrol ping'."
-            )
+            last = message.splitlines()[-1]
+            raise UnreachableError(f"Slurm's controller does not answer: {last}. Check it with 'scontrol ping'.")
         raise CommandFailedError(message)
 
 
@@ -141,8 +138,7 @@ def records(text: str) -> list[dict[str, str]]:
     found = []
     for line in text.splitlines():
         parts = re.split(r"(?:^| )([A-Z][\w:/]*)=", line)
-        pairs = list(zip(parts[1::2], (value.strip() for value in parts[2::2]), strict=True))
-        if pairs:
+        if pairs := list(zip(parts[1::2], map(str.strip, parts[2::2]), strict=True)):
             found.append(dict(reversed(pairs)))  # the first wins, as free text comes late and may imitate a key
     return found
 
@@ -158,8 +154,7 @@ def job_details(own_id: int) -> dict[str, str]:
 def node_addresses(names: list[str]) -> dict[str, str]:
     """The address at which Slurm itself reaches each node. A node's name need not be in DNS."""
     addresses = {name: name for name in names}
-    unresolved = [name for name in names if not re.fullmatch(r"[\d.]+", name)]
-    if unresolved:
+    if unresolved := [name for name in names if not re.fullmatch(r"[\d.]+", name)]:
         # The names are the next best thing, and a busy controller must not stop a job.
         with ignoring("ask Slurm for the nodes' addresses", HpslurmError):
             for node in records(ask("scontrol", "--oneliner", "show", "nodes", ",".join(unresolved))):

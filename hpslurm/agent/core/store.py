@@ -4,6 +4,7 @@ Storage may be Lustre, WEKA or NFS. So each file has one writer and is renamed i
 appended to; nothing relies on locks, or on two nodes' clocks agreeing.
 """
 
+import contextlib
 import json
 import os
 import pwd
@@ -64,10 +65,8 @@ def read_json(path: Path) -> Json:
 
 def read_versioned(path: Path) -> Json:
     value = read_json(path)
-    if value.get("format") != FORMAT:
-        raise HpslurmError(
-            f"{path} has format {value.get('format')}, but this hpslurm reads format {FORMAT}. Upgrade hpslurm."
-        )
+    if (found := value.get("format")) != FORMAT:
+        raise HpslurmError(f"{path} has format {found}, but this hpslurm reads format {FORMAT}. Upgrade hpslurm.")
     return value
 
 
@@ -88,18 +87,15 @@ def names_in(folder: Path) -> list[str]:
 
 def whole_lines(path: Path, offset: int) -> Iterator[bytes]:
     """In blocks, from `offset` on. A line that is still being written is left for the next time."""
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            while block := file.read(1 << 20):
-                if not block.endswith(b"\n"):
-                    block += file.readline()
-                if whole := block[: block.rfind(b"\n") + 1]:
-                    yield whole
-                if len(whole) < len(block):
-                    return
-    except FileNotFoundError:
-        return
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        while block := file.read(1 << 20):
+            if not block.endswith(b"\n"):
+                block += file.readline()
+            if whole := block[: block.rfind(b"\n") + 1]:
+                yield whole
+            if len(whole) < len(block):
+                return
 
 
 class _Entry:
@@ -153,10 +149,6 @@ class RunDir:
     attempts_folder = _Entry("attempts")
     events_folder = _Entry("events")
     debug_logs = _Entry("debug")
-
-    @classmethod
-    def of_this_job(cls) -> "RunDir":
-        return cls(Path(os.environ["HPSLURM_RUN_DIR"]))
 
     @property
     def checkpoint_dir(self) -> str:
@@ -237,16 +229,13 @@ class Root:
                     # A root inside a project must not be shipped with the project's code.
                     write_text(folder / ".gitignore", "*\n")
         except OSError as error:
-            raise HpslurmError(
-                f"Runs cannot be kept in {self.path}: {error.strerror}. "
-                "Set HPSLURM_ROOT to a folder of yours on shared storage."
-            ) from None
+            fix = "Set HPSLURM_ROOT to a folder of yours on shared storage."
+            raise HpslurmError(f"Runs cannot be kept in {self.path}: {error.strerror}. {fix}") from None
 
     def run(self, run_id: str) -> RunDir:
         return RunDir(self.runs / run_id)
 
     def run_ids(self) -> list[str]:
         """Newest first, to the second. An id ends in its time and four digits."""
-        return sorted(
-            filter(RUN_ID.fullmatch, names_in(self.runs)), key=lambda name: (name[-18:-5], name), reverse=True
-        )
+        ids = filter(RUN_ID.fullmatch, names_in(self.runs))
+        return sorted(ids, key=lambda name: (name[-18:-5], name), reverse=True)

@@ -1,5 +1,6 @@
 """Read a run's logs where they lie. Each line starts with `[NODE rank N] `, `[NODE] `, `[slurm] ` or `[hpslurm] `."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,8 @@ class LogReader:
 
     The client gets them too, and hands them back to go on after a dropped connection.
     """
+
+    _only_attempt: int | None = None  # set if the logs are not numbered by attempt
 
     def __init__(self, run: RunDir, selection: LogSelection) -> None:
         self.run, self.offsets = run, selection.offsets
@@ -53,15 +56,9 @@ class LogReader:
             raise InputError(f"Run {self.run.id} did not run on {node}. Its nodes are {', '.join(names)}.")
 
     def _files(self, final: bool) -> list[tuple[int, Path]]:
-        logs = [
-            (each.number, each.log)
-            for each in self.run.attempts()[self._after :]
-            if self.attempt in (None, each.number)
-        ]
+        attempts = self.run.attempts()[self._after :]
+        logs = [(each.number, each.log) for each in attempts if self.attempt in (None, each.number)]
         return logs or ([(BATCH_LOG, self.run.batch_log)] if final else [])
-
-    def _attempt_of(self, number: int) -> int:
-        return number
 
     def _matching(self, lines: bytes) -> bytes:
         return b"".join(self._filter.findall(lines)) if self._filter else lines
@@ -87,30 +84,29 @@ class LogReader:
             for lines in whole_lines(path, self.offsets.get(str(number), 0)):
                 self.offsets[str(number)] = self.offsets.get(str(number), 0) + len(lines)
                 if wanted := self._matching(lines):
-                    caller.send(RunUpdate(attempt=self._attempt_of(number), offsets=self.offsets), wanted)
+                    caller.send(RunUpdate(attempt=self._only_attempt or number, offsets=self.offsets), wanted)
 
 
 def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each whole line with the offset of its end, the last first."""
-    try:
-        with path.open("rb") as file:
-            start, rest = file.seek(0, 2), b""
-            while start:
-                size = min(start, _BLOCK_BYTES)
-                start -= size
-                file.seek(start)
-                block = file.read(size) + rest
-                end = block.rfind(b"\n") + 1
-                while end and ((begin := block.rfind(b"\n", 0, end - 1) + 1) or not start):
-                    yield start + end, block[begin:end]
-                    end = begin
-                rest = block[:end]
-    except FileNotFoundError:
-        return
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        start, rest = file.seek(0, 2), b""
+        while start:
+            size = min(start, _BLOCK_BYTES)
+            start -= size
+            file.seek(start)
+            block = file.read(size) + rest
+            end = block.rfind(b"\n") + 1
+            while end and ((begin := block.rfind(b"\n", 0, end - 1) + 1) or not start):
+                yield start + end, block[begin:end]
+                end = begin
+            rest = block[:end]
 
 
 class WorkerLogs(LogReader):
     """What a sweep's workers say of their trials, and the log of `before`, which belongs to no trial."""
+
+    _only_attempt = 1
 
     def _check(self, rank: int | None, node: str | None) -> None:
         if rank is not None or self.attempt is not None:
@@ -121,9 +117,6 @@ class WorkerLogs(LogReader):
         jobs = sorted(int(name[:-4]) for name in names_in(sweep.worker_logs) if name[:-4].isdecimal())
         before = [(-attempt, path) for attempt, path in sweep.logs_of(BEFORE).items()]
         return before + [(job, sweep.worker_logs / f"{job}.log") for job in jobs if job > self._after]
-
-    def _attempt_of(self, number: int) -> int:
-        return 1
 
 
 class TrialLogs(LogReader):
@@ -137,11 +130,8 @@ class TrialLogs(LogReader):
             raise InputError(f"Trial {self._trial} of {self.run.id} has no attempt {self.attempt}.")
 
     def _files(self, final: bool) -> list[tuple[int, Path]]:
-        return [
-            (number, path)
-            for number, path in self._sweep.logs_of(self._trial).items()
-            if self.attempt in (None, number)
-        ]
+        logs = self._sweep.logs_of(self._trial)
+        return [(number, path) for number, path in logs.items() if self.attempt in (None, number)]
 
     def is_complete(self, history: History) -> bool:
         return bool(history.ledger and history.ledger.phases[self._trial] in (Phase.SUCCEEDED, Phase.FAILED))

@@ -55,9 +55,8 @@ def _curve(run: Status, metric: str | None) -> Curve | None:
 def overview(caller: Caller, request: GetOverview) -> Overview:
     layout = "--format=" + "\x1f".join(["%i", "%u", "%T", "%M", "%D", "%r", "%j"])
     keys = ("id", "user", "state", "time", "nodes", "reason", "name")
-    rows = (
-        line.split("\x1f") for line in slurm.ask("squeue", "--noheader", "--all", "--sort=-t,i", layout).split("\n")
-    )
+    queue = slurm.ask("squeue", "--noheader", "--all", "--sort=-t,i", layout)
+    rows = (line.split("\x1f") for line in queue.split("\n"))
     runs = sorted(list_runs(caller, ListRuns(limit=_RUNS)), key=lambda each: not each.state.is_alive)
     if request.run:
         finder = RunFinder(caller)

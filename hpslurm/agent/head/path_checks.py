@@ -35,11 +35,8 @@ def _check_checkpoints(fixed: Mapping[str, object], folder: str) -> None:
 def _check_recipe_file(named: RecipeFile, may_be_missing: bool) -> None:
     if not os.path.exists(named.path):
         if not may_be_missing:
-            raise JobKeyError(
-                named.key,
-                f"{named.path} is not on the cluster.",
-                "Correct it, or name a file in the code folder.",
-            )
+            fix = "Correct it, or name a file in the code folder."
+            raise JobKeyError(named.key, f"{named.path} is not on the cluster.", fix)
     elif "model" in named.key and not may_be_missing and not _is_a_model(named.path):
         raise JobKeyError(named.key, f"{named.path} has no config.json.", "Name a model's folder.")
     elif named.options and (problem := _of_recipes("records").problem_of(named.path, named.options)):

@@ -25,9 +25,8 @@ def list_results(caller: Caller, request: ListResults) -> Listing:
     for name in paths:
         name = os.path.normpath(name)
         if name.split("/")[0] in ("", ".", "..") or not os.path.lexists(_source(found, name)):
-            raise InputError(
-                f"Run {found.id} has no {name!r}. Give a path inside its directory, such as outputs/model.pt."
-            )
+            fix = "Give a path inside its directory, such as outputs/model.pt."
+            raise InputError(f"Run {found.id} has no {name!r}. {fix}")
         entries += _walk(found, name)
     if not paths:
         entries += [*_walk(found, found.outputs.name), *written_beside_the_code(found)]

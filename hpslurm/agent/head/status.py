@@ -69,10 +69,8 @@ def describe(run: RunDir, queue: Queue) -> Status:
 
 def status_of(history: History) -> Status:
     run, record, result = history.run, history.run.record, current_outcome(history)
-    attempts = [
-        _as_shown(attempt, following, history, result.state)
-        for attempt, following in zip_longest(history.attempts, history.attempts[1:])
-    ]
+    pairs = zip_longest(history.attempts, history.attempts[1:])
+    attempts = [_as_shown(attempt, following, history, result.state) for attempt, following in pairs]
     if history.live_jobs:
         nodes = [name for job in history.live_jobs if not job.is_waiting for name in hostlist.expand(job.nodes)]
     else:

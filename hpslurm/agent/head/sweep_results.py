@@ -68,9 +68,8 @@ class _Results:
             values = {trial: getattr(self.row(trial), name) for trial in trials}
         else:
             choices = ", ".join([*known[:30], *self.sweep.trials.names, *_OWN_COLUMNS])
-            raise InputError(
-                f"No trial has {name!r} to sort by{'' if known else ', or any metric yet'}. There are: {choices}."
-            )
+            nor_any = "" if known else ", or any metric yet"
+            raise InputError(f"No trial has {name!r} to sort by{nor_any}. There are: {choices}.")
         numbers = {trial: number for trial, value in values.items() if (number := _number(value)) is not None}
         texts = {trial: value for trial, value in values.items() if isinstance(value, str) and trial not in numbers}
         order = sorted(numbers, key=numbers.__getitem__, reverse=is_descending)

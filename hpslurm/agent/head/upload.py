@@ -7,7 +7,6 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
 from ..core import files
 from ..core.errors import HpslurmError
@@ -122,7 +121,7 @@ def set_aside(caller: Caller, run: RunDir) -> bool:
 
 def _tidy(root: Root) -> None:
     for name in names_in(root.uploads):
-        path = Path(root.uploads, name)
+        path = root.uploads / name
         with contextlib.suppress(OSError):
             if name.endswith(_LEFT_OVER) or time.time() - os.stat(path).st_mtime > _ABANDONED_AFTER_SECONDS:
                 shutil.rmtree(path)

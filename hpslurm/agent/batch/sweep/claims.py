@@ -67,10 +67,8 @@ class Claims:
         return None
 
     def _claim(self, trial: int) -> TrialLine | None:
-        ledger = self.ledger
-        line = TrialLine(
-            trial=trial, attempt=ledger.attempts[trial] + 1, state=State.RUNNING, round=ledger.schedule.round
-        )
+        ledger, attempt = self.ledger, self.ledger.attempts[trial] + 1
+        line = TrialLine(trial=trial, attempt=attempt, state=State.RUNNING, round=ledger.schedule.round)
         if earlier := ledger.latest.get(trial):
             line.carry_counts(earlier)
         path = self.sweep.claim(trial, line.attempt)

@@ -21,10 +21,8 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def _spawn(program: str, words: list[str], environment: Variables, output: int) -> int:
-    to_output = [(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)]
-    return os.posix_spawn(
-        program, words, environment, file_actions=to_output, setsid=True, setsigdef=_IGNORED_BY_PYTHON
-    )
+    actions = [(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)]
+    return os.posix_spawn(program, words, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
 
 
 class _CommandTemplate:
@@ -65,12 +63,12 @@ class Starter:
         self._sweep, self._command, self._folder = sweep, command, folder
         self.uses_srun: bool = sweep.settings.start == "srun"
         self.hosts = hostlist.expand(os.environ["SLURM_JOB_NODELIST"])
-        self._addresses = list(slurm.node_addresses(self.hosts).values())
+        addresses = list(slurm.node_addresses(self.hosts).values())
         self._base = dict(os.environ) | {
             "HPSLURM_WORKER": folder.name,
             "HPSLURM_HOSTS": ",".join(self.hosts),
-            "HPSLURM_ADDRESSES": " ".join(self._addresses),
-            "MASTER_ADDR": self._addresses[0],
+            "HPSLURM_ADDRESSES": " ".join(addresses),
+            "MASTER_ADDR": addresses[0],
         }
         self._slots: dict[int, Variables] = {}
         self._next_port = int(os.environ["SLURM_JOB_ID"]) * 257

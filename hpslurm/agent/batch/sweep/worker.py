@@ -196,9 +196,8 @@ class Worker:
             why = self._job.why_it_stops()
             time.sleep(0.1)
             # With proctrack/cgroup, Slurm signals only the supervisor and the tasks of steps.
-            trials_got_it = {signal.SIGTERM, FROM_SUPERVISOR} <= self._signals or (
-                why and self._context.starter.uses_srun
-            )
+            slurm_signals_steps = why and self._context.starter.uses_srun
+            trials_got_it = slurm_signals_steps or {signal.SIGTERM, FROM_SUPERVISOR} <= self._signals
             for trial in self._trials.values():
                 trial.stop = trial.stop or (why or Stop.SIGNAL if trial.status is not None else None)
             self._stop_all(why or Stop.SIGNAL, None if trials_got_it else 0, self._job.grace)

@@ -61,17 +61,10 @@ def _markers() -> Iterator[_Marker]:
 
 
 _MARKERS = list(_markers())
+_OTHER_TEXTS = (*_NETWORK, *_RESTARTS, *_PROGRESS_WORDS, _TRACEBACK, _STACK, b" nranks ")
 _SOUGHT = {
     text: (bare := text.translate(None, _DIGITS), max(bare.split(), key=len))
-    for text in (
-        *(marker.text for marker in _MARKERS),
-        *_NETWORK,
-        *_RESTARTS,
-        *_PROGRESS_WORDS,
-        _TRACEBACK,
-        _STACK,
-        b" nranks ",
-    )
+    for text in (*(marker.text for marker in _MARKERS), *_OTHER_TEXTS)
 }
 
 
@@ -106,9 +99,8 @@ class Scan:
 
     @property
     def history_ends(self) -> int:
-        return max(
-            self.restarted_at, min(self.progress.values()) if len(self.progress) == _STEPS_THAT_PROVE_LIFE else -1
-        )
+        shows_life = len(self.progress) == _STEPS_THAT_PROVE_LIFE
+        return max(self.restarted_at, min(self.progress.values()) if shows_life else -1)
 
 
 def scan(file: IO[bytes], most_bytes: float = float("inf")) -> Scan:

@@ -21,6 +21,7 @@ _KIND_OF_SIGNAL: dict[int, str] = {
     signal.SIGBUS: "crash",
 }
 _ONLY_WARNS = re.compile(r"\bwarn(ing)?\b|^\[?W\d{3,4} ", re.I)
+_AFTER_THE_END = ("hpslurm: stopping", "srun: error", "srun: Term", "slurmstepd")
 _VICTIMS_KINDS = ("collective_timeout", "rendezvous", "efa_peer")
 # torchrun's summary has these on lines of their own, just before the exit code.
 _SUMMARY = re.compile(rb"host +: (\S+)\s+(?:\S+ +)*?rank +: (\d+) \(local_rank[^\n]*\n[^\n]*exitcode +: -(?:9|11) ")
@@ -127,13 +128,11 @@ def _best(clues: list[Clue], found: Scan, known: Known) -> Cause:
     evidence = line.text.strip()[:600] + (f" (at {place})" if place else "")
     if role == ECHO:
         return cause_of("unknown", evidence=evidence)
-    alike = [
-        clue.hit for clue in clues if clue.kind == best.kind and likeness(clue.hit.line.text) == likeness(line.text)
-    ]
+    same_kind = [clue.hit for clue in clues if clue.kind == best.kind]
+    alike = [hit for hit in same_kind if likeness(hit.line.text) == likeness(line.text)]
     cause = cause_of(best.kind, line, evidence, repeats=sum(hit.repeats for hit in alike))
-    if (role == CAUSE and _is_doubtful(best, known)) or (
-        best.kind == "container" and re.search(r"\b(429|50\d)\b", evidence)
-    ):
+    is_registry_busy = best.kind == "container" and re.search(r"\b(429|50\d)\b", evidence)
+    if is_registry_busy or (role == CAUSE and _is_doubtful(best, known)):
         cause.retry = "yes"
     cause.is_victim = best.kind in _VICTIMS_KINDS
     cause.nodes_alike = sorted({hit.line.node for hit in alike if hit.line.node})
@@ -153,14 +152,11 @@ def _placed(cause: Cause, file: IO[bytes], found: Scan) -> Cause:
 
 
 def _last_words(file: IO[bytes], found: Scan, known: Known) -> str:
-    lines = [line for line in map(parse, _end_of(file, found).split(b"\n")) if line.text]
-    own = (
-        line.text
-        for line in reversed(lines)
-        if (line.writer == ("rank", str(known.rank)) if known.rank is not None else line.writer != ("hpslurm",))
-        and not line.text.startswith(("hpslurm: stopping", "srun: error", "srun: Term", "slurmstepd"))
-    )
-    return next(own, "").strip()[:600]
+    for line in map(parse, reversed(_end_of(file, found).split(b"\n"))):
+        is_own = line.writer != ("hpslurm",) if known.rank is None else line.writer == ("rank", str(known.rank))
+        if is_own and line.text and not line.text.startswith(_AFTER_THE_END):
+            return line.text.strip()[:600]
+    return ""
 
 
 def _live_clues(file: IO[bytes], found: Scan, known: Known) -> list[Clue]:
@@ -184,9 +180,8 @@ def _live_clues(file: IO[bytes], found: Scan, known: Known) -> list[Clue]:
 
     hits = list(found.hits.values())
     for each in (each for each in tracebacks if not signature_of(each.error.text)):
-        hits.append(
-            Hit(BY_KIND["echo" if _OF_A_PEER.search(each.error.text) else "exception"], each.error, each.ends_at)
-        )
+        kind = "echo" if _OF_A_PEER.search(each.error.text) else "exception"
+        hits.append(Hit(BY_KIND[kind], each.error, each.ends_at))
     hits = sorted(filter(is_live, hits), key=lambda hit: hit.offset)
     causes = [hit for hit in hits if hit.signature.role == CAUSE and hit.line.writer[:1] == ("rank",)]
     survived = {hit.offset for hit in causes[:_MOST_FOLLOWED] if _went_on(file, hit)}
@@ -225,9 +220,8 @@ def _bad_network(found: Scan, known: Known) -> Cause | None:
     lines = list(found.network.values())
     has_chosen = any("using network" in line.text.lower() for line in lines)
     proof = [line for line in lines if _TCP.search(line.text)]
-    proof = proof or [
-        line for line in lines if not has_chosen and (_NO_DEVICE.search(line.text) or _NO_PLUGIN.search(line.text))
-    ]
+    if not proof and not has_chosen:
+        proof = [line for line in lines if _NO_DEVICE.search(line.text) or _NO_PLUGIN.search(line.text)]
     if not proof or known.has_efa is False or not _spans_nodes(found, known):
         return None
     kind = "no_efa_device" if any(_NO_DEVICE.search(line.text) for line in lines) else "tcp_fallback"
@@ -241,7 +235,6 @@ def _wrong_world(found: Scan, known: Known) -> Cause | None:
     if known.ranks and 0 < largest < known.ranks:
         return cause_of("wrong_world", evidence=f"the largest nranks is {largest}, and the job has {known.ranks} ranks")
     if not known.ranks and len(hosts) > 1 and leaders == hosts:
-        return cause_of(
-            "wrong_world", evidence=f"each of {len(hosts)} nodes has a rank 0 of its own, with nranks {largest}"
-        )
+        evidence = f"each of {len(hosts)} nodes has a rank 0 of its own, with nranks {largest}"
+        return cause_of("wrong_world", evidence=evidence)
     return None

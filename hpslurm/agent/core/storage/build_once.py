@@ -7,11 +7,11 @@ survive. Taking a slow builder for dead costs only a second build, in a folder o
 
 import contextlib
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import NamedTuple
 
 from ..errors import HpslurmError
@@ -63,11 +63,9 @@ def obtain(folder: Path, build: Build, waiter: Waiter, secrets: Mapping[str, str
 def _start(place: Path, build: Build, secrets: Mapping[str, str]) -> None:
     write_json(place / BUILD_FILE, build.replace(secrets=sorted(secrets)))
     command = [sys.executable, "-I", "-S", "-X", "utf8", str(INSTALLATION), "build", str(place)]
+    env = os.environ | secrets
     with (place / LOG).open("ab") as log:
-        env = os.environ | secrets
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=place, env=env, start_new_session=True
-        )
+        Popen(command, stdin=DEVNULL, stdout=log, stderr=log, cwd=place, env=env, start_new_session=True)
 
 
 def _read(path: Path) -> str:

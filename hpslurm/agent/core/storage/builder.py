@@ -67,9 +67,8 @@ def _image(build: Build, image: Path) -> None:
     if not (ecr := _ECR.fullmatch(build.image)):
         _run(command, build)
     else:
-        login = subprocess.run(
-            ["aws", "ecr", "get-login-password", "--region", ecr[2]], stdout=subprocess.PIPE, text=True
-        )
+        ask_ecr = ["aws", "ecr", "get-login-password", "--region", ecr[2]]
+        login = subprocess.run(ask_ecr, stdout=subprocess.PIPE, text=True)
         if login.returncode:
             raise HpslurmError("ECR gave no password. The node's role needs ecr:GetAuthorizationToken")
         os.environ["HPSLURM_ECR_PASSWORD"] = login.stdout.strip()

@@ -11,11 +11,11 @@ import re
 import select
 import signal
 import stat
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, NamedTuple
 
 from ..checkpoints import is_unfinished
@@ -123,17 +123,10 @@ class Copier:
             for each in batch:
                 Path(tree, each.key).parent.mkdir(parents=True, exist_ok=True)
                 os.symlink(each.path, Path(tree, each.key))
-            command = ["aws", "s3", "cp", "--recursive", "--follow-symlinks", ".", self._to]
+            words = ["aws", "s3", "cp", "--recursive", "--follow-symlinks", ".", self._to]
+            env = os.environ | {"LC_ALL": "C.UTF-8", "PWD": tree}
             try:
-                aws = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    cwd=tree,
-                    env=os.environ | {"LC_ALL": "C.UTF-8", "PWD": tree},
-                    start_new_session=True,
-                )
+                aws = Popen(words, stdin=DEVNULL, stdout=PIPE, stderr=errors, cwd=tree, env=env, start_new_session=True)
             except FileNotFoundError:
                 raise HpslurmError(f"there is no aws program on {os.uname().nodename}") from None
             assert aws.stdout
@@ -146,9 +139,8 @@ class Copier:
             if aws.returncode:
                 errors.seek(0)
                 said = secret_hider(self._run.record.secrets)(errors.read(4096)).decode(errors="replace").strip()
-                raise HpslurmError(
-                    said.partition("\n")[0][:400].rstrip(". ") or f"aws ended with status {aws.returncode}"
-                )
+                first_line = said.partition("\n")[0][:400].rstrip(". ")
+                raise HpslurmError(first_line or f"aws ended with status {aws.returncode}")
 
     def _follow(self, output: IO[bytes]) -> None:
         """To its end. Bytes that are sent again are no progress."""

@@ -15,6 +15,7 @@ from ..errors import HpslurmError
 from ..records import CopyTrouble, DeliveryResult
 from ..store import RunDir, names_in, write_json
 from ..sweep.folder import SweepDir
+from ..sweep.journal import BEFORE
 from . import weka
 from .copier import Copier, StalledError, Version, versions
 
@@ -27,24 +28,17 @@ _LONGEST_PAUSE_SECONDS = 900
 
 
 def places_of_trials(sweep: SweepDir, trials: Iterable[int]) -> Places:
-    return {
-        f"trial-{trial}/{name}": folder(trial)
-        for trial in trials
-        if trial >= 0
-        for name, folder in (("outputs", sweep.output_dir), ("checkpoints", sweep.checkpoint_dir))
-    }
+    folders = {"outputs": sweep.output_dir, "checkpoints": sweep.checkpoint_dir}
+    numbers = (trial for trial in trials if trial != BEFORE)
+    return {f"trial-{trial}/{name}": folder(trial) for trial in numbers for name, folder in folders.items()}
 
 
 def _all_places(run: RunDir) -> Places:
     own = {"outputs": str(run.outputs), "checkpoints": run.checkpoint_dir}
     if run.record.sweep:  # beside the trials' folders lies what `before` wrote
         sweep = SweepDir(run)
-        beside = {
-            f"{key}/{name}": f"{folder}/{name}"
-            for key, folder in own.items()
-            for name in names_in(Path(folder))
-            if not name.isdecimal()
-        }
+        entries = [(key, name) for key in own for name in names_in(Path(own[key])) if not name.isdecimal()]
+        beside = {f"{key}/{name}": f"{own[key]}/{name}" for key, name in entries}
         own = beside | places_of_trials(sweep, range(sweep.total))
     return own | {"job.json": str(run.job_file)}
 
@@ -98,11 +92,8 @@ class Delivery:
                 else:
                     trouble.unlink(missing_ok=True)
             if bool(problem) != bool(earlier) and not self._stop_event.is_set():
-                self._say(
-                    f"warning: a copy to S3 failed, and is tried again: {problem}"
-                    if problem
-                    else "copying to S3 works again"
-                )
+                warning = f"warning: a copy to S3 failed, and is tried again: {problem}"
+                self._say(warning if problem else "copying to S3 works again")
 
     def _copy_settled(self, copier: Copier, seen: set[Version], first: list[Version]) -> None:
         """Those that are as they were at the last look, which `seen` holds."""
@@ -135,12 +126,8 @@ class Delivery:
             time.sleep(pause)
             try:
                 copier.load_journals()
-                wanted = [
-                    each
-                    for key, path in places.items()
-                    for each in versions(key, path, True, self._links)
-                    if copier.lacks(each)
-                ]
+                present = (each for key, path in places.items() for each in versions(key, path, True, self._links))
+                wanted = list(filter(copier.lacks, present))
                 if wanted and not pause:
                     size = sum(each.size for each in wanted) / 2**30
                     self._say(f"copying the last {len(wanted):,} files, {size:.2f} GiB, to {self._run.s3_prefix}")

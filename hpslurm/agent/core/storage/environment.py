@@ -35,9 +35,8 @@ def locate(root: Root, build: Build) -> tuple[Path, Build]:
         try:
             found = subprocess.run([build.interpreter, "-I", "-c", _IDENTIFY], capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError):
-            raise HpslurmError(
-                f"python.interpreter: {build.interpreter} does not run on {os.uname().nodename}"
-            ) from None
+            host = os.uname().nodename
+            raise HpslurmError(f"python.interpreter: {build.interpreter} does not run on {host}") from None
         inputs["interpreter"], inputs["version"] = os.fsdecode(found.stdout).splitlines()[-2:]
         paths = [unquote(file[1]) for line in build.lines if (file := _FILE.match(line))]
         wheels = [os.stat(path) for path in paths if os.path.isfile(path)]

@@ -35,9 +35,8 @@ def call(*words: str, answer: str = "") -> str:
     except subprocess.TimeoutExpired:
         raise HpslurmError(f"'{name}' did not return in {_TIMEOUT_SECONDS} s. See 'weka status'.") from None
     if result.returncode:
-        said = " ".join(
-            secret_hider(["WEKA_PASSWORD"])(result.stderr or result.stdout).decode(errors="replace").split()
-        )
+        output = secret_hider(["WEKA_PASSWORD"])(result.stderr or result.stdout)
+        said = " ".join(output.decode(errors="replace").split())
         is_login = re.search("authenticat|log ?in|unauthorized", said, re.IGNORECASE)
         fix = f" Run 'weka user login' on the cluster, or export {' and '.join(LOGIN)}." if is_login else ""
         raise HpslurmError(f"'{name}' failed: {said[-500:].rstrip('.')}.{fix}")

@@ -28,9 +28,7 @@ def retry_of(cause: TrialCause) -> Retry:
 def full_cause(run: RunDir, failure: TrialLine) -> Cause:
     short = failure.cause
     assert short
-    known = BY_KIND.get(short.kind, BY_KIND["unknown"])
-    summary, fix = _OWN.get(short.kind) or (known.summary, known.fix)
-    cause = Cause(
-        kind=short.kind, summary=summary, fix=fix, retry=known.retry, evidence=short.evidence, node=short.node
-    )
+    kind, known = short.kind, BY_KIND.get(short.kind, BY_KIND["unknown"])
+    summary, fix = _OWN.get(kind) or (known.summary, known.fix)
+    cause = Cause(kind=kind, summary=summary, fix=fix, retry=known.retry, evidence=short.evidence, node=short.node)
     return fitted(cause, run, trial=None if failure.trial == BEFORE else failure.trial)

@@ -100,21 +100,16 @@ def _await_upload(caller: Caller, filesystem: str, name: str) -> Snapshot:
             if (failures := failures + 1) > _MOST_FAILURES:
                 raise
         else:
-            waited = time.monotonic() - began
             state = found.state if found else "deleted"
-            if not found or (
-                state not in ("uploading", "uploaded") and (state != "local" or waited > _SECONDS_TO_BEGIN)
-            ):
-                raise HpslurmError(
-                    f"The upload of {name} has not finished, and its state is {state}. See 'weka events'."
-                )
+            may_yet_begin = state == "local" and time.monotonic() - began <= _SECONDS_TO_BEGIN
+            if not found or not (may_yet_begin or state in ("uploading", "uploaded")):
+                problem = f"The upload of {name} has not finished, and its state is {state}."
+                raise HpslurmError(f"{problem} See 'weka events'.")
             found = _keep(caller, found)
-            if state == "uploaded":
-                if not found.locator:
-                    raise HpslurmError(
-                        f"{name} is uploaded, but WEKA gives no locator. Note it from 'weka fs snapshot'."
-                    )
+            if state == "uploaded" and found.locator:
                 return found
+            if state == "uploaded":
+                raise HpslurmError(f"{name} is uploaded, but WEKA gives no locator. Note it from 'weka fs snapshot'.")
             if found.percent != shown:
                 shown = found.percent
                 caller.note(f"uploading {name}: {shown or 0}%")
