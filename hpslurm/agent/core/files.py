@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,6 +103,8 @@ def stamp(path: Path, entry: FileEntry) -> None:
 
 
 def remove(path: Path) -> None:
+    import shutil  # here, as it loads three compression libraries, and every command imports this module
+
     if path.is_symlink() or not path.is_dir():
         path.unlink()
         return
