@@ -11,7 +11,6 @@ from ..core import slurm
 from ..core.checkpoints import scan_checkpoints
 from ..core.debug import ignoring
 from ..core.diagnosis.causes import Known, fitted
-from ..core.diagnosis.verdict import cause_of_failure
 from ..core.errors import HpslurmError
 from ..core.history import Queue
 from ..core.load import load_history
@@ -185,6 +184,8 @@ class Attempt(Exits):
         record.checkpoints_at_end = None if has_succeeded else scan_checkpoints(self.run.checkpoint_dir)
 
     def diagnose(self) -> Cause:
+        from ..core.diagnosis.verdict import cause_of_failure  # here, as it is slow to load
+
         with self.folder.log.open("rb") as log:
             cause = cause_of_failure(log, Known.of_attempt(self.run.record, self.record))
         cause.evidence = cause.evidence or self.record.reason or ""

@@ -9,7 +9,6 @@ from functools import partial
 from signal import SIGCONT, SIGTERM, SIGUSR1, Signals
 
 from ..core.diagnosis.causes import Known
-from ..core.diagnosis.verdict import diagnose
 from ..core.processes import shell_status
 from ..core.states import Stop
 from .attempt import Attempt
@@ -150,6 +149,8 @@ class Step:
     def _check_network(self, attempt: Attempt) -> None:
         if attempt is not self._attempt or Notice.DEGRADED in attempt.record.warnings or attempt.run.record.nodes < 2:
             return
+        from ..core.diagnosis.verdict import diagnose  # here, as it is slow to load
+
         with attempt.folder.log.open("rb") as log:
             if b"NCCL" not in log.read(1 << 20):
                 return

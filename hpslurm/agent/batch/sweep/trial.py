@@ -14,7 +14,6 @@ from typing import NamedTuple
 from ...core.checkpoints import scan_checkpoints
 from ...core.debug import ignoring
 from ...core.diagnosis.causes import Known, likeness
-from ...core.diagnosis.verdict import cause_of_failure
 from ...core.processes import shell_status, signal_marked, write_all
 from ...core.states import State, Stop
 from ...core.sweep.folder import SweepDir
@@ -193,6 +192,8 @@ class Trial(Exits):
         return line
 
     def _cause(self, verdict: Verdict) -> TrialCause:
+        from ...core.diagnosis.verdict import cause_of_failure  # here, as it is slow to load
+
         stop = self.stop or (Stop.SIGNAL if self.was_signalled else None)
         kind, evidence, node = str(stop), "", None
         if stop in (None, Stop.HANG):
