@@ -79,8 +79,10 @@ class Worker:
 
     def _say(self, text: str) -> None:
         """In the job's own log, which 'hpslurm logs' shows."""
-        with ignoring("write the worker's log", OSError):
+        try:  # cheaper than `ignoring`, and this runs for each trial
             os.write(1, f"[{self._context.starter.hosts[0]}] {' '.join(text.splitlines())}\n".encode(errors="replace"))
+        except OSError as error:
+            logger.info("could not write the worker's log: %s", error)
 
     def work(self) -> Stop:
         """Returns why it has left."""
