@@ -11,7 +11,8 @@ _CHOOSES_A_CLUSTER_OR_HELP = re.compile(r"-\w*[ch]|--(cluster|profile|region|deb
 def main() -> None:
     collect_garbage_rarely()
     command, *words = sys.argv[1:] or [""]
-    if command in ("status", "submit") and not any(map(_CHOOSES_A_CLUSTER_OR_HELP.match, words)):
+    is_known = command in ("status", "submit") or (command == "list" and words in ([], ["--json"]))
+    if is_known and not any(map(_CHOOSES_A_CLUSTER_OR_HELP.match, words)):
         from ..client.cluster import start_agent_early
 
         start_agent_early(command, next((word for word in words if not word.startswith("-")), None))

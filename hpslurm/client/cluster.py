@@ -179,13 +179,15 @@ class Cluster:
 
 
 def start_agent_early(command: str, run: str | None) -> None:
-    """Send the first request of `status` or `submit` to the cluster in use, if that needs no new connection."""
+    """Send the first request of `status`, `list` or `submit` to the cluster in use, if that needs no new connection."""
     with suppress(HpslurmError, OSError):  # the command itself meets the same error, and reports it
         link = Cluster().link
         if not link.transport.is_connected():
             return
         if command == "status":
             link.start_early(requests.GetStatus(run=run, exact=False, prefer_alive=False))
+        elif command == "list":
+            link.start_early(requests.ListRuns(limit=None, states=[], mine=False, sizes=False))
         else:
             link.start_early(requests.Probe())
             if not link.transport.is_remote:

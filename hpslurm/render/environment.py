@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..agent.batch.own_job import DEFAULT_GRACE_SECONDS
+from ..agent.core.records import DEFAULT_GRACE_SECONDS
 from ..spec import units
 from ..spec.job import RANK_LAUNCHERS
 from .plan import Plan

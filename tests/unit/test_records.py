@@ -11,8 +11,9 @@ from unit.records_by_hand import attempt
 from hpslurm.agent.core import records, replies
 from hpslurm.agent.core.errors import HpslurmError
 from hpslurm.agent.core.record import Record, decoder_for
+from hpslurm.agent.core.records import Event, EventKind
 from hpslurm.agent.core.states import State, Stop
-from hpslurm.agent.core.store import read_record, write_json
+from hpslurm.agent.core.store import RunDir, read_record, write_json
 from hpslurm.agent.core.sweep import journal
 from hpslurm.agent.head import requests
 from hpslurm.agent.head.operations import Operation
@@ -140,3 +141,11 @@ def test_every_request_has_exactly_one_operation():
 
 def test_no_operation_that_hands_on_secrets_travels_in_a_command_line():
     assert not [each for each in Operation if each.handler.is_inline and each.handler.needs_login]
+
+
+def test_an_event_of_a_later_release_is_passed_over(tmp_path):
+    run = RunDir(tmp_path)
+    run.events_folder.mkdir()
+    run.add_event(Event(kind=EventKind.SUBMITTED, job_id=7))
+    (run.events_folder / "evaluated-8.json").write_text('{"kind": "evaluated", "job_id": 8}')
+    assert [event.job_id for event in run.events()] == [7]

@@ -9,11 +9,11 @@ from signal import Signals
 from ..core import slurm
 from ..core.debug import ignoring
 from ..core.errors import HpslurmError
+from ..core.records import DEFAULT_GRACE_SECONDS
 from ..core.states import Stop
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_GRACE_SECONDS = 120
 _MARGIN_SECONDS = 2
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from .record import Json, Record, StrEnum
 from .states import Action, State, Stop
 
+DEFAULT_GRACE_SECONDS = 120
 Retry = Literal["no", "yes", "elsewhere"]  # whether it can help to run the program again
 
 

@@ -143,6 +143,13 @@ class Output(Record):
     stream: Literal["stdout", "stderr"]
 
 
+class Diagnosis(Record):
+    verdict: Literal["failed", "degraded", "healthy", "unknown"]
+    cause: Cause | None
+    run: str | None = None
+    attempt: int | None = None
+
+
 class QueueEntry(Record):
     id: str
     user: str

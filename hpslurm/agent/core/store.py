@@ -21,6 +21,7 @@ from .records import AttemptRecord, Event, EventKind, RunRecord
 FORMAT = 1
 INSTALLATION = Path(__file__).parents[2]  # on the cluster: this version's folder, which Python can run
 RUN_ID = re.compile(r".+-\d{6}-\d{6}-[0-9a-f]{4}")
+_EVENT_FILE = re.compile(rf"({'|'.join(EventKind)})-.*\.json")
 
 
 def now() -> str:
@@ -204,7 +205,8 @@ class RunDir:
         write_json(self.events_folder / f"{event.kind}-{event.job_id or 0}.json", event)
 
     def events(self) -> list[Event]:
-        names = sorted(name for name in names_in(self.events_folder) if name.endswith(".json"))
+        """A run keeps its agent, which must pass over the kinds of event that a later release writes."""
+        names = sorted(filter(_EVENT_FILE.fullmatch, names_in(self.events_folder)))
         return [read_record(self.events_folder / name, Event) for name in names]
 
 

@@ -4,10 +4,11 @@ import io
 from typing import IO
 
 from ..core.diagnosis import verdict
-from ..core.diagnosis.causes import Diagnosis, Known, fitted
+from ..core.diagnosis.causes import Known, fitted
 from ..core.errors import InputError
 from ..core.history import History
 from ..core.load import current_outcome
+from ..core.replies import Diagnosis
 from ..core.states import State, Stop
 from ..core.store import RunDir
 from ..core.sweep.causes import full_cause

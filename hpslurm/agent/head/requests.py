@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from ..core import replies
-from ..core.diagnosis.causes import Diagnosis
 from ..core.files import FileEntry
 from ..core.record import Json, Record
 from ..core.records import RunRecord
@@ -131,7 +130,7 @@ class ReadLogs(Streaming[None, replies.RunUpdate], OfRun):
     logs: LogSelection
 
 
-class Diagnose(Request[Diagnosis], OfRun):
+class Diagnose(Request[replies.Diagnosis], OfRun):
     attempt: int | None
     ranks: int | None
     trial: int | None

@@ -1,13 +1,11 @@
-"""What a diagnosis starts from, and what it gives."""
+"""What a diagnosis starts from, and how its cause is fitted to a run."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from ..record import Record
 from ..records import AttemptRecord, Cause, RunRecord
 from ..states import State, Stop
 from ..store import RunDir
-from .log_lines import Line
 from .signatures import BY_KIND
 
 
@@ -38,27 +36,6 @@ class Known(NamedTuple):
             node=attempt.failed_node,
             failed_ranks=tuple(attempt.failed_ranks),
         )
-
-
-class Diagnosis(Record):
-    verdict: Literal["failed", "degraded", "healthy", "unknown"]
-    cause: Cause | None
-    run: str | None = None
-    attempt: int | None = None
-
-
-def cause_of(kind: str, line: Line | None = None, evidence: str | None = None, repeats: int = 1) -> Cause:
-    signature = BY_KIND[kind]
-    return Cause(
-        kind=kind,
-        summary=signature.summary,
-        fix=signature.fix,
-        retry=signature.retry,
-        evidence=evidence or (line.text.strip()[:600] if line else ""),
-        rank=line.rank if line else None,
-        node=line.node if line else None,
-        repeats=repeats,
-    )
 
 
 def fitted(cause: Cause, run: RunDir, *, attempt: int | None = None, trial: int | None = None) -> Cause:

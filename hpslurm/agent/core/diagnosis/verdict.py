@@ -6,9 +6,10 @@ import signal
 from typing import IO, NamedTuple
 
 from ..records import Cause
+from ..replies import Diagnosis
 from ..states import State, Stop
-from .causes import Diagnosis, Known, cause_of, likeness
-from .log_lines import parse
+from .causes import Known, likeness
+from .log_lines import Line, parse
 from .scan import Hit, Scan, scan, signature_of
 from .signatures import BY_KIND, CAUSE, ECHO, OUTSIDE, SYMPTOM
 from .tracebacks import Traceback, odd_rank_out, own_lines, read_traceback
@@ -43,6 +44,20 @@ class Clue(NamedTuple):
     @property
     def kind(self) -> str:
         return self.hit.signature.kind
+
+
+def cause_of(kind: str, line: Line | None = None, evidence: str | None = None, repeats: int = 1) -> Cause:
+    signature = BY_KIND[kind]
+    return Cause(
+        kind=kind,
+        summary=signature.summary,
+        fix=signature.fix,
+        retry=signature.retry,
+        evidence=evidence or (line.text.strip()[:600] if line else ""),
+        rank=line.rank if line else None,
+        node=line.node if line else None,
+        repeats=repeats,
+    )
 
 
 def diagnose(file: IO[bytes], known: Known, most_bytes: float = float("inf")) -> Diagnosis:
