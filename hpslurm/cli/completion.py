@@ -7,7 +7,7 @@ import signal
 import typer
 
 _TIMEOUT_SECONDS = 4
-_MOST_RUNS = 50
+_MAX_RUNS = 50
 
 
 def clusters(incomplete: str) -> list[str]:
@@ -25,5 +25,5 @@ def runs(context: typer.Context, incomplete: str) -> list[str]:
     signal.alarm(_TIMEOUT_SECONDS)
     with contextlib.suppress(Exception):
         cluster = Cluster(context.params.get("cluster") or context.find_root().params.get("cluster"))
-        return [run for run in cluster.run_ids() if run.startswith(incomplete)][:_MOST_RUNS]
+        return [run for run in cluster.run_ids() if run.startswith(incomplete)][:_MAX_RUNS]
     return []

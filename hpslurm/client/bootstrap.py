@@ -12,6 +12,7 @@ from pathlib import Path
 from ..agent.core import wire
 from ..transport.base import Transport
 
+PYTHON_TOO_OLD = 69  # an exit status
 _ENTRY_POINT = "import sys\n\nfrom hpslurm_agent.main import main\n\nsys.exit(main(sys.argv[1:]))\n"
 # The login shell may be csh or fish, so it sees no line break, no backslash and no quote inside a quote.
 _PYTHON = [
@@ -30,7 +31,8 @@ if sys.version_info < (3, 10):
     import shutil
     for newer in filter(None, (shutil.which("python3.%d" % minor) for minor in range(20, 9, -1))):
         os.execv(newer, [newer] + {_PYTHON!r} + sys.argv[1:])
-    sys.exit("hpslurm needs Python 3.10 or newer on the head node, which has " + sys.version.split()[0])
+    sys.stderr.write("hpslurm needs Python 3.10 or newer on the head node, which has " + sys.version.split()[0])
+    sys.exit({PYTHON_TOO_OLD})
 folder = os.path.expanduser(sys.argv[2])
 if sys.argv[3] == "install":
     import json, shutil

@@ -195,7 +195,7 @@ class Link:
         if self.transport.is_remote and (status is None or status > 128):
             return ConnectionLostError("The connection to the head node was lost.")
         ending = "\n".join(line[-300:] for line in stderr.strip().splitlines()[-12:])
-        if (status == 127 and self.transport.python in ending) or "needs Python 3.10" in ending:
+        if (status == 127 and self.transport.python in ending) or status == bootstrap.PYTHON_TOO_OLD:
             ending += "\nName a Python 3.10 or newer there with 'hpslurm connect NAME --python PATH'."
         return UnreachableError(f"hpslurm's agent on the head node ended without an answer.\n{ending}".strip())
 

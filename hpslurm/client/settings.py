@@ -96,7 +96,7 @@ def submitter() -> str:
 
 
 @contextlib.contextmanager
-def own_turn() -> Iterator[None]:
+def locked() -> Iterator[None]:
     """For changing one of hpslurm's own files, which another command may be changing too."""
     own_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     with _file().with_suffix(".lock").open("w") as lock:
@@ -107,7 +107,7 @@ def own_turn() -> Iterator[None]:
 @contextlib.contextmanager
 def _changing() -> Iterator[Json]:
     """As plain JSON, so that the fields of a later version are kept."""
-    with own_turn():
+    with locked():
         stored = _stored()
         yield stored
         write_json(_file(), stored)

@@ -48,7 +48,7 @@ def _as_options(values: dict[str, object]) -> list[str]:
     ]
 
 
-def look_at_root(plan: Plan) -> CheckRoot:
+def root_check_of(plan: Plan) -> CheckRoot:
     """How the agent asks one of the job's nodes whether it sees the root."""
     rights = {key: getattr(plan.job, key) for key in ("account", "qos", "reservation")}
     has_free_node = any(node.is_free for node in plan.placement.nodes)

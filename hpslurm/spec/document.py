@@ -8,9 +8,9 @@ import yaml
 
 from .findings import Finding, JobError
 
-MOST_VALUES = 50_000
-MOST_CHARACTERS = 4 << 20
-MOST_LEVELS = 20
+MAX_VALUES = 50_000
+MAX_CHARACTERS = 4 << 20
+MAX_LEVELS = 20
 NULLS = ("null", "Null", "NULL", "~")
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -91,8 +91,8 @@ class _Builder:
     def _count(self, values: int, characters: int, place: str) -> None:
         self._values += values
         self._characters += characters
-        if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
-            problem = f"with its aliases, the file has more than {MOST_VALUES:,} values or 4 MiB of text."
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            problem = f"with its aliases, the file has more than {MAX_VALUES:,} values or 4 MiB of text."
             raise _refusal(place, problem, "Keep data in a file of its own.")
 
     def _cut_off(self, scalar: Any) -> str:
@@ -111,8 +111,8 @@ class _Builder:
             node, values, characters = self._anchors[event.anchor]
             self._count(values, characters, place)
             return node
-        if level > MOST_LEVELS:
-            raise _refusal(place, f"values are nested more than {MOST_LEVELS} deep.", "Flatten them.")
+        if level > MAX_LEVELS:
+            raise _refusal(place, f"values are nested more than {MAX_LEVELS} deep.", "Flatten them.")
         if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
             raise _refusal(place, f"{event.tag} is read as a YAML tag.", "Quote a value that starts with !.")
         values, characters = self._values, self._characters

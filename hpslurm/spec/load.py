@@ -20,7 +20,7 @@ from .text import read_text
 FilePath = str | os.PathLike[str]
 Overrides = Mapping[str, object] | Sequence[str]
 
-MOST_EXTENDED_FILES = 10
+MAX_EXTENDED_FILES = 10
 _FIELDS = fields_of(Job) | {"extends": str}
 _SINGLE_WORDS = ("name", "memory", "instance_type", "partition", "account", "qos", "reservation", "constraint", "time")
 _TEXTS_WITH_BRACKETS = (
@@ -177,8 +177,8 @@ class _Layers:
 
     def _extend(self, file: Path, chain: list[str], place: str) -> None:
         try:
-            if os.path.realpath(file) in chain or len(chain) > MOST_EXTENDED_FILES:
-                raise InputError(f"{file} closes a circle, or a chain of over {MOST_EXTENDED_FILES} files. Break it.")
+            if os.path.realpath(file) in chain or len(chain) > MAX_EXTENDED_FILES:
+                raise InputError(f"{file} closes a circle, or a chain of over {MAX_EXTENDED_FILES} files. Break it.")
             self.add(document.parse(read_text(file), str(file)), file.parent, [*chain, os.path.realpath(file)])
             return
         except JobError as error:

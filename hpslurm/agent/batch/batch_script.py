@@ -32,7 +32,7 @@ _RETRIED = "Retrying step. Attempt number"  # by HyperPod
 _ENDED_ON_PURPOSE = "srun: forcing job termination"  # as when the script kills a step that it has put in the background
 _OF_A_KILLED_TASK = (": Killed", ": Terminated")
 _OF_A_KILLED_STEP = "Timed out waiting for job step to complete"
-_MOST_ERRORS = 100
+_MAX_ERRORS = 100
 
 
 class ScriptSteps:
@@ -55,7 +55,7 @@ class ScriptSteps:
             self._errors.clear()
         elif _ENDED_ON_PURPOSE in line:
             self._steps_ended += 1
-        elif self._is_an_error(line) and len(self._errors) < _MOST_ERRORS:
+        elif self._is_an_error(line) and len(self._errors) < _MAX_ERRORS:
             self._errors[line] = None
 
     def _is_an_error(self, line: str) -> bool:

@@ -13,7 +13,7 @@ from .store import as_text
 
 logger = logging.getLogger(__name__)
 
-_MOST_FILES = 20_000  # Lustre takes about a millisecond for each
+_MAX_FILES = 20_000  # Lustre takes about a millisecond for each
 _UNFINISHED = (".tmp", ".draft", ".part", ".partial", ".lock")
 
 
@@ -36,6 +36,6 @@ def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def scan_checkpoints(folder: str) -> Checkpoints:
-    found = [(path, info.st_size, info.st_mtime_ns) for path, info in islice(_files(folder), _MOST_FILES)]
+    found = [(path, info.st_size, info.st_mtime_ns) for path, info in islice(_files(folder), _MAX_FILES)]
     newest = max((written for *_, written in found), default=None)
     return Checkpoints(mark=zlib.crc32(ascii(found).encode()), saved_at=as_text(newest / 1e9) if newest else None)

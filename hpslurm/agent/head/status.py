@@ -22,7 +22,7 @@ from .requests import GetStatus, ListRuns, RunIds
 from .server import Caller
 
 _SIZES_AT_ONCE = 8  # Lustre answers slowly, but many at a time
-_MOST_KINDS, _MOST_EXAMPLES = 20, 10
+_MAX_KINDS, _MAX_EXAMPLES = 20, 10
 
 
 def status(caller: Caller, request: GetStatus) -> Status:
@@ -186,10 +186,10 @@ def _add_sweep(status: Status, history: History, ledger: Ledger) -> None:
         failures=[
             Failures(
                 count=len(lines),
-                trials=[line.trial for line in lines[:_MOST_EXAMPLES]],
+                trials=[line.trial for line in lines[:_MAX_EXAMPLES]],
                 exit_code=lines[0].exit_code,
                 cause=full_cause(history.run, lines[0]),
             )
-            for lines in ledger.failure_groups()[:_MOST_KINDS]
+            for lines in ledger.failure_groups()[:_MAX_KINDS]
         ],
     )

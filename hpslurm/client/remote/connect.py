@@ -11,7 +11,7 @@ from ...agent.core.errors import HpslurmError, InputError
 from ...agent.head.requests import CheckRoot
 from ...render.facts import Facts
 from ...render.plan import make_plan
-from ...render.slurm_options import look_at_root
+from ...render.slurm_options import root_check_of
 from ...spec.findings import Finding, JobError
 from ...spec.job import Job
 from ...transport.base import Prompts
@@ -136,8 +136,8 @@ def _open_hyperpod(remote: Remote, agree: Callable[[str], None], note: Callable[
 
 def _check_root(link: Link, facts: Facts) -> tuple[str, list[Finding]]:
     try:
-        look = look_at_root(make_plan(Job(command="true"), facts)[0])
+        root_check = root_check_of(make_plan(Job(command="true"), facts)[0])
     except JobError:  # a cluster with no compute node yet can be saved all the same
-        look = CheckRoot(placement=[], has_free_node=False)
-    answer = link.ask(look)
+        root_check = CheckRoot(placement=[], has_free_node=False)
+    answer = link.ask(root_check)
     return answer.file_system, [Finding(each.key, "warning", each.problem, each.fix) for each in answer.warnings]

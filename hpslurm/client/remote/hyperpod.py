@@ -29,7 +29,7 @@ def on_head_node(account: Account, remote: Remote, action: Callable[[HeadNode], 
 def remember_host_keys(remote: Remote, node: HeadNode, keys: list[str]) -> None:
     """Each line ends in its instance's target, by which a replaced node is told from one whose key has changed."""
     file = routes.known_hosts_file()
-    with settings.own_turn():
+    with settings.locked():
         lines = file.read_text().splitlines() if file.exists() else []
         lines = [line for line in lines if not line.endswith(f" {node.target}")]
         lines += [f"{routes.host_key_alias(remote)} {key} {node.target}" for key in keys]

@@ -13,7 +13,7 @@ from ..values import as_public
 from .values import NodeStorage, StorageReport
 
 _SLOW_SHARE = 0.25  # of the usual rate. Nodes are measured together, so their rates vary
-_MOST_MIB = 65_536
+_MAX_MIB = 65_536
 
 
 def _why_not(node: Node) -> str | None:
@@ -21,8 +21,8 @@ def _why_not(node: Node) -> str | None:
 
 
 def check(link: Link, path: str | None, partition: str | None, size_mib: int) -> StorageReport:
-    if not 1 <= size_mib <= _MOST_MIB:
-        raise InputError(f"--size {size_mib} is not allowed. Give 1 to {_MOST_MIB:,} MiB.")
+    if not 1 <= size_mib <= _MAX_MIB:
+        raise InputError(f"--size {size_mib} is not allowed. Give 1 to {_MAX_MIB:,} MiB.")
     facts = link.facts()
     if partition and partition not in (names := [each.name for each in facts.partitions]):
         raise InputError(f"The cluster has no partition {partition}. Use one of {', '.join(names)}.")

@@ -19,7 +19,7 @@ from .values import Prefetched, Restored, Snapshot, StorageReport, Tiered
 
 Confirm = Callable[[str], None] | None  # gets the question before a change, and raises to refuse it
 
-_MOST_JOBS_NAMED = 10
+_MAX_JOBS_NAMED = 10
 
 
 def weka_login() -> dict[str, str]:
@@ -133,7 +133,7 @@ class ClusterStorage:
 
     def _refuse_if_jobs_live(self, force: bool) -> None:
         if not force and (jobs := self._link.ask(requests.LivingJobs())):
-            lines = [f"  job {each}" for each in jobs[:_MOST_JOBS_NAMED]]
+            lines = [f"  job {each}" for each in jobs[:_MAX_JOBS_NAMED]]
             count = units.counted(len(jobs), "running or queued job")
             first = f"Nothing was restored: that would change files under {count}."
             raise HpslurmError("\n".join([first, *lines, "Wait for them or cancel them, or add --force."]))

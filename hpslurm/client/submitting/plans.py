@@ -9,7 +9,7 @@ from ...agent.core.sweep.trials import Trials
 from ...render.facts import Facts
 from ...render.plan import Plan, make_plan
 from ...render.script import render_script
-from ...render.slurm_options import look_at_root, salloc_options
+from ...render.slurm_options import root_check_of, salloc_options
 from ...render.workers import plan_with_workers
 from ...spec import typos, words
 from ...spec.findings import Finding, JobError, raise_errors
@@ -33,7 +33,7 @@ class Rendered(NamedTuple):
     def submission(self, job: Job, code: Snapshot, warnings: list[Finding]) -> Submission:
         """`job` is as the user gave it. In the plan, a recipe has become a command."""
         record = build_record(self.plan.job, code, self.plan.summary(), self.plan, self.trials)
-        return Submission(self.run_id, job, record, self.script, code, warnings, look_at_root(self.plan), self.trials)
+        return Submission(self.run_id, job, record, self.script, code, warnings, root_check_of(self.plan), self.trials)
 
 
 def named_job(job: JobLike) -> Job:

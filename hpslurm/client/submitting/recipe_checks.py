@@ -25,7 +25,7 @@ from .snapshot import Snapshot
 _DATA = ("data", "validation_data")
 # These decide what a record must have, and how many there must be.
 _OF_THE_FORM = ("model", "mode", "baseline_model", "reward_function", "preset_reward_function", "global_batch_size")
-_MOST_FILES = 50
+_MAX_FILES = 50
 
 
 def _variants(job: Job, trials: Trials | None, plan: Plan | None) -> list[recipes.Texts]:
@@ -75,7 +75,7 @@ def _named_files(job: Job, trials: Trials | None, plan: Plan | None) -> list[Rec
             if not is_elsewhere and path != FROM_EARLIER_RUN and (not is_model or re.match(r"\.{0,2}/", path)):
                 entry = RecipeFile(key=f"recipe.{name}", path=path, options=form if name in _DATA else None)
                 found[repr(entry)] = entry
-    return list(found.values())[:_MOST_FILES]
+    return list(found.values())[:_MAX_FILES]
 
 
 def _fixed_values(plan: Plan) -> dict[str, object]:

@@ -14,8 +14,8 @@ from ...spec.findings import JobError
 from ...spec.job import Job
 from ...spec.text import read_text
 
-MOST_FILES = 100_000
-MOST_BYTES = 2 << 30
+MAX_FILES = 100_000
+MAX_BYTES = 2 << 30
 
 
 _IGNORE_FILES = (".gitignore", ".hpslurmignore")
@@ -155,7 +155,7 @@ def _present(folder: Path, tracked: list[str]) -> Iterator[str]:
 
 
 def _check_limits(job: Job, folder: Path, entries: dict[str, FileEntry], size: int) -> None:
-    if len(entries) > MOST_FILES or size > MOST_BYTES:
+    if len(entries) > MAX_FILES or size > MAX_BYTES:
         latest = next(reversed(entries))
-        problem = f"{folder} holds more than {MOST_FILES:,} files or 2 GiB; the limit was passed at {latest}."
+        problem = f"{folder} holds more than {MAX_FILES:,} files or 2 GiB; the limit was passed at {latest}."
         raise JobError([job.error("code", problem, f"Keep data on the cluster's storage. {HOW_TO_LEAVE_OUT}")])

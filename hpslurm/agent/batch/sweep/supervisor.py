@@ -11,7 +11,7 @@ from ...core.errors import HpslurmError
 from ...core.processes import signal_marked
 from ...core.states import Stop
 from ...core.store import RunDir
-from ...core.sweep.causes import MOST_LOSSES
+from ...core.sweep.causes import MAX_LOSSES
 from ...core.sweep.folder import SweepDir
 from ...core.sweep.journal import Journal, WorkerName
 from ..own_job import OwnJob
@@ -19,7 +19,7 @@ from .worker import FROM_SUPERVISOR, Worker
 
 logger = logging.getLogger(__name__)
 
-_MOST_WORKERS = 2 * MOST_LOSSES  # so that a trial which kills its worker is given up first
+_MAX_WORKERS = 2 * MAX_LOSSES  # so that a trial which kills its worker is given up first
 _HAS_LEFT = 0
 # Where Slurm signals only this process, the worker must hear of it.
 _RELAYED = {signal.SIGTERM: FROM_SUPERVISOR, signal.SIGUSR1: signal.SIGUSR1}
@@ -45,7 +45,7 @@ def supervise_worker(run: RunDir, command: list[str]) -> int:
     job = OwnJob(None)
     awaited = {signal.SIGCHLD, *_RELAYED}
     signal.pthread_sigmask(signal.SIG_BLOCK, {*awaited, FROM_SUPERVISOR})
-    for _ in range(_MOST_WORKERS):
+    for _ in range(_MAX_WORKERS):
         name = str(WorkerName(job.own_id, job.requeues, os.urandom(3).hex()))
         if not (worker := os.fork()):
             os._exit(_work(sweep, name, command))

@@ -18,7 +18,7 @@ from ...core.storage.build_once import Waiter
 from ...core.storage.delivery import Delivery, places_of_trials
 from ...core.storage.environment import build_environment
 from ...core.sweep import array
-from ...core.sweep.causes import MOST_LOSSES, retry_of
+from ...core.sweep.causes import MAX_LOSSES, retry_of
 from ...core.sweep.folder import SweepDir
 from ...core.sweep.journal import BEFORE, Journal, MetricsLine, TrialCause, TrialLine, WorkerLine, WorkerName
 from ...core.sweep.ledger import Phase
@@ -152,7 +152,7 @@ class Worker:
         while len(self._trials) < slots and not (self._stop or self._is_halted or self._signals):
             if not (line := self._claims.take()):
                 break
-            if line.losses >= MOST_LOSSES:
+            if line.losses >= MAX_LOSSES:
                 cause = TrialCause(kind="lost", evidence="", node=None)
                 self._record(line.replace(state=State.FAILED, exit_code=None, cause=cause, at=time.time()))
                 self._on_failure(line.trial)
@@ -299,7 +299,7 @@ class Worker:
             self._bad_node = cause.node  # it would fail every trial that it is given
             self._stop_all(Stop.BAD_NODE, self._job.lead, self._job.grace)
             line.losses += 1
-            return State.INTERRUPTED if line.losses < MOST_LOSSES else State.FAILED
+            return State.INTERRUPTED if line.losses < MAX_LOSSES else State.FAILED
         line.failures += 1
         return State.FAILED if line.failures > self._sweep.settings.retries else State.RETRYING
 

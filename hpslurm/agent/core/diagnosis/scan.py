@@ -15,8 +15,8 @@ from .log_lines import Line, parse
 from .signatures import SIGNATURES, Signature
 
 BLOCK_BYTES = 1 << 20
-_MOST_MISSES = 12
-_MOST_PLACES, _MOST_KEPT = 40, 2000  # for a marker in a block; in all
+_MAX_MISSES = 12
+_MAX_PLACES, _MAX_KEPT = 40, 2000  # for a marker in a block; in all
 _STEPS_THAT_PROVE_LIFE = 3  # the other ranks may finish a step or two after one has died
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
 _DIGITS = string.digits.encode()
@@ -130,7 +130,7 @@ class _Block:
         raw = self._data[start:end] if place - start < 1000 else self._data[place - 200 : end]
         return self._found.size + start, parse(raw)
 
-    def _lines(self, text: bytes, first: int = _MOST_PLACES, last: int = 4) -> Iterator[tuple[int, Line]]:
+    def _lines(self, text: bytes, first: int = _MAX_PLACES, last: int = 4) -> Iterator[tuple[int, Line]]:
         """The first and the last few that hold `text`, in order."""
         if text not in self._present:
             return
@@ -156,11 +156,11 @@ class _Block:
         self._note_hits()
         self._note_network()
         found.tracebacks += [offset for offset, _ in self._lines(_TRACEBACK, first=200)]
-        found.stacks += [offset for offset, _ in self._lines(_STACK, first=_MOST_KEPT)]
+        found.stacks += [offset for offset, _ in self._lines(_STACK, first=_MAX_KEPT)]
         for offsets in (found.tracebacks, found.stacks):
-            if len(offsets) > _MOST_KEPT:
+            if len(offsets) > _MAX_KEPT:
                 live = [offset for offset in offsets if offset > found.history_ends]
-                offsets[:] = (live or offsets[-1:])[:_MOST_KEPT]
+                offsets[:] = (live or offsets[-1:])[:_MAX_KEPT]
 
     def _backwards(self, text: bytes) -> Iterator[tuple[int, Line]]:
         end = len(self._lower) if text in self._present else 0
@@ -173,7 +173,7 @@ class _Block:
         found, steps, nans = self._found, dict(self._found.progress), {}
         for word in _PROGRESS_WORDS:
             seen, misses = set(), 0
-            for offset, line in islice(self._backwards(word), _MOST_KEPT):  # many ranks may tell each step
+            for offset, line in islice(self._backwards(word), _MAX_KEPT):  # many ranks may tell each step
                 step = next((match[1] for pattern in _PROGRESS if (match := pattern.search(line.text))), None)
                 if _NAN.search(line.text):
                     nans[offset], step = line, None
@@ -183,31 +183,31 @@ class _Block:
                     found.last_good_loss = max(found.last_good_loss, offset if word == b"loss" else -1)
                 else:
                     misses += 1
-                if len(seen) == _STEPS_THAT_PROVE_LIFE or misses == _MOST_MISSES:
+                if len(seen) == _STEPS_THAT_PROVE_LIFE or misses == _MAX_MISSES:
                     break
         found.progress = dict(sorted(steps.items(), key=lambda each: each[1])[-_STEPS_THAT_PROVE_LIFE:])
-        found.nans = (found.nans + sorted(nans.items()))[-_MOST_MISSES:]
+        found.nans = (found.nans + sorted(nans.items()))[-_MAX_MISSES:]
 
     def _note_hits(self) -> None:
         found, hits = self._found, self._found.hits
         lines = dict(each for marker in _MARKERS for each in self._lines(marker.text))
-        if len(hits) > _MOST_KEPT // 2:
+        if len(hits) > _MAX_KEPT // 2:
             found.hits = hits = {key: hit for key, hit in hits.items() if hit.offset > found.history_ends}
         for offset, line in sorted(lines.items()):
             if signature := signature_of(line.text):
                 key = (signature.kind, line.writer, re.sub(r"\d", "", line.text)[:200])
                 if (known := hits.get(key)) and known.offset > found.history_ends:
                     known.repeats += 1
-                elif known or len(hits) < _MOST_KEPT or all(each[0] != key[0] for each in hits):
+                elif known or len(hits) < _MAX_KEPT or all(each[0] != key[0] for each in hits):
                     hits[key] = Hit(signature, line, offset)
 
     def _note_network(self) -> None:
         found = self._found
         for text in _NETWORK:
             for offset, line in self._lines(text):
-                if offset > found.restarted_at and len(found.network) < _MOST_KEPT:
+                if offset > found.restarted_at and len(found.network) < _MAX_KEPT:
                     found.network.setdefault((line.node, line.text.encode().translate(_LOWER, _DIGITS)), line)
-        if b" nranks " in self._present and len(found.worlds) < _MOST_KEPT:
+        if b" nranks " in self._present and len(found.worlds) < _MAX_KEPT:
             start = max(0, found.restarted_at - found.size)
             lines = (line for line in self._lower[start:].split(b"\n") if b" nranks " in line)
             matches = filter(None, (_WORLD.search(line[-600:]) for line in lines))

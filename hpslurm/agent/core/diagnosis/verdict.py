@@ -30,7 +30,7 @@ _SUMMARY = re.compile(rb"host +: (\S+)\s+(?:\S+ +)*?rank +: (\d+) \(local_rank[^
 _OF_A_PEER = re.compile(r"NCCL error|DistNetworkError|DistStoreError")
 _PART_OF_A_CRASH = re.compile(r"^\s|^$|error|exception|traceback|nccl|cuda|libfabric|frame #|^wandb|^\[?[EWF]\d", re.I)
 _LINES_THAT_SHOW_LIFE = 10
-_MOST_FOLLOWED = 40
+_MAX_FOLLOWED = 40
 _TCP = re.compile(r"using network socket|via net/socket|selected provider is (?!efa)", re.I)
 _NO_PLUGIN = re.compile(r"no plugin found|using internal network plugin", re.I)
 _NO_DEVICE = re.compile(r"no eligible providers|any optimal provider|initialization failed|provider is (?!efa)", re.I)
@@ -199,7 +199,7 @@ def _live_clues(file: IO[bytes], found: Scan, known: Known) -> list[Clue]:
         hits.append(Hit(BY_KIND[kind], each.error, each.ends_at))
     hits = sorted(filter(is_live, hits), key=lambda hit: hit.offset)
     causes = [hit for hit in hits if hit.signature.role == CAUSE and hit.line.writer[:1] == ("rank",)]
-    survived = {hit.offset for hit in causes[:_MOST_FOLLOWED] if _went_on(file, hit)}
+    survived = {hit.offset for hit in causes[:_MAX_FOLLOWED] if _went_on(file, hit)}
     endings = {each.ends_at: each for each in tracebacks}
     return [Clue(hit, endings.get(hit.offset)) for hit in hits if hit.offset not in survived]
 

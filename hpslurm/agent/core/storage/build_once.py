@@ -21,7 +21,7 @@ from ..store import INSTALLATION, names_in, write_json
 DONE, FAILED, HEARTBEAT, LOG, BUILD_FILE = "done", "failed", "beat", "log", "order.json"
 _DEAD_AFTER_SECONDS = 60
 _REPORT_EVERY_SECONDS = 10
-_LINES_SHOWN, _MOST_TRIES = 30, 2
+_LINES_SHOWN, _MAX_TRIES = 30, 2
 
 
 class Waiter(NamedTuple):
@@ -44,7 +44,7 @@ def obtain(folder: Path, build: Build, waiter: Waiter, secrets: Mapping[str, str
         last = next(reversed(tries(folder)), None)
         if last and last not in (abandoned, outdated) and FAILED not in names_in(last):
             waiter.say(f"waiting for {build.what}, which is being made; its log is {last / LOG}")
-        elif last and own == _MOST_TRIES:
+        elif last and own == _MAX_TRIES:
             raise HpslurmError(f"{build.what} could not be made: its builder was killed. See {last / LOG}")
         else:
             last = folder / str(int(last.name) + 1 if last else 1)

@@ -6,7 +6,7 @@ from ..records import Cause, Retry
 from ..store import RunDir
 from .journal import BEFORE, TrialCause, TrialLine
 
-MOST_LOSSES = 5
+MAX_LOSSES = 5
 _OWN = {
     "timeout": ("The trial ran longer than sweep.timeout", "Raise sweep.timeout."),
     "time_limit": (
@@ -15,7 +15,7 @@ _OWN = {
     ),
     "signal": ("The trial was stopped by a signal from outside", "Find out who sent it."),
     "lost": (
-        f"The trial lost its worker {MOST_LOSSES} times",
+        f"The trial lost its worker {MAX_LOSSES} times",
         "It may be what brings its node down, as by using all memory.",
     ),
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..record import Json
 
-_MOST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 
 
 def _finite(text: str) -> float | None:
@@ -16,7 +16,7 @@ def _finite(text: str) -> float | None:
 def read_metrics(folder: str, complain: Callable[[str], None] = lambda _: None) -> Json | None:
     try:
         with open(f"{folder}/metrics.json", "rb") as file:
-            found = json.loads(file.read(_MOST_BYTES), parse_constant=lambda _: None, parse_float=_finite)
+            found = json.loads(file.read(_MAX_BYTES), parse_constant=lambda _: None, parse_float=_finite)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError):

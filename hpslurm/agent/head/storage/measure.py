@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 _BLOCK = 4 << 20
-_MOST_SECONDS = 10
+_MAX_SECONDS = 10
 _FILES = 500
 
 
@@ -17,14 +17,14 @@ def _data_rates(file: Path, size: int) -> tuple[float, float]:
     block, written, read = os.urandom(min(_BLOCK, size)), 0, 0  # random, as FSx compresses
     with file.open("w+b", buffering=0) as stream:
         began = time.perf_counter()
-        while written < size and time.perf_counter() - began < _MOST_SECONDS:
+        while written < size and time.perf_counter() - began < _MAX_SECONDS:
             written += stream.write(block)
         os.fsync(stream.fileno())
         writing = time.perf_counter() - began
         os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         stream.seek(0)
         began = time.perf_counter()
-        while time.perf_counter() - began < _MOST_SECONDS and (chunk := stream.read(_BLOCK)):
+        while time.perf_counter() - began < _MAX_SECONDS and (chunk := stream.read(_BLOCK)):
             read += len(chunk)
         reading = time.perf_counter() - began
     file.unlink()
@@ -35,7 +35,7 @@ def _metadata_rate(folder: Path) -> float:
     """Creations, look-ups and deletions a second."""
     folder.mkdir()
     began, count = time.perf_counter(), 0
-    while count < _FILES and time.perf_counter() - began < _MOST_SECONDS / 2:
+    while count < _FILES and time.perf_counter() - began < _MAX_SECONDS / 2:
         os.close(os.open(folder / str(count), os.O_CREAT | os.O_WRONLY, 0o600))
         count += 1
     for action in (os.stat, os.unlink):

@@ -17,7 +17,7 @@ from ..requests import ListSnapshots, LivingJobs, Rebuild, Restore, TakeSnapshot
 from ..server import Caller
 
 _SECONDS_TO_BEGIN = 120
-_MOST_FAILURES = 5
+_MAX_FAILURES = 5
 
 
 def _notes(caller: Caller) -> Path:
@@ -97,7 +97,7 @@ def _await_upload(caller: Caller, filesystem: str, name: str) -> Snapshot:
         try:
             found, failures = weka.find(filesystem, name), 0
         except HpslurmError:
-            if (failures := failures + 1) > _MOST_FAILURES:
+            if (failures := failures + 1) > _MAX_FAILURES:
                 raise
         else:
             state = found.state if found else "deleted"
