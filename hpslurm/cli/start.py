@@ -13,7 +13,7 @@ def main() -> None:
     command, *words = sys.argv[1:] or [""]
     is_known = command in ("status", "submit") or (command == "list" and words in ([], ["--json"]))
     if is_known and not any(map(_CHOOSES_A_CLUSTER_OR_HELP.match, words)):
-        from ..client.cluster import start_agent_early
+        from ..client.target import start_agent_early
 
         start_agent_early(command, next((word for word in words if not word.startswith("-")), None))
     from .main import main

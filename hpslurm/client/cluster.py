@@ -1,14 +1,12 @@
 """A Slurm cluster: submit jobs to it, and find its runs."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, get_args
 
-from ..agent.core.errors import HpslurmError, InputError
+from ..agent.core.errors import InputError
 from ..agent.core.states import State as AgentState
 from ..agent.core.store import Root
 from ..agent.head import requests
-from ..agent.head.operations import Operation
 from ..render.facts import Facts, Node
 from ..transport.base import Prompts
 from . import settings, target
@@ -176,19 +174,3 @@ class Cluster:
             options, summary = allocation(allocate, self.facts())
             self.link.note(f"Asking for {summary}.")
         return self.link.shell(command, allocation=options)
-
-
-def start_agent_early(command: str, run: str | None) -> None:
-    """Send the first request of `status`, `list` or `submit` to the cluster in use, if that needs no new connection."""
-    with suppress(HpslurmError, OSError):  # the command itself meets the same error, and reports it
-        link = Cluster().link
-        if not link.transport.is_connected():
-            return
-        if command == "status":
-            link.start_early(requests.GetStatus(run=run, exact=False, prefer_alive=False))
-        elif command == "list":
-            link.start_early(requests.ListRuns(limit=None, states=[], mine=False, sizes=False))
-        else:
-            link.start_early(requests.Probe())
-            if not link.transport.is_remote:
-                link.start_early(Operation.SUBMIT)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
 from ..agent.core import wire
 from ..agent.core.debug import timed
@@ -16,10 +16,11 @@ from ..agent.core.errors import ERRORS, InputError, UnreachableError
 from ..agent.core.record import Record, decoder_for
 from ..agent.head.operations import Answer, Call, Operation
 from ..agent.head.requests import PlanShell, Probe, Reply, Request, Streaming, Update
-from ..render.facts import Facts
 from ..transport.base import Channel, ConnectionLostError, NoConnectionError, Prompts, Transport
 from . import bootstrap
-from .values import as_public
+
+if TYPE_CHECKING:
+    from ..render.facts import Facts
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,10 @@ class Link:
     def ask(self, request: Request[Reply]) -> Reply:
         return self.begin(request)()
 
-    def facts(self) -> Facts:
+    def facts(self) -> "Facts":
+        from ..render.facts import Facts  # here, so that the agent can start before msgspec is loaded
+        from .values import as_public
+
         return as_public(self.ask(Probe()), Facts)
 
     def begin(self, request: Request[Reply]) -> Callable[[], Reply]:
@@ -80,10 +84,13 @@ class Link:
         """Sends the request at once. What it returns yields the agent's updates, and returns its reply."""
         return self._start(request, outbox)
 
-    def start_early(self, request: Request[Any] | Operation) -> None:
-        """Start the agent that will be needed. It gets an inline request at once, and any other one later."""
-        words = ["serve", request.name] if isinstance(request, Operation) else self._encode(request)[1]
-        _started_early[(self._cluster, *words)] = self._send(b"", *words)
+    def start_early(self, request: Request[Any], then: Operation | None = None) -> None:
+        """Send an inline request before it is asked for. With `then`, the same agent stays for one more request."""
+        words = self._encode(request)[1]
+        channel = self._send(b"", *words, then.name) if then else self._send(b"", *words)
+        _started_early[(self._cluster, *words)] = channel
+        if then:
+            _started_early[self._cluster, "serve", then.name] = channel
 
     def _encode(self, request: Request[Any]) -> tuple[bytes, list[str]]:
         """Returns the agent's standard input and its arguments."""
@@ -143,6 +150,7 @@ class Link:
             with timed(logger, f"the agent's {Operation.of(request).name.lower()}"):
                 if not self._is_installed(channel):
                     channel.close()
+                    _started_early.clear()
                     self._install()
                     channel = send_again()
                     if not self._is_installed(channel):
@@ -162,7 +170,8 @@ class Link:
                         yield _decoded(answer.update, *update_type), payload
                 raise self._trouble(channel)
         finally:
-            channel.close()
+            if channel not in _started_early.values():
+                channel.close()
 
     def _send(self, data: bytes, *arguments: str) -> Channel:
         """The request goes out before the greeting comes in, so that it all takes one round trip."""

@@ -6,9 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
-
-import msgspec
+from typing import NamedTuple, get_type_hints
 
 from ..agent.core.errors import HpslurmError, InputError
 from ..agent.core.store import FORMAT, login_name, read_versioned, write_json
@@ -19,10 +17,10 @@ BUILT_IN = ("local", "sandbox")
 USER_NAME = r"\w[\w.@-]*"
 
 
-class Remote(msgspec.Struct, kw_only=True):
+class Remote(NamedTuple):
     """The way to a cluster. `host` is an SSH host or alias, or a HyperPod cluster's name."""
 
-    kind: Literal["ssh", "hyperpod"]
+    kind: str  # ssh or hyperpod
     host: str
     user: str | None = None
     port: int | None = None
@@ -41,10 +39,9 @@ class Remote(msgspec.Struct, kw_only=True):
         ssh = rf"ssh://{user}(?P<host>\w[\w.-]*|\[[\da-fA-F:.]+\])(?::(?P<port>\d{{1,5}}))?/?"
         for kind, pattern in (("ssh", ssh), ("hyperpod", rf"(?:hyperpod://{user})?(?P<host>{CLUSTER_NAME})")):
             if match := re.fullmatch(pattern, address, re.ASCII):
-                fields = match.groupdict() | {"kind": kind, "host": match["host"].strip("[]")}
-                remote = msgspec.convert(fields, cls, strict=False)
-                if remote.port is None or 0 < remote.port < 65536:
-                    return remote
+                port = int(digits) if (digits := match.groupdict().get("port")) else None
+                if port is None or 0 < port < 65536:
+                    return cls(kind, match["host"].strip("[]"), match["user"], port)
         shown = re.sub(r":[^/@]*@", ":***@", address)
         raise InputError(
             f"{shown!r} is not a cluster. Give a name from 'hpslurm use', ssh://[USER@]HOST[:PORT], "
@@ -58,10 +55,10 @@ class Remote(msgspec.Struct, kw_only=True):
 
     def but(self, **changes: str | None) -> "Remote":
         """With those of `changes` that are given."""
-        return msgspec.structs.replace(self, **{key: value for key, value in changes.items() if value})
+        return Remote._make(changes.get(name) or value for name, value in self._asdict().items())
 
 
-class Settings(msgspec.Struct):
+class Settings(NamedTuple):
     current: str | None = None
     clusters: dict[str, Remote] | None = None  # None until one has been saved
     submitter: str | None = None
@@ -78,10 +75,24 @@ def _stored() -> Json:
         return {"format": FORMAT}
 
 
+def _remote(name: str, stored: Json) -> Remote:
+    remote = Remote._make(map(stored.get, Remote._fields))
+    is_typed = all(map(isinstance, remote, get_type_hints(Remote).values()))
+    if not is_typed or remote.kind not in ("ssh", "hyperpod"):
+        raise ValueError(f"a value of the cluster {name} is missing or wrong")
+    return remote
+
+
 def load() -> Settings:
+    """It does without msgspec, which would hold up the agent's early start by a sixth of a command's time."""
+    current, clusters, user = map(_stored().get, Settings._fields)
     try:
-        return msgspec.convert(_stored(), Settings)
-    except msgspec.ValidationError as error:
+        if not (isinstance(current, str | None) and isinstance(user, str | None)):
+            raise ValueError("current and submitter must be text")
+        return Settings(
+            current, None if clusters is None else {name: _remote(name, each) for name, each in clusters.items()}, user
+        )
+    except (ValueError, AttributeError) as error:
         raise HpslurmError(f"{_file()} is damaged ({error}). Correct it, or remove it and connect again.") from None
 
 
@@ -115,7 +126,7 @@ def _changing() -> Iterator[Json]:
 
 def save(name: str, remote: Remote) -> None:
     with _changing() as stored:
-        stored.setdefault("clusters", {}).setdefault(name, {}).update(msgspec.to_builtins(remote))
+        stored.setdefault("clusters", {}).setdefault(name, {}).update(remote._asdict())
         stored["current"] = name
         if not os.environ.get("HPSLURM_USER"):
             stored["submitter"] = submitter()  # a laptop's name changes with the network that it is on

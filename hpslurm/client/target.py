@@ -3,13 +3,17 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
-from ..agent.core.errors import InputError, UnreachableError
+from ..agent.core.errors import HpslurmError, InputError, UnreachableError
+from ..agent.head import requests
+from ..agent.head.operations import Operation
 from ..sandbox.home import own_folder
 from ..transport.base import Prompts, Transport
 from ..transport.process import LocalTransport
 from . import settings
+from .link import Link
 
 
 class Target(NamedTuple):
@@ -65,3 +69,18 @@ def _sandbox(root: str | None, is_fallback: bool) -> Target:
     is_up = sandbox.running_file.exists()
     transport = LocalTransport(sandbox.home / "agents", lambda: sandbox.variables() | {"PATH": path}, is_up)
     return Target("sandbox", transport, root or str(sandbox.folder), is_fallback)
+
+
+def start_agent_early(command: str, run: str | None) -> None:
+    """Send the first request of `status`, `list` or `submit` to the cluster in use, if that needs no new connection."""
+    with suppress(HpslurmError, OSError):  # the command itself meets the same error, and reports it
+        found = resolve(None, None, Prompts(), None, None)
+        link = Link(found.transport, found.root, settings.submitter(), Prompts(), found.name)
+        if not link.transport.is_connected():
+            return
+        if command == "status":
+            link.start_early(requests.GetStatus(run=run, exact=False, prefer_alive=False))
+        elif command == "list":
+            link.start_early(requests.ListRuns(limit=None, states=[], mine=False, sizes=False))
+        else:
+            link.start_early(requests.Probe(), then=None if link.transport.is_remote else Operation.SUBMIT)

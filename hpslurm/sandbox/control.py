@@ -11,13 +11,14 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypedDict, cast
-
-from msgspec import Struct
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from ..agent.core.errors import HpslurmError, InputError, UnreachableError
 from ..agent.core.store import FORMAT, read_json, read_versioned, write_json
 from .home import own_folder
+
+if TYPE_CHECKING:
+    from .status import SandboxStatus
 
 _FAILED_BY = "hpslurm sandbox fail-node"
 _LIMITS = {"nodes": (1, 32), "cpus": (1, 256), "gpus": (0, 16), "idle_seconds": (1, 10**7)}
@@ -35,18 +36,6 @@ class Shape(TypedDict):
 _DEFAULT_SHAPE = Shape(nodes=4, cpus=8, gpus=0, instance_type=None, idle_seconds=1800, slurm_conf=[])
 
 
-class SandboxStatus(Struct):
-    running: bool
-    nodes: int
-    cpus: int
-    gpus: int
-    instance_type: str | None
-    idle_seconds: int
-    root: str
-    logs: str
-    slurm_conf: str | None  # export it as SLURM_CONF to use Slurm's own commands
-
-
 class Sandbox:
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Path(os.path.abspath(home)) if home else own_folder()
@@ -62,7 +51,9 @@ class Sandbox:
         saved = read_versioned(self.shape_file) if self.shape_file.exists() else {}
         return cast(Shape, {key: saved.get(key, default) for key, default in _DEFAULT_SHAPE.items()})
 
-    def status(self) -> SandboxStatus:
+    def status(self) -> "SandboxStatus":
+        from .status import SandboxStatus
+
         variables = self._variables_if_up()
         shape: dict[str, Any] = {**self.shape(), "slurm_conf": variables.get("SLURM_CONF")}
         return SandboxStatus(running=bool(variables), root=str(self.folder), logs=str(self.logs), **shape)
@@ -76,7 +67,7 @@ class Sandbox:
         instance_type: str | None = None,
         idle_seconds: int | None = None,
         slurm_conf: Sequence[str] | None = None,
-    ) -> SandboxStatus:
+    ) -> "SandboxStatus":
         """Start it. What is given is remembered; the rest stays as it was."""
         given = {"nodes": nodes, "cpus": cpus, "gpus": gpus, "instance_type": instance_type}
         changes = given | {"idle_seconds": idle_seconds, "slurm_conf": slurm_conf and list(slurm_conf)}

@@ -61,6 +61,12 @@ def test_settings_keep_what_they_do_not_know_and_refuse_a_newer_format(laptop):
     for text, message in (
         ('{"format": 2}', "has format 2"),
         ('{"format": 1, "clusters": 3}', "damaged"),
+        (
+            '{"format": 1, "clusters": {"a": {"kind": "ssh", "host": "a", "port": "22"}}}',
+            "cluster a is missing or wrong",
+        ),
+        ('{"format": 1, "clusters": {"a": {"kind": "ssh"}}}', "cluster a is missing or wrong"),
+        ('{"format": 1, "current": 3}', "damaged"),
         ("{", "damaged"),
     ):
         laptop.settings_file().write_text(text)

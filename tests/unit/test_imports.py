@@ -1,6 +1,7 @@
 """Imports point down the layers, wherever in a file they stand."""
 
 import ast
+import subprocess
 import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
@@ -68,3 +69,11 @@ def test_the_agents_folders_import_only_core():
         pair for pair in pairs if pair[0] in ("core", "head", "batch", "node", "main") and pair[0] != pair[1]
     }
     assert of_the_agent == {("head", "core"), ("batch", "core"), ("node", "core"), ("main", "core")}
+
+
+def test_the_agent_can_start_before_the_heavy_libraries_load():
+    program = (
+        "import sys, hpslurm.cli.start, hpslurm.client.target, hpslurm.client.remote.routes, hpslurm.sandbox.control"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", f"{program}; print(*sys.modules)"], text=True).split()
+    assert not {"typer", "msgspec", "jinja2", "yaml", "inspect"} & set(loaded)

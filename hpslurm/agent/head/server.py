@@ -84,7 +84,7 @@ def _run(operation: Operation, function: Callable[..., object], call: Call, call
         return Answer(error=HpslurmError.__name__, error_arguments=(text,))
 
 
-def serve(name: str, inline_call: str | None = None) -> int:
+def serve(name: str, inline_call: str | None = None, then: str | None = None) -> int:
     """The operation is loaded before its request is read, as the client may have started this agent early."""
     collect_garbage_rarely()
     operation = Operation[name]
@@ -99,4 +99,6 @@ def serve(name: str, inline_call: str | None = None) -> int:
             caller.answer(_run(operation, function, call, caller))
     except BrokenPipeError:
         return 1
-    return 0
+    if then:
+        return serve(then)
+    os._exit(0)  # the client waits for this process, and Python takes 5 ms to tidy up

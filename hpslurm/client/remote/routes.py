@@ -6,8 +6,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import msgspec
-
 from ...agent.core.errors import InputError
 from ...sandbox.home import own_folder
 from ...transport.base import Prompts, Transport
@@ -26,7 +24,7 @@ def named(name: str, profile: str | None, region: str | None) -> Remote:
     """A saved region is where the cluster is, so only --region beats it. A saved profile is just a default."""
     remote = settings.saved_clusters().get(name) or Remote.at(name)
     if os.environ.get("AWS_PROFILE") or os.environ.get("AWS_ACCESS_KEY_ID"):
-        remote = msgspec.structs.replace(remote, profile=None)
+        remote = remote._replace(profile=None)
     return remote.but(profile=profile, region=region)
 
 
