@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
@@ -54,7 +54,9 @@ class Sandbox:
     def status(self) -> "SandboxStatus":
         from .status import SandboxStatus
 
-        variables = self._variables_if_up()
+        # The lock waits for a start or a stop that is under way.
+        with self._lock() if self.folder.is_dir() else nullcontext():
+            variables = self._variables_if_up()
         shape: dict[str, Any] = {**self.shape(), "slurm_conf": variables.get("SLURM_CONF")}
         return SandboxStatus(running=bool(variables), root=str(self.folder), logs=str(self.logs), **shape)
 
