@@ -241,7 +241,7 @@ def test_trials_that_have_had_an_attempt_go_first_and_keep_their_counts(new_swee
     claims = Claims(sweep, schedule(round=2), ONE, 0)
     assert take_all(claims, ONE) == [2, 3, 4]
     assert [claims.ledger.latest[number] for number in (2, 3, 4)] == [
-        trial(2, "running", attempt=2, round=2, worker=ONE, failures=1, losses=0),
+        trial(2, "running", attempt=2, round=2, worker=ONE, failures=1),
         trial(3, "running", attempt=2, round=2, worker=ONE),
         trial(4, "running", round=2, worker=ONE),
     ]
@@ -269,7 +269,7 @@ def test_a_lost_workers_unfinished_trials_are_opened_and_it_is_told_to_give_way(
         return jobs
 
     assert claims.reopen_lost_trials(ask_slurm) == jobs
-    assert [claims.take(), claims.take()] == [trial(1, "running", attempt=2, failures=0, losses=1), None]
+    assert [claims.take(), claims.take()] == [trial(1, "running", attempt=2, losses=1), None]
     assert [Journal(sweep.workers / name).is_replaced for name in (ONE, TWO, THREE)] == [False, True, False]
 
 
