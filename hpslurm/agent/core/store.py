@@ -21,6 +21,8 @@ from .records import AttemptRecord, Event, EventKind, RunRecord
 FORMAT = 1
 INSTALLATION = Path(__file__).parents[2]  # on the cluster: this version's folder, which Python can run
 RUN_ID = re.compile(r".+-\d{6}-\d{6}-[0-9a-f]{4}")
+# `list` reads these for thousands of runs. It joins them as text, as pathlib would take a third of its time.
+_RUN_FILE, _ATTEMPTS, _ATTEMPT_FILE, _EVENTS = "run.json", "attempts", "attempt.json", "events"
 _EVENT_FILE = re.compile(rf"({'|'.join(EventKind)})-.*\.json")
 
 
@@ -50,13 +52,14 @@ def write_json(path: Path, value: Record | Json) -> None:
     write_text(path, json.dumps(value, indent=1, default=vars) + "\n")
 
 
-def _damaged(path: Path, how: object) -> HpslurmError:
+def _damaged(path: Path | str, how: object) -> HpslurmError:
     return HpslurmError(f"{path} is damaged ({how}). Restore it, or remove its folder.")
 
 
-def read_json(path: Path) -> Json:
+def read_json(path: Path | str) -> Json:
     try:
-        value = json.loads(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:  # a buffer costs three more calls to the kernel
+            value = json.loads(file.read())
     except ValueError as error:
         raise _damaged(path, error) from None
     if not isinstance(value, dict):
@@ -64,26 +67,30 @@ def read_json(path: Path) -> Json:
     return value
 
 
-def read_versioned(path: Path) -> Json:
+def read_versioned(path: Path | str) -> Json:
     value = read_json(path)
     if (found := value.get("format")) != FORMAT:
         raise HpslurmError(f"{path} has format {found}, but this hpslurm reads format {FORMAT}. Upgrade hpslurm.")
     return value
 
 
-def read_record(path: Path, kind: type[R], is_versioned: bool = False) -> R:
+def read_record(path: Path | str, kind: type[R], is_versioned: bool = False) -> R:
     try:
         return kind.from_json(read_versioned(path) if is_versioned else read_json(path))
     except ValueError as error:
         raise _damaged(path, error) from None
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: Path | str) -> list[str]:
     """The entries of a folder that may not exist yet, without drafts."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _numbers_in(folder: Path | str) -> list[int]:
+    return sorted(int(name) for name in names_in(folder) if name.isdecimal())
 
 
 def whole_lines(path: Path, offset: int) -> Iterator[bytes]:
@@ -115,7 +122,7 @@ class AttemptDir:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    record_file = _Entry("attempt.json")
+    record_file = _Entry(_ATTEMPT_FILE)
     log = _Entry("log")
     stop_file = _Entry("stop")
     heartbeat = _Entry("heartbeat")  # hpslurm.training touches these two
@@ -134,7 +141,7 @@ class RunDir:
         self.path = path
         self.id = path.name
 
-    record_file = _Entry("run.json")
+    record_file = _Entry(_RUN_FILE)
     job_file = _Entry("job.json")
     script = _Entry("job.sbatch")
     batch_log = _Entry("slurm.log")
@@ -147,8 +154,8 @@ class RunDir:
     pinned = _Entry("pinned")
     delivery = _Entry("delivery")
     earlier = _Entry("earlier")
-    attempts_folder = _Entry("attempts")
-    events_folder = _Entry("events")
+    attempts_folder = _Entry(_ATTEMPTS)
+    events_folder = _Entry(_EVENTS)
     debug_logs = _Entry("debug")
 
     @property
@@ -187,17 +194,17 @@ class RunDir:
 
     @cached_property
     def record(self) -> RunRecord:
-        return read_record(self.record_file, RunRecord, is_versioned=True)
+        return read_record(f"{self.path}/{_RUN_FILE}", RunRecord, is_versioned=True)
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.attempts_folder / str(number))
 
     def attempts(self) -> list[AttemptDir]:
-        numbers = sorted(int(name) for name in names_in(self.attempts_folder) if name.isdecimal())
-        return [self.attempt(number) for number in numbers]
+        return [self.attempt(number) for number in _numbers_in(self.attempts_folder)]
 
     def attempt_records(self) -> list[AttemptRecord]:
-        return [attempt.record() for attempt in self.attempts()]
+        folder = f"{self.path}/{_ATTEMPTS}"
+        return [read_record(f"{folder}/{number}/{_ATTEMPT_FILE}", AttemptRecord) for number in _numbers_in(folder)]
 
     def add_event(self, event: Event) -> None:
         """One file for each kind and job, since appends from two machines can be lost."""
@@ -206,8 +213,9 @@ class RunDir:
 
     def events(self) -> list[Event]:
         """A run keeps its agent, which must pass over the kinds of event that a later release writes."""
-        names = sorted(filter(_EVENT_FILE.fullmatch, names_in(self.events_folder)))
-        return [read_record(self.events_folder / name, Event) for name in names]
+        folder = f"{self.path}/{_EVENTS}"
+        names = sorted(filter(_EVENT_FILE.fullmatch, names_in(folder)))
+        return [read_record(f"{folder}/{name}", Event) for name in names]
 
 
 class Root:
