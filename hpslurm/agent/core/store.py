@@ -4,13 +4,11 @@ Storage may be Lustre, WEKA or NFS. So each file has one writer and is renamed i
 appended to; nothing relies on locks, or on two nodes' clocks agreeing.
 """
 
-import contextlib
 import json
 import os
 import pwd
 import re
 import time
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -91,19 +89,6 @@ def names_in(folder: Path | str) -> list[str]:
 
 def _numbers_in(folder: Path | str) -> list[int]:
     return sorted(int(name) for name in names_in(folder) if name.isdecimal())
-
-
-def whole_lines(path: Path, offset: int) -> Iterator[bytes]:
-    """In blocks, from `offset` on. A line that is still being written is left for the next time."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(offset)
-        while block := file.read(1 << 20):
-            if not block.endswith(b"\n"):
-                block += file.readline()
-            if whole := block[: block.rfind(b"\n") + 1]:
-                yield whole
-            if len(whole) < len(block):
-                return
 
 
 class _Entry:

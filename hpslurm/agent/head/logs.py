@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.errors import InputError
+from ..core.growing_files import whole_lines
 from ..core.history import History
 from ..core.replies import RunUpdate
-from ..core.store import RunDir, names_in, whole_lines
+from ..core.store import RunDir, names_in
 from ..core.sweep.folder import SweepDir
 from ..core.sweep.journal import BEFORE
 from ..core.sweep.ledger import Phase

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..growing_files import whole_lines
 from ..processes import write_all
 from ..record import Json, Record
 from ..states import State, Stop
-from ..store import names_in, whole_lines
+from ..store import names_in
 
 BEFORE = -1  # the job's `before` is claimed and recorded like a trial, under this number
 _encode = json.JSONEncoder(separators=(",", ":"), default=vars).encode
