@@ -49,6 +49,7 @@ class Resume(Struct, kw_only=True, omit_defaults=True):
     on_time_limit: Literal["stop", "continue"] = "stop"
     grace: str | None = None
     auto_resume: bool | None = None
+    max_time: str | None = None
 
 
 class Notify(Struct, kw_only=True, omit_defaults=True):

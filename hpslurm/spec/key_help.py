@@ -64,6 +64,7 @@ KEYS = {
     "resume.warn_after": ("Silence after which `status` and `notify` warn", "`30m`"),
     "resume.on_time_limit": ("`stop`, or `continue` in a new job", "`stop`"),
     "resume.grace": ("Time to save after SIGTERM", "`2m`, or at the time limit a tenth of the limit if that is less"),
+    "resume.max_time": ("The most time on nodes for the whole run, over all its attempts and jobs", ""),
     "resume.auto_resume": ("`false` leaves out HyperPod's `--auto-resume`", "Where Slurm has it"),
     "notify": ("Whom to tell", ""),
     "notify.webhook": ("A URL, or `$NAME` for one that is a secret", ""),

@@ -80,7 +80,8 @@ def errors(job: Job) -> Iterator[Finding]:
     tasks = [(key, check, getattr(job, key)) for key, check in checks.items()]
     tasks += [(f"exclude.{index}", _node_list, text) for index, text in enumerate(job.exclude)]
     tasks += [(f"env.{name}", words.parse, text) for name, text in job.env.items()]
-    tasks += [(f"resume.{key}", _some_time, getattr(job.resume, key)) for key in ("hang_timeout", "warn_after")]
+    times = ("hang_timeout", "warn_after", "max_time")
+    tasks += [(f"resume.{key}", _some_time, getattr(job.resume, key)) for key in times]
     tasks += [("resume.grace", units.seconds, job.resume.grace)]
     tasks += [("sweep.timeout", _some_time, job.sweep and job.sweep.timeout)]
     if job.python:

@@ -15,6 +15,7 @@ from hpslurm import InputError, load_job
         ({"notify": {"sns": "training"}}, "not a topic's ARN"),
         ({"notify": {"command": "true", "events": ["end"]}}, "Use ended, restarted"),
         ({"resume": {"hang_timeout": 30}}, "Write 30s or 30m"),
+        ({"resume": {"max_time": 12}}, "Write 12s or 12m"),
         ({"resume": {"on_time_limit": "requeue"}}, "one of stop, continue"),
     ],
 )

@@ -21,6 +21,7 @@ class ResumeSettings(Record):
     warn_after: float | None = None
     on_time_limit: Literal["stop", "continue"] = "stop"
     grace: float | None = None
+    max_time: float | None = None
 
 
 class NotifySettings(Record):

@@ -57,6 +57,6 @@ def build_record(
 def _resume_settings(job: Job) -> ResumeSettings:
     """A key that the job leaves out is not written, since earlier agents do not expect a null."""
     given = {key: value for key, value in msgspec.structs.asdict(job.resume).items() if value is not None}
-    for key in given.keys() & {"hang_timeout", "warn_after", "grace"}:
+    for key in given.keys() & {"hang_timeout", "warn_after", "grace", "max_time"}:
         given[key] = units.seconds(given[key])
     return ResumeSettings(**given)
