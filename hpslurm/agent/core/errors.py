@@ -23,6 +23,10 @@ class JobKeyError(InputError):
     """Its arguments are a key of the job, the problem and the fix. The client adds the file and the line."""
 
 
+class DamagedError(HpslurmError):
+    """One of a run's records cannot be read."""
+
+
 class RefusedError(HpslurmError):
     """sbatch refused the job. The message is Slurm's."""
 

@@ -12,20 +12,40 @@ from .states import State
 from .store import RunDir
 from .sweep.ledger import Ledger
 
+_MAX_SECOND_LOOKS = 20  # so that `list` stays quick after Slurm has forgotten many jobs that left no result
+
 
 class Queue:
     """One answer of squeue. Load it before reading records, so that a job it lacks has left its record."""
 
-    def __init__(self, jobs: Iterable[QueuedJob] = ()) -> None:
-        self._by_comment = defaultdict(list)
-        self._by_folder = defaultdict(list)
-        for job in jobs:
-            self._by_comment[job.comment].append(job)
-            self._by_folder[os.path.basename(job.folder)].append(job)
+    def __init__(self, jobs: Iterable[QueuedJob] = (), second_looks: int = 0) -> None:
+        self._by_comment: defaultdict[str, list[QueuedJob]] = defaultdict(list)
+        self._by_folder: defaultdict[str, list[QueuedJob]] = defaultdict(list)
+        self._own_ids: set[int] = set()
+        self._second_looks, self._looked_for = second_looks, set[int]()
+        self._add(jobs)
 
     @classmethod
     def load(cls) -> "Queue":
-        return cls(slurm.queue())
+        return cls(slurm.queue(), _MAX_SECOND_LOOKS)
+
+    def _add(self, jobs: Iterable[QueuedJob]) -> None:
+        for job in jobs:
+            self._by_comment[job.comment].append(job)
+            self._by_folder[os.path.basename(job.folder)].append(job)
+            self._own_ids.add(job.own_id)
+
+    def look_again(self, job_id: int, assumed: QueuedJob | None = None) -> bool:
+        """One answer that lacks a job does not prove that it has ended, so Slurm is asked for it by its id.
+
+        `assumed` stands for the job if Slurm still does not know it. Returns whether the queue has gained a job.
+        """
+        if job_id in self._looked_for or len(self._looked_for) >= self._second_looks:
+            return False
+        self._looked_for.add(job_id)
+        shown = list(map(QueuedJob.from_details, slurm.show_job(job_id))) or filter(None, [assumed])
+        self._add(new := [job for job in shown if job.own_id not in self._own_ids])
+        return bool(new)
 
     def jobs_of(self, run: RunDir, recorded_ids: set[int]) -> list[QueuedJob]:
         """An id alone proves nothing: Slurm counts from 1 again when its state is wiped."""
@@ -93,6 +113,20 @@ class History:
             return any(worker.job_id == self.job_id for worker in self.ledger.workers.values() if worker.job_id)
         attempts = self.last_attempts
         return bool(attempts) and len(attempts) >= attempts[0].array_size
+
+    @property
+    def unsettled_ids(self) -> set[int]:
+        """The jobs that may still be alive, to judge by the records alone."""
+        if self.job_id is None or self.event(EventKind.ENDED, self.job_id):
+            return set()
+        owes_copy = self.run.record.delivers and self.delivery_number not in self.deliveries
+        if not self.ledger:
+            has_verdict = self.has_started and all(attempt.is_final for attempt in self.last_attempts)
+            return {self.job_id} if owes_copy or not has_verdict else set()
+        if not self.ledger.unfinished and not owes_copy:
+            return set()
+        workers = self.ledger.started_workers()
+        return {self.job_id, *(worker.job_id for worker in workers if worker.job_id and not worker.closed)}
 
     @property
     def running_attempts(self) -> list[AttemptRecord]:

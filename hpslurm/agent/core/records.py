@@ -196,6 +196,7 @@ class EventKind(StrEnum):
     SUBMITTED = "submitted"
     CANCELLED = "cancelled"
     ENDED = "ended"  # how Slurm said that a job ended, if the job left no result
+    BLOCKED = "blocked"  # the job never started, because a run that it comes after did not succeed
     DELETED = "deleted"
 
 
@@ -205,7 +206,7 @@ class Event(Record):
     kind: EventKind
     job_id: int | None
     time: str = ""  # set when it is stored
-    by: str | None = None  # who cancelled, deleted or resumed the run
+    by: str | None = None  # who cancelled, deleted or resumed the run, or the run that blocked it
     after_attempt: int | None = None  # how many attempts came before the submitted job
     predecessor: int | None = None  # the job that submitted this one to continue the run
     follows: int | None = None  # the same for a sweep's worker

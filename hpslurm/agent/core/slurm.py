@@ -33,6 +33,13 @@ _CONFIGURATIONS = (
     "/run/slurm/conf/slurm.conf",
     "/var/spool/slurmd/conf-cache/slurm.conf",
 )
+# scontrol's names for the fields of a job, and squeue's.
+_JOB_FIELDS = {
+    "JobId": "JobID", "ArrayJobId": "ArrayJobID", "ArrayTaskId": "ArrayTaskID", "JobState": "State", "Reason": "Reason",
+    "Restarts": "RestartCnt", "TimeLimit": "TimeLimit", "SubmitTime": "SubmitTime", "StartTime": "StartTime",
+    "EndTime": "EndTime", "PreemptTime": "PreemptTime", "NodeList": "NodeList", "WorkDir": "WorkDir",
+    "Comment": "Comment",
+}  # fmt: skip
 _NEEDED = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 _NO_ANSWER = re.compile(
     "Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted|Rate limit exceeded"
@@ -53,6 +60,12 @@ class QueuedJob(NamedTuple):
     folder: str
     comment: str
     tasks: str = ""  # its index in an array, or those of the tasks that still wait
+
+    @classmethod
+    def from_details(cls, job: Mapping[str, str]) -> "QueuedJob":
+        names = ("JobState", "Reason", "NodeList", "StartTime", "WorkDir", "Comment", "ArrayTaskId")
+        texts = (job.get(name, "").replace("(null)", "") for name in names)
+        return cls(int(job.get("ArrayJobId", job["JobId"])), int(job["JobId"]), *texts)
 
     @property
     def is_waiting(self) -> bool:
@@ -79,6 +92,10 @@ class CommandFailedError(HpslurmError):
     """Slurm answered, and said no."""
 
 
+class MissingCommandError(UnreachableError):
+    """Some sites give their compute nodes little more than srun."""
+
+
 class Command(subprocess.Popen[bytes]):
     """One of Slurm's commands, started at once. Secrets go in `variables`, as the words are logged."""
 
@@ -94,7 +111,7 @@ class Command(subprocess.Popen[bytes]):
             )
         except FileNotFoundError:
             fix = "Use the cluster's head node, and have a login shell there find Slurm's commands."
-            raise UnreachableError(f"Slurm's {words[0]} is not on PATH on {os.uname().nodename}. {fix}") from None
+            raise MissingCommandError(f"Slurm's {words[0]} is not on PATH on {os.uname().nodename}. {fix}") from None
 
     def finish(self, stdin: bytes | None = None) -> tuple[str, str]:
         """Returns the output and the messages of a command that succeeded."""
@@ -143,11 +160,24 @@ def records(text: str) -> list[dict[str, str]]:
     return found
 
 
+def show_job(job_id: int) -> list[dict[str, str]]:
+    """The job as scontrol shows it, or each task of an array. The list is empty if Slurm does not know the job."""
+    try:
+        try:
+            return [job for job in records(ask("scontrol", "--oneliner", "show", "job", str(job_id))) if "JobId" in job]
+        except MissingCommandError:
+            layout = "--Format=" + ",".join(f"{name}:\x1f" for name in _JOB_FIELDS.values())
+            text = ask("squeue", "--noheader", "--all", "--states=all", f"--jobs={job_id}", layout)
+            return [dict(zip(_JOB_FIELDS, line.split("\x1f"), strict=False)) for line in text.split("\n") if line]
+    except CommandFailedError as error:
+        logger.info("Slurm does not show job %s: %s", job_id, error)
+        return []
+
+
 def job_details(own_id: int) -> dict[str, str]:
     """Empty if Slurm cannot say. The id of an array's last task also lists its other tasks."""
     with ignoring(f"ask Slurm about job {own_id}", HpslurmError):
-        jobs = records(ask("scontrol", "--oneliner", "show", "job", str(own_id)))
-        return next((job for job in jobs if job.get("JobId") == str(own_id)), {})
+        return next((job for job in show_job(own_id) if job["JobId"] == str(own_id)), {})
     return {}
 
 

@@ -12,7 +12,7 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-from .errors import HpslurmError
+from .errors import DamagedError, HpslurmError
 from .record import Json, R, Record
 from .records import AttemptRecord, Event, EventKind, RunRecord
 
@@ -42,16 +42,20 @@ def login_name() -> str:
 
 def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_text(text, encoding="utf-8", errors="surrogateescape")
-    draft.rename(path)
+    try:
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+        draft.rename(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def write_json(path: Path, value: Record | Json) -> None:
     write_text(path, json.dumps(value, indent=1, default=vars) + "\n")
 
 
-def _damaged(path: Path | str, how: object) -> HpslurmError:
-    return HpslurmError(f"{path} is damaged ({how}). Restore it, or remove its folder.")
+def damaged(path: Path | str, how: object) -> DamagedError:
+    return DamagedError(f"{path} is damaged ({how}). Restore it, or remove the run with 'hpslurm delete'.")
 
 
 def read_json(path: Path | str) -> Json:
@@ -59,15 +63,17 @@ def read_json(path: Path | str) -> Json:
         with open(path, "rb", buffering=0) as file:  # a buffer costs three more calls to the kernel
             value = json.loads(file.read())
     except ValueError as error:
-        raise _damaged(path, error) from None
+        raise damaged(path, error) from None
     if not isinstance(value, dict):
-        raise _damaged(path, "not a JSON object")
+        raise damaged(path, "not a JSON object")
     return value
 
 
 def read_versioned(path: Path | str) -> Json:
     value = read_json(path)
-    if (found := value.get("format")) != FORMAT:
+    if not isinstance(found := value.get("format"), int):
+        raise damaged(path, "it names no format")
+    if found != FORMAT:
         raise HpslurmError(f"{path} has format {found}, but this hpslurm reads format {FORMAT}. Upgrade hpslurm.")
     return value
 
@@ -76,7 +82,7 @@ def read_record(path: Path | str, kind: type[R], is_versioned: bool = False) -> 
     try:
         return kind.from_json(read_versioned(path) if is_versioned else read_json(path))
     except ValueError as error:
-        raise _damaged(path, error) from None
+        raise damaged(path, error) from None
 
 
 def names_in(folder: Path | str) -> list[str]:
@@ -142,6 +148,8 @@ class RunDir:
     attempts_folder = _Entry(_ATTEMPTS)
     events_folder = _Entry(_EVENTS)
     debug_logs = _Entry("debug")
+    dependents = _Entry("dependents")  # an empty file for each run that comes after this one
+    lock = _Entry("lock")
 
     @property
     def checkpoint_dir(self) -> str:
@@ -172,7 +180,7 @@ class RunDir:
     @property
     def is_deleted(self) -> bool:
         """Only its checkpoints and records are left."""
-        return (self.events_folder / f"{EventKind.DELETED}-0.json").exists()
+        return os.path.exists(f"{self.path}/{_EVENTS}/{EventKind.DELETED}-0.json")
 
     def is_cancelled(self, job_id: int) -> bool:
         return f"{EventKind.CANCELLED}-{job_id}.json" in names_in(self.events_folder)  # a listing makes NFS look again

@@ -256,7 +256,12 @@ class Worker:
         return schedule != earlier
 
     def _jobs(self) -> list[QueuedJob]:
-        return Queue.load().jobs_of(self._run, self._claims.ledger.job_ids())
+        """With a second look for each worker that has not closed, as a trial must not be taken from one that lives."""
+        queue, ledger = Queue.load(), self._claims.ledger
+        listed = {job.own_id for job in queue.jobs_of(self._run, ledger.job_ids())}
+        for own_id in {WorkerName.parse(name).own_id for name in self._claims.other_owners()} - listed:
+            queue.look_again(own_id)
+        return queue.jobs_of(self._run, ledger.job_ids())
 
     def _finish(self, trial: Trial) -> None:
         del self._trials[trial.slot]
