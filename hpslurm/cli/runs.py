@@ -268,12 +268,14 @@ def delete(
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete an ended run, but keep its checkpoints.
+    """Delete an ended run with its outputs, but keep its checkpoints.
 
     \b
     hpslurm delete train-261225-091500-3f2a --checkpoints
     hpslurm delete --older-than 30d
     """
+    from ..spec.units import size_in_words
+
     if bool(run) == bool(older_than) or (run and everyone):
         raise InputError("Name one run, or give --older-than, as in: hpslurm delete --older-than 30d")
     if older_than:
@@ -285,19 +287,22 @@ def delete(
             f"Run {found.id} is {found.last_status.state}. Stop it first with 'hpslurm cancel {found.id}'."
         )
     if not yes:
-        what = "code, logs, outputs and checkpoints" if checkpoints else "code, logs and outputs"
+        outputs = f"outputs ({size_in_words(found.output_bytes())})"
+        what = f"code, logs, {outputs} and checkpoints" if checkpoints else f"code, logs and {outputs}"
+        owner = f", which {found.last_status.submitted_by} submitted" if found.last_status.submitted_by else ""
         storage = found.last_status.storage
         lack = "Not all its files are in S3. " if storage and storage.copied_to and not storage.is_copied else ""
-        confirm(f"{lack}Delete the {what} of {found.id}, which {found.last_status.submitted_by} submitted?")
+        confirm(f"{lack}Delete the {what} of {found.id}{owner}?")
     deleted = found.delete(checkpoints=checkpoints)
     if as_json:
         output.as_json(deleted)
     else:
-        print(f"Deleted {found.id}." + (f" Its checkpoints stay in {deleted.kept}." if deleted.kept else ""))
+        kept = f" Its checkpoints stay in {deleted.kept}." if deleted.kept else ""
+        print(f"Deleted {found.id}, with its outputs ({size_in_words(deleted.output_bytes)}).{kept}")
 
 
 def _delete_old(cluster: "Cluster", age: str, checkpoints: bool, everyone: bool, yes: bool, as_json: bool) -> None:
-    from ..spec.units import counted
+    from ..spec.units import counted, size_in_words
 
     cleared = cluster.delete_older_than(
         age, checkpoints=checkpoints, everyone=everyone, confirm=None if yes else confirm
@@ -306,6 +311,8 @@ def _delete_old(cluster: "Cluster", age: str, checkpoints: bool, everyone: bool,
         output.as_json(cleared)
         return
     print(f"Deleted {counted(len(cleared.runs), 'run')}, and {len(cleared.caches)} of the venvs and images.")
+    if size := sum(each.output_bytes for each in cleared.runs):
+        print(f"The outputs of those runs ({size_in_words(size)}) went with them.")
     if kept := sum(bool(each.kept) for each in cleared.runs):
         print(
             f"The checkpoints of {counted(kept, 'run')} stay"

@@ -12,7 +12,7 @@ from ..transport.base import Prompts
 from . import settings, target
 from .link import Link
 from .run import Run
-from .values import Cleared, OnProgress, Overview, State, Status, as_list, as_public
+from .values import Cleared, OnProgress, Overview, State, Status, as_list, as_public, as_status
 
 if TYPE_CHECKING:
     from ..spec.findings import Finding
@@ -109,7 +109,8 @@ class Cluster:
 
     def overview(self, run: str | None = None, *, metric: str | None = None) -> Overview:
         """The nodes, the queue, the newest runs, and a metric of `run` or of one's own newest that has any."""
-        return as_public(self.link.ask(requests.GetOverview(run=run, metric=metric)), Overview)
+        reply = self.link.ask(requests.GetOverview(run=run, metric=metric))
+        return as_public(reply.replace(runs=list(map(as_status, reply.runs))), Overview)
 
     def run_ids(self) -> list[str]:
         """Newest first, without a word to Slurm."""

@@ -25,6 +25,7 @@ from .values import (
     TrialState,
     as_list,
     as_public,
+    as_status,
 )
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Run:
         return self.id
 
     def _seen(self, status: replies.Status) -> Status:
-        self.last_status = as_public(status, Status)
+        self.last_status = as_status(status)
         return self.last_status
 
     def status(self) -> Status:
@@ -284,6 +285,10 @@ class Run:
 
         return self._seen(sync(self._link, self.id))
 
+    def output_bytes(self) -> int:
+        """The size of the run's outputs."""
+        return self._link.ask(requests.Delete(run=self.id, checkpoints=False, dry_run=True)).output_bytes
+
     def delete(self, *, checkpoints: bool = False) -> Deleted:
-        """Remove an ended run's files. Its checkpoints stay unless `checkpoints` is set."""
-        return Deleted(self.id, self._link.ask(requests.Delete(run=self.id, checkpoints=checkpoints)))
+        """Remove an ended run's files, with its outputs. Its checkpoints stay unless `checkpoints` is set."""
+        return as_public(self._link.ask(requests.Delete(run=self.id, checkpoints=checkpoints)), Deleted)

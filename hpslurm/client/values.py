@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
-from msgspec import Struct, convert
+from msgspec import Struct, ValidationError, convert
 
+from ..agent.core import replies
+from ..agent.core.store import damaged
 from ..render.facts import Node
 
 T = TypeVar("T")
@@ -37,6 +39,7 @@ class Diagnosis(Struct, kw_only=True):
     cause: Cause | None
     run: str | None = None
     attempt: int | None = None
+    warnings: list[str] = []
 
 
 class Attempt(Struct, kw_only=True):
@@ -166,6 +169,7 @@ class Pulled(Struct):
 class Deleted(Struct):
     run: str
     kept: str | None  # where its checkpoints still are
+    output_bytes: int = 0  # the size of its outputs, which are gone
 
 
 class Cleared(Struct):
@@ -203,6 +207,16 @@ class Overview(Struct):
 def as_public(reply: object, kind: type[T]) -> T:
     """The agent's records have only the standard library, and more fields than are promised."""
     return convert(reply, kind, from_attributes=True)
+
+
+def as_status(reply: replies.Status) -> Status:
+    """A value of the wrong kind in one run's records must not hide the other runs."""
+    try:
+        return as_public(reply, Status)
+    except ValidationError as error:
+        state = reply.state.value if reply.state.is_alive else "unknown"
+        reason = str(damaged(f"Run {reply.run}", error))
+        return Status(run=reply.run, name=reply.run, run_dir=reply.run_dir, state=state, reason=reason)
 
 
 def as_list(given: Sequence[str]) -> list[str]:

@@ -3,25 +3,51 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 
 from .debug import ignoring
-from .errors import HpslurmError
+from .errors import DamagedError, HpslurmError
 from .history import History, Queue
 from .outcome import Outcome, outcome, program_succeeded
 from .records import CopyTrouble, DeliveryResult, Event, EventKind
-from .store import RunDir, names_in, read_record
+from .slurm import QueuedJob
+from .store import RunDir, as_text, damaged, names_in, read_record
 from .sweep.folder import SweepDir
 from .sweep.ledger import Ledger
+
+_NEW_JOB_SECONDS = 30  # for so long, a job that sbatch took is pending even if Slurm does not show it
+
+
+@contextlib.contextmanager
+def reading(run: RunDir) -> Iterator[None]:
+    """A record that is valid JSON can still hold anything, and then fails where it is used."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError) as error:
+        raise damaged(f"Run {run.id}", f"{type(error).__name__}: {error}") from error
 
 
 def load_jobs(run: RunDir, queue: Queue) -> History:
     """Only the attempts, the events and the jobs, which is quick for a sweep of any size."""
-    return History(run, run.attempt_records(), run.events(), queue)
+    with reading(run):
+        return History(run, run.attempt_records(), run.events(), queue)
 
 
 def load_history(run: RunDir, queue: Queue, earlier: History | None = None) -> History:
     """With an `earlier` history of the same sweep, only the new lines of its journals are read."""
-    history = load_jobs(run, queue)
+    with reading(run):
+        history = _read(run, queue, earlier)
+        if not history.live_jobs and _look_again(history, queue):
+            history = _read(run, queue, history)
+        if not history.has_started:
+            _load_failed_dependency(history, queue)
+        if not history.has_started or not all(attempt.is_final for attempt in history.last_attempts):
+            history.has_batch_log = run.batch_log.exists()
+        return history
+
+
+def _read(run: RunDir, queue: Queue, earlier: History | None) -> History:
+    history = History(run, run.attempt_records(), run.events(), queue)
     if run.record.sweep:
         sweep, ledger = SweepDir(run), earlier.ledger if earlier else None
         schedule = sweep.schedule()
@@ -32,16 +58,30 @@ def load_history(run: RunDir, queue: Queue, earlier: History | None = None) -> H
         history.ledger, history.halted = ledger, sweep.why_halted(schedule.round)
     if run.record.delivers:
         _load_deliveries(history)
-    if not history.live_jobs and not history.has_started:
-        history.failed_dependency = _failed_dependency(run)
-    if not history.has_started or not all(attempt.is_final for attempt in history.last_attempts):
-        history.has_batch_log = run.batch_log.exists()
     return history
 
 
-def is_alive(run: RunDir, queue: Queue) -> bool:
-    """A sweep's files are read only while Slurm has its jobs, so one that has ended may be huge, or damaged."""
-    return bool(load_jobs(run, queue).live_jobs and load_history(run, queue).live_jobs)
+def _look_again(history: History, queue: Queue) -> bool:
+    """Returns whether Slurm has a job of the run that its first answer lacked."""
+    has_found = False
+    for job_id in history.unsettled_ids:
+        submitted, now = history.event(EventKind.SUBMITTED, job_id), time.time()
+        is_new = submitted and as_text(now - _NEW_JOB_SECONDS) < submitted.time < as_text(now + _NEW_JOB_SECONDS)
+        may_wait = is_new and not history.has_started and not history.event(EventKind.CANCELLED, job_id)
+        has_found |= queue.look_again(job_id, pending_job(history.run, job_id) if may_wait else None)
+    return has_found
+
+
+def pending_job(run: RunDir, job_id: int) -> QueuedJob:
+    return QueuedJob(job_id, job_id, "PENDING", "None", "", "", str(run.path), run.token)
+
+
+def live_job_ids(run: RunDir, queue: Queue) -> set[int]:
+    """Of a damaged run, they are the jobs that carry its name in the queue."""
+    try:
+        return {job.job_id for job in load_history(run, queue).live_jobs}
+    except (DamagedError, OSError):
+        return {job.job_id for job in queue.jobs_of(run, set()) if not job.has_ended}
 
 
 def _load_deliveries(history: History) -> None:
@@ -64,13 +104,43 @@ def current_outcome(history: History) -> Outcome:
     return result
 
 
-def _failed_dependency(run: RunDir) -> str | None:
-    """The first run in `after` that has not succeeded. One that has been deleted no longer counts."""
+def _load_failed_dependency(history: History, queue: Queue) -> None:
+    """It is stored, as the earlier run may be resumed or deleted."""
+    if stored := history.event(EventKind.BLOCKED, history.job_id):
+        history.failed_dependency = stored.by
+    elif not history.live_jobs and not history.event(EventKind.ENDED, history.job_id):
+        history.failed_dependency = _failed_dependency(history.run, queue)
+        if history.failed_dependency:
+            _note_blocked(history, history.failed_dependency)
+
+
+def _note_blocked(history: History, earlier: str) -> None:
+    with ignoring("store why the job never started", OSError):
+        history.run.add_event(Event(kind=EventKind.BLOCKED, job_id=history.job_id, by=earlier))
+
+
+def settle_dependents(run: RunDir, queue: Queue) -> None:
+    """Before an ended run is resumed or deleted, the runs that its failure has blocked store that as their reason."""
+    for name in names_in(run.dependents):
+        with ignoring(f"read run {name}", OSError, HpslurmError):
+            later = load_history(RunDir(run.path.with_name(name)), queue)
+            # Slurm takes a moment to cancel a job whose dependency has failed.
+            if later.live_jobs and not later.has_started and _has_failed(run, queue):
+                _note_blocked(later, run.id)
+
+
+def _has_failed(run: RunDir, queue: Queue) -> bool:
+    """A run that has been deleted no longer counts."""
+    history = load_history(run, queue)
+    result = current_outcome(history)
+    is_over = not result.state.is_alive and not history.event(EventKind.DELETED)
+    return is_over and not program_succeeded(result.state, result.exit_code)
+
+
+def _failed_dependency(run: RunDir, queue: Queue) -> str | None:
     for name in run.record.after:
         with ignoring(f"read run {name}", OSError, HpslurmError):
-            earlier = load_history(RunDir(run.path.with_name(name)), Queue())
-            result = current_outcome(earlier)
-            if not program_succeeded(result.state, result.exit_code) and not earlier.event(EventKind.DELETED):
+            if _has_failed(RunDir(run.path.with_name(name)), queue):
                 return name
     return None
 
@@ -79,6 +149,6 @@ def obstacle_to_starting(run: RunDir) -> str | None:
     """A job asks this when it starts."""
     if missing := [name for name in run.record.secrets if name not in os.environ]:
         return f"the secret {missing[0]} is not in the job's environment; export it before calling sbatch"
-    if earlier := _failed_dependency(run):
+    if earlier := _failed_dependency(run, Queue()):  # with no queue, one that still runs has not succeeded either
         return f"run {earlier}, which it comes after, has not succeeded"
     return None

@@ -126,6 +126,12 @@ class Forecast(Record):
     warnings: list[Problem]
 
 
+class Deleted(Record):
+    run: str
+    kept: str | None
+    output_bytes: int
+
+
 class UploadProgress(Record):
     wanted: list[int] | None = None  # the indexes of the files that the client must send
     received: int = 0
@@ -148,6 +154,7 @@ class Diagnosis(Record):
     cause: Cause | None
     run: str | None = None
     attempt: int | None = None
+    warnings: Sequence[str] = ()
 
 
 class QueueEntry(Record):

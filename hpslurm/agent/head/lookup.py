@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby
 
-from ..core.errors import HpslurmError, InputError
+from ..core.errors import DamagedError, HpslurmError, InputError
 from ..core.history import History, Queue
-from ..core.load import is_alive, load_history, load_jobs
+from ..core.load import live_job_ids, load_history, load_jobs
 from ..core.store import RUN_ID, RunDir
 from .server import Caller
 
@@ -52,7 +52,7 @@ class RunFinder:
     def exactly(self, text: str, prefer_alive: bool) -> RunDir:
         """For commands that destroy: never a guess between runs."""
         runs = list(self._named(text)) or self._by_prefix(text)
-        alive = [run for run in runs if prefer_alive and runs[1:] and is_alive(run, self.queue)]
+        alive = [run for run in runs if prefer_alive and runs[1:] and live_job_ids(run, self.queue)]
         return self._only(text, alive or [run for run in runs if not run.is_deleted] or runs)
 
     def history_for_reading(self, text: str | None) -> History:
@@ -66,9 +66,14 @@ class RunFinder:
             yield self.root.run(text)
             return
         for run in self.newest_first():
-            name = _field(run, "name")
-            if name and (name == text or (text.isdecimal() and int(text) in load_jobs(run, self.queue).job_ids)):
+            if (text and _field(run, "name") == text) or (text.isdecimal() and int(text) in self._job_ids(run)):
                 yield run
+
+    def _job_ids(self, run: RunDir) -> set[int]:
+        try:
+            return load_jobs(run, self.queue).job_ids
+        except (OSError, DamagedError):
+            return {job.job_id for job in self.queue.jobs_of(run, set())}
 
     def _by_prefix(self, text: str) -> list[RunDir]:
         return [self.root.run(run_id) for run_id in self._ids if text and run_id.startswith(text)]

@@ -77,6 +77,7 @@ class Resume(Streaming[replies.Submitted, replies.UploadProgress], OfRun):
     updates_code: bool
     retries: bool
     sets_parallel: bool
+    earlier_job: int | None  # the run's job when the client looked; if it has another now, someone else was quicker
 
 
 class FindSubmission(Request[Status | None], OfRun):
@@ -140,8 +141,9 @@ class Cancel(Request[Status], OfRun):
     at_once: bool
 
 
-class Delete(Request[str | None], OfRun):
+class Delete(Request[replies.Deleted], OfRun):
     checkpoints: bool
+    dry_run: bool = False
 
 
 class Execute(Streaming[int, replies.Output], OfRun):

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ..core import files
 from ..core.errors import HpslurmError, InputError
-from ..core.history import History
+from ..core.history import History, Queue
+from ..core.load import settle_dependents
 from ..core.record import Json
 from ..core.records import Event, EventKind, RunRecord
-from ..core.replies import Submitted
+from ..core.replies import Status, Submitted
 from ..core.sbatch import sbatch_once, sbatch_test_only
 from ..core.store import RunDir, names_in, read_json
 from ..core.sweep.folder import SweepDir
@@ -18,6 +19,7 @@ from .path_checks import check_paths
 from .pull import written_beside_the_code
 from .requests import Resume, StoredJob
 from .run_layout import create_run, pin_environment, write_job_files
+from .run_lock import locked
 from .server import Caller
 from .submit import just_queued
 
@@ -50,25 +52,39 @@ def _new_record(old: RunRecord, request: Resume) -> RunRecord:
 
 def resume(caller: Caller, request: Resume) -> Submitted:
     history = _ended(caller, request.run)
-    old, record = history.run.record, _new_record(history.run.record, request)
-    if history.ledger:
-        sweep_control.check_work_is_left(history, history.ledger, request.retries)
+    record = _new_record(history.run.record, request)
+    _check(history, record, request)
     warnings = check_paths(record, caller.root, history.run)
     if request.files:
         request.files.record = record
         sbatch_test_only(request.files.script, [])
-    run, draft = RunDir(history.run.path), RunDir(caller.root.uploads / request.draft)
+    draft = RunDir(caller.root.uploads / request.draft)
     draft.path.mkdir()
     try:
         create_run(draft, caller.root, record)
         upload.receive(caller, draft, record, request.code)
-        history = _ended(caller, request.run)  # the upload may have been long
-        run.earlier.mkdir(exist_ok=True)
-        backup = RunDir(draft.path.rename(run.earlier / str(len(names_in(run.earlier)) + 1)))
+        with locked(history.run):
+            history = _ended(caller, request.run)  # the upload may have been long
+            _check(history, record, request)
+            return Submitted(status=_start_again(caller, history, draft, record, request), warnings=warnings)
     except BaseException:
         upload.set_aside(caller, draft)
         raise
-    _swap_in(run, backup, request)
+
+
+def _check(history: History, record: RunRecord, request: Resume) -> None:
+    if history.job_id != request.earlier_job:
+        raise HpslurmError(f"Run {history.run.id} was started again by someone else meanwhile.")
+    if history.ledger:
+        sweep_control.check_work_is_left(history, history.ledger, request.retries)
+
+
+def _start_again(caller: Caller, history: History, draft: RunDir, record: RunRecord, request: Resume) -> Status:
+    run, old = RunDir(history.run.path), history.run.record
+    if names_in(run.dependents):
+        settle_dependents(history.run, Queue.load())
+    run.earlier.mkdir(exist_ok=True)
+    _swap_in(run, RunDir(draft.path.rename(run.earlier / str(len(names_in(run.earlier)) + 1))), request)
     pin_environment(run, caller.root)
     if history.ledger and record.sweep and old.sweep:
         # Also where the number is the same as at first, as 'sweep scale' may have changed it since.
@@ -79,8 +95,8 @@ def resume(caller: Caller, request: Resume) -> Submitted:
         job_id = sbatch_once(run, [], request.secrets)
     if job_id is None:
         raise HpslurmError(f"Run {run.id} was started again by someone else meanwhile.")
-    run.add_event(Event(kind=EventKind.SUBMITTED, job_id=job_id, after_attempt=len(history.attempts), by=caller.user))
-    return Submitted(status=just_queued(run, job_id), warnings=warnings)
+    submitted = Event(kind=EventKind.SUBMITTED, job_id=job_id, after_attempt=len(history.attempts), by=caller.user)
+    return just_queued(run, submitted)
 
 
 def _swap(one: Path, other: Path) -> None:

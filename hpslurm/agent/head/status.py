@@ -5,9 +5,9 @@ import os
 from itertools import islice, zip_longest
 
 from ..core import hostlist
-from ..core.errors import HpslurmError
+from ..core.errors import DamagedError, HpslurmError
 from ..core.history import History, Queue
-from ..core.load import current_outcome, load_history
+from ..core.load import current_outcome, load_history, reading
 from ..core.records import AttemptRecord, EventKind
 from ..core.replies import Delivered, Failures, Status, SweepStatus
 from ..core.states import State
@@ -28,7 +28,12 @@ _MAX_KINDS, _MAX_EXAMPLES = 20, 10
 def status(caller: Caller, request: GetStatus) -> Status:
     finder = RunFinder(caller)
     run = finder.exactly(request.run or "", request.prefer_alive) if request.exact else finder.for_reading(request.run)
-    found = describe(run, finder.queue)
+    try:
+        found = describe(run, finder.queue)
+    except (DamagedError, OSError) as error:
+        if not request.exact:
+            raise
+        return _unreadable(run, finder.queue, error)  # `cancel` and `delete` still take it
     for place in filter(None, (str(caller.root.path), run.record.checkpoint_dir)):
         if words := nearly_full(place):
             advice = "see 'hpslurm list --size' and 'hpslurm delete --older-than'"
@@ -40,7 +45,7 @@ def status(caller: Caller, request: GetStatus) -> Status:
 def list_runs(caller: Caller, request: ListRuns) -> list[Status]:
     finder = RunFinder(caller)
     queue = finder.queue
-    statuses = (_describe_or_explain(run, queue) for run in finder.newest_first())
+    statuses = (describe_or_explain(run, queue) for run in finder.newest_first())
     wanted = (
         each
         for each in statuses
@@ -56,15 +61,25 @@ def run_ids(caller: Caller, request: RunIds) -> list[str]:
     return caller.root.run_ids()
 
 
-def _describe_or_explain(run: RunDir, queue: Queue) -> Status:
+def describe_or_explain(run: RunDir, queue: Queue) -> Status:
     try:
         return describe(run, queue)
     except (HpslurmError, OSError) as error:
-        return Status(run=run.id, name=run.id, run_dir=str(run.path), state=State.UNKNOWN, reason=str(error))
+        return _unreadable(run, queue, error)
+
+
+def _unreadable(run: RunDir, queue: Queue, error: Exception) -> Status:
+    found = Status(run=run.id, name=run.id, run_dir=str(run.path), state=State.UNKNOWN, reason=str(error))
+    if jobs := [job for job in queue.jobs_of(run, set()) if not job.has_ended]:
+        found.state, found.job_id = State.PENDING if jobs[0].is_waiting else State.RUNNING, jobs[0].job_id
+    found.deleted = run.is_deleted
+    return found
 
 
 def describe(run: RunDir, queue: Queue) -> Status:
-    return status_of(load_history(run, queue))
+    history = load_history(run, queue)
+    with reading(run):
+        return status_of(history)
 
 
 def status_of(history: History) -> Status:
@@ -127,7 +142,7 @@ def _as_shown(attempt: AttemptRecord, following: AttemptRecord | None, history: 
     return shown
 
 
-def _size_of(path: str) -> int:
+def size_of(path: str) -> int:
     """What deleting it would free: not a file that is also linked from elsewhere, such as an image."""
     total, links = 0, dict[int, int]()
     for parent, _, names in os.walk(path):
@@ -145,7 +160,7 @@ def with_sizes(statuses: list[Status]) -> list[Status]:
     from concurrent.futures import ThreadPoolExecutor  # here, as `status` does not need it
 
     with ThreadPoolExecutor(_SIZES_AT_ONCE) as pool:
-        sizes = pool.map(_size_of, (each.run_dir for each in statuses))
+        sizes = pool.map(size_of, (each.run_dir for each in statuses))
         return [each.replace(bytes=size) for each, size in zip(statuses, sizes, strict=True)]
 
 

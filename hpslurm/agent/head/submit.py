@@ -5,9 +5,10 @@ import re
 import time
 
 from ..core import slurm
+from ..core.debug import ignoring
 from ..core.errors import InputError, JobKeyError, RefusedError
 from ..core.history import Queue
-from ..core.load import load_history
+from ..core.load import load_history, pending_job
 from ..core.outcome import program_succeeded
 from ..core.records import Event, EventKind, RunRecord
 from ..core.replies import Forecast, Problem, Status, Submitted
@@ -62,13 +63,19 @@ def submit(caller: Caller, request: Submit) -> Submitted:
     except (RefusedError, NotQueuedError, slurm.CommandFailedError):
         upload.set_aside(caller, run)  # without its directory, a job that Slurm accepts even later ends at once
         raise
-    run.add_event(Event(kind=EventKind.SUBMITTED, job_id=job_id))
-    return Submitted(status=just_queued(run, job_id), warnings=warnings)
+    for earlier in map(caller.root.run, record.after):
+        with ignoring(f"tell run {earlier.id} of this one", OSError):
+            earlier.dependents.mkdir(exist_ok=True)
+            (earlier.dependents / run.id).touch()
+    return Submitted(status=just_queued(run, Event(kind=EventKind.SUBMITTED, job_id=job_id)), warnings=warnings)
 
 
-def just_queued(run: RunDir, job_id: int) -> Status:
-    """The status of a run whose job sbatch has just taken, without asking Slurm."""
-    return describe(run, Queue([slurm.QueuedJob(job_id, job_id, "PENDING", "None", "", "", str(run.path), run.token)]))
+def just_queued(run: RunDir, submitted: Event) -> Status:
+    """Record a job that sbatch has just taken, and return its run's status without asking Slurm."""
+    assert submitted.job_id
+    with ignoring("record the job", OSError):  # it is queued all the same, and the queue shows whose it is
+        run.add_event(submitted)
+    return describe(run, Queue([pending_job(run, submitted.job_id)]))
 
 
 def find_submission(caller: Caller, request: FindSubmission) -> Status | None:

@@ -18,6 +18,7 @@ from ..core.sweep.ledger import Ledger, Phase
 from ..core.sweep.schedule import Schedule, workers_for
 from .lookup import RunFinder
 from .requests import AdjustSweep
+from .run_lock import locked
 from .server import Caller
 from .status import describe
 
@@ -74,7 +75,13 @@ def _apply(sweep: SweepDir, earlier: Schedule, schedule: Schedule, secrets: Mapp
 
 def adjust_sweep(caller: Caller, request: AdjustSweep) -> Status:
     """For a sweep that is alive."""
-    history = RunFinder(caller).history_exactly(request.run, prefer_alive=True)
+    run = RunFinder(caller).exactly(request.run, prefer_alive=True)
+    with locked(run):
+        _adjust(load_history(run, Queue.load()), request)
+    return describe(run, Queue.load())
+
+
+def _adjust(history: History, request: AdjustSweep) -> None:
     run, sweep = history.run, SweepDir(history.run)
     if not history.ledger or not history.live_jobs or history.event(EventKind.CANCELLED, history.job_id):
         raise HpslurmError(f"Run {run.id} has ended, or is ending. Use: hpslurm resume {run.id} --set sweep.parallel=N")
@@ -88,7 +95,6 @@ def adjust_sweep(caller: Caller, request: AdjustSweep) -> Status:
         raise InputError("A sweep runs at least one trial at a time. To pause it, cancel it and resume it later.")
     if job_id:
         run.add_event(Event(kind=EventKind.SUBMITTED, job_id=job_id))
-    return describe(run, Queue.load())
 
 
 def await_cancel(history: History, ledger: Ledger) -> set[int]:

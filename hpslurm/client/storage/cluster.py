@@ -190,5 +190,5 @@ def delete_older_than(link: Link, age: str, checkpoints: bool, everyone: bool, c
         confirm(f"Delete the {what} of {units.counted(len(runs), 'run')}, and venvs and images that no run holds?")
         still_old = {status.run for status in link.ask(search).runs}  # one may have been resumed meanwhile
         runs = [run for run in runs if run in still_old]
-    deleted = [Deleted(run, link.ask(requests.Delete(run=run, checkpoints=checkpoints))) for run in runs]
+    deleted = [as_public(link.ask(requests.Delete(run=run, checkpoints=checkpoints)), Deleted) for run in runs]
     return Cleared(deleted, found.spared, link.ask(requests.ClearCache(seconds=seconds)))

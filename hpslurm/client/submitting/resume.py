@@ -44,6 +44,7 @@ def resume(
         updates_code=update_code,
         retries=retries,
         sets_parallel=job.places.get("sweep.parallel") != before.places.get("sweep.parallel"),
+        earlier_job=status.job_id,
         secrets=secrets_of(job),
     )
     with explaining_errors(link, job, submission.record.request if submission else status.request):

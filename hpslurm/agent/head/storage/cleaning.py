@@ -7,7 +7,8 @@ from pathlib import Path
 from ...core import files
 from ...core.debug import ignoring
 from ...core.errors import HpslurmError
-from ...core.replies import OldRuns
+from ...core.load import reading
+from ...core.replies import OldRuns, Status
 from ...core.storage import build_once
 from ...core.store import as_text, names_in
 from ..lookup import RunFinder
@@ -16,21 +17,25 @@ from ..server import Caller
 from ..status import describe, with_sizes
 
 
+def _last_change(status: Status) -> str:
+    times = [status.submitted_at, status.resumed_at, status.ended_at, *(each.ended_at for each in status.attempts)]
+    return max(filter(None, times))
+
+
 def find_old_runs(caller: Caller, request: FindOldRuns) -> OldRuns:
     """Those that ended so long ago, but for any that a living run names, or whose files are not yet in S3."""
     finder, limit = RunFinder(caller), as_text(max(0, time.time() - request.seconds))
     statuses, living = [], ""
     for run in finder.newest_first():
-        with ignoring(f"read run {run.id}", HpslurmError, OSError):  # such a run is never deleted in passing
-            statuses.append(status := describe(run, finder.queue))
+        with ignoring(f"read run {run.id}", HpslurmError, OSError), reading(run):  # it is never deleted in passing
+            status = describe(run, finder.queue)
+            statuses.append((status, _last_change(status) < limit, Path(status.checkpoint_dir).parts))
             if status.state.is_alive:
                 living += run.job_file.read_text() + run.record_file.read_text()
     old, spared = [], {}
-    for each in statuses:
-        times = [each.submitted_at, each.resumed_at, each.ended_at, *(attempt.ended_at for attempt in each.attempts)]
-        is_old = not each.state.is_alive and max(filter(None, times)) < limit
+    for each, is_old, _ in statuses:
         is_own = request.everyone or each.submitted_by == caller.user
-        if is_old and is_own and (request.with_deleted or not each.deleted):
+        if is_old and not each.state.is_alive and is_own and (request.with_deleted or not each.deleted):
             lacks_copy = each.storage and each.storage.copied_to and not each.storage.is_copied
             if each.run in living:
                 spared[each.run] = "a living run uses it"
@@ -39,8 +44,8 @@ def find_old_runs(caller: Caller, request: FindOldRuns) -> OldRuns:
             else:
                 old.append(each)
     gone = {each.run for each in old}
-    for other in (each for each in statuses if each.run not in gone):
-        for host in gone.intersection(Path(other.checkpoint_dir).parts):
+    for other, _, folders in statuses:
+        for host in gone.intersection(folders if other.run not in gone else ()):
             spared[host] = f"{other.run} keeps its checkpoints in it"
     return OldRuns(runs=with_sizes([each for each in old if each.run not in spared]), spared=spared)
 
