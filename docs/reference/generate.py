@@ -42,8 +42,8 @@ def _spelling(parameter) -> str:
 
 def _meaning(parameter) -> str:
     has_default = parameter.default is not None and parameter.default is not False
-    default = f" Default: `{parameter.default}`." * has_default
-    return f"{parameter.help}{default}" + " May be repeated." * parameter.multiple
+    default = f" Default: `{parameter.default}`." if has_default else ""
+    return f"{parameter.help}{default}" + (" May be repeated." if parameter.multiple else "")
 
 
 def _command(name: str, command) -> Iterator[str]:
@@ -56,7 +56,7 @@ def _command(name: str, command) -> Iterator[str]:
     if rows := [(code([_spelling(each)]), _meaning(each)) for each in shown if each.opts[0] not in shared]:
         yield table(("Takes", "Meaning"), rows)
     if shared:
-        yield f"It {'also ' * bool(rows)}takes {code(shared)}."
+        yield f"It {'also ' if rows else ''}takes {code(shared)}."
 
 
 def commands() -> Iterator[str]:
@@ -95,7 +95,7 @@ def recipes() -> Iterator[str]:
         (
             code([each.name]),
             groups.get(each.techniques, ", ".join(each.techniques)),
-            each.help + f". It is {each.allowed}" * (each.allowed != "text"),
+            each.help if each.allowed == "text" else f"{each.help}. It is {each.allowed}",
             _default(each),
         )
         for each in parameters.PARAMETERS

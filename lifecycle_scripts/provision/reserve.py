@@ -40,7 +40,7 @@ def _value(line: str, key: str) -> str | None:
 def _with(line: str, key: str, value: object) -> str:
     text, mark, comment = line.partition("#")
     if _value(line, key) is None:
-        return f"{text.rstrip()} {key}={value}{' ' * bool(mark)}{mark}{comment}"
+        return f"{text.rstrip()} {key}={value}" + (f" #{comment}" if mark else "")
     return re.sub(rf"(?i)(^|\s){key}=\S+", rf"\g<1>{key}={value}", text) + mark + comment
 
 
