@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, TextIO
 
 import typer
 
+from ..agent.core.text import printable
+
 if TYPE_CHECKING:
     from ..spec.findings import Finding
 
@@ -39,15 +41,10 @@ def as_json(value: object) -> None:
 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    lines = [list(header), *(["-" if cell is None else _printable(str(cell)) for cell in row] for row in rows)]
+    lines = [list(header), *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     padded = (map(str.ljust, line, widths) for line in lines)
     return ["  ".join(map(coloured, line)).rstrip() for line in padded]
-
-
-def _printable(text: str) -> str:
-    """Other people's job names must not steer the terminal."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else "?" for each in text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -7,15 +7,15 @@ import contextlib
 import math
 import os
 import select
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from signal import SIGABRT, SIGKILL, SIGTERM, Signals
 
+from ..core.clock import running_time
 from ..core.debug import ignoring
 
-Action = Callable[[], object]
+Callback = Callable[[], object]
 Send = Callable[[Signals], object]
 
 _STACKS_SECONDS = 10  # for a hung program to print its stacks
@@ -30,7 +30,7 @@ class Watchdog:
         timeout: float | None = None,
         hang_timeout: float | None = None,
         warn_after: float | None = None,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = running_time,
     ) -> None:
         self._clock = clock
         self.began = self._heard = clock()
@@ -38,9 +38,9 @@ class Watchdog:
         self._hang_timeout, self._warn_after = hang_timeout or math.inf, warn_after or math.inf
         self._exited = self._give_up_at = math.inf
         self._heartbeat = 0
-        self._timers: list[tuple[float, Action]] = []
+        self._timers: list[tuple[float, Callback]] = []
 
-    def after(self, seconds: float, action: Action) -> None:
+    def after(self, seconds: float, action: Callback) -> None:
         """Actions that are due at the same time run in the order in which they were added."""
         self._timers.append((self._clock() + seconds, action))
         self._timers.sort(key=lambda timer: timer[0])
@@ -49,18 +49,18 @@ class Watchdog:
         while self._timers and self._timers[0][0] <= self._clock():
             self._timers.pop(0)[1]()
 
-    def stop(self, send: Send, lead: float | None, grace: float, *last_resorts: Action) -> None:
+    def stop(self, send: Send, lead: float | None, grace: float, *last_resorts: Callback) -> None:
         """Send SIGTERM after `lead`, and SIGKILL `grace` later. With no lead, Slurm has sent the SIGTERM."""
         if lead is not None:
             self.after(lead, partial(send, SIGTERM))
         self._kill_after((lead or 0) + grace, send, last_resorts)
 
-    def abort(self, send: Send, *last_resorts: Action) -> None:
+    def abort(self, send: Send, *last_resorts: Callback) -> None:
         """End a program that hangs. Python prints its stacks on SIGABRT."""
         self.after(0, partial(send, SIGABRT))
         self._kill_after(_STACKS_SECONDS, send, last_resorts)
 
-    def _kill_after(self, seconds: float, send: Send, last_resorts: tuple[Action, ...]) -> None:
+    def _kill_after(self, seconds: float, send: Send, last_resorts: tuple[Callback, ...]) -> None:
         self.after(seconds, partial(send, SIGKILL))
         for delay, action in zip(_LAST_RESORTS_SECONDS, last_resorts, strict=False):
             self.after(seconds + delay, action)
@@ -79,6 +79,14 @@ class Watchdog:
                 beat = os.fstat(file.fileno()).st_mtime_ns  # opened, as NFS answers a bare stat from its cache
                 if beat != self._heartbeat:
                     self._heartbeat, self._heard = beat, self._clock()
+
+    def check_pipe(self, pipe: int) -> None:
+        """Output may be waiting, if the caller was held up by Slurm or by its disk."""
+        if self.is_hung or self.is_stalled:
+            poll = select.poll()
+            poll.register(pipe, select.POLLIN)
+            if poll.poll(0):
+                self.note_output()
 
     @property
     def silence(self) -> float:
@@ -109,7 +117,12 @@ class Watchdog:
         return self._clock() > self._give_up_at
 
     def follow(
-        self, pipe: int, on_output: Callable[[bytes], None], tick: Action, interval: float, others: Mapping[int, Action]
+        self,
+        pipe: int,
+        on_output: Callable[[bytes], None],
+        tick: Callback,
+        interval: float,
+        others: Mapping[int, Callback],
     ) -> None:
         """Pass on the output until it ends, and then an empty chunk. `others` are called when they can be read."""
         ticked = -math.inf

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import os
+import signal
 from collections.abc import Iterator
 
 from .debug import ignoring
@@ -20,6 +21,12 @@ def shell_status(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
+def continue_if_stopped(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        if os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG):
+            os.kill(child, signal.SIGCONT)
+
+
 def write_all(descriptor: int, data: bytes) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
@@ -34,8 +41,8 @@ def marked(mark: str) -> Iterator[int]:
 
 
 def signal_marked(mark: str, number: int, but_group: int | None = None) -> None:
-    """Reaches processes that have left their group, as torchrun's ranks do."""
-    for process in marked(mark):
+    """Reaches processes that have left their group, as torchrun's ranks do. It passes over the caller."""
+    for process in set(marked(mark)) - {os.getpid()}:
         with ignoring(f"signal process {process}", OSError), contextlib.suppress(ProcessLookupError):
             if os.getpgid(process) != but_group:
                 os.kill(process, number)

@@ -4,7 +4,6 @@ The lock is a link whose text names its holder, as `flock` is not to be relied o
 """
 
 import contextlib
-import errno
 import logging
 import os
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from ..core import slurm
 from ..core.errors import HpslurmError
+from ..core.full_disk import NO_ROOM
 from ..core.store import RunDir
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def locked(run: RunDir) -> Iterator[None]:
     except FileNotFoundError:
         raise HpslurmError(f"Run {run.id} was deleted meanwhile.") from None
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in NO_ROOM:
             raise
         logger.info("could not lock the run: %s", error)
     try:

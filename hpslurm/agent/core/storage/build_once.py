@@ -8,12 +8,12 @@ survive. Taking a slow builder for dead costs only a second build, in a folder o
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from subprocess import DEVNULL, Popen
 from typing import NamedTuple
 
+from ..clock import running_time
 from ..errors import HpslurmError
 from ..records import Build
 from ..store import INSTALLATION, names_in, write_json
@@ -86,12 +86,12 @@ def _has_died_here(place: Path, beat: str) -> bool:
 
 def _follow(place: Path, what: str, waiter: Waiter) -> None:
     """Returns when it is done, or its builder has died."""
-    began = heard = reported = time.monotonic()
+    began = heard = reported = running_time()
     beat, shown = "", ""
     while True:
         earlier, beat = beat, _read(place / HEARTBEAT)
         is_gone = _has_died_here(place, beat)  # first, as a builder leaves its mark and then ends
-        marks, now = names_in(place), time.monotonic()
+        marks, now = names_in(place), running_time()
         heard = heard if beat == earlier else now
         if any(DONE in names_in(each) for each in tries(place.parent) if int(each.name) > int(place.name)):
             return

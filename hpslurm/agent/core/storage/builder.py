@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import signal
 import string
 import subprocess
 import tempfile
@@ -23,6 +24,7 @@ from . import prefetch
 from .build_once import BUILD_FILE, DONE, FAILED, HEARTBEAT, tries
 
 PRODUCTS = {"venv": "venv", "image": "image.sqsh", "prefetch": "nothing"}
+_BEAT_SECONDS, _LONGEST_SILENCE_HOURS = 2, 2
 _ECR = re.compile(r"docker://(\d{12}\.dkr\.ecr(?:-fips)?\.([a-z\d-]+)\.amazonaws\.com(?:\.cn)?)#.*")
 # These would make pip skip a package that it sees elsewhere, or put it elsewhere.
 _MISLEADING = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")
@@ -80,10 +82,19 @@ def _image(build: Build, image: Path) -> None:
 
 
 def _send_heartbeats(place: Path) -> None:
+    """It also ends a build that hangs, for which jobs would else wait for ever."""
+    size, grew_at = 0, 0
     for count in itertools.count():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # whoever waits takes this builder for dead, and says so
             write_text(place / HEARTBEAT, f"{os.uname().nodename} {os.getpid()} {count}")
-        time.sleep(2)
+        if size != (size := os.fstat(1).st_size):
+            grew_at = count
+        if (count - grew_at) * _BEAT_SECONDS > _LONGEST_SILENCE_HOURS * 3600:
+            with contextlib.suppress(OSError):
+                print(f"hpslurm: the build has printed nothing for {_LONGEST_SILENCE_HOURS} hours", flush=True)
+                (place / FAILED).touch()
+            os.killpg(0, signal.SIGKILL)
+        time.sleep(_BEAT_SECONDS)
 
 
 def _discard(product: Path) -> None:

@@ -12,13 +12,13 @@ import select
 import signal
 import stat
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, NamedTuple
 
 from ..checkpoints import is_unfinished
+from ..clock import running_time
 from ..debug import ignoring, timed
 from ..errors import HpslurmError
 from ..secrets import secret_hider
@@ -144,14 +144,14 @@ class Copier:
 
     def _follow(self, output: IO[bytes]) -> None:
         """To its end. Bytes that are sent again are no progress."""
-        most, heard = 0.0, time.monotonic()
+        most, heard = 0.0, running_time()
         while not self._should_stop():
             if select.select([output], [], [], 0.2)[0]:
                 if not (text := os.read(output.fileno(), 65536)):
                     return
                 sizes = [float(number) * 1024 ** b"BKMGT".index(unit) for number, unit in _PROGRESS.findall(text)]
                 if max(sizes, default=0) > most or b"upload: " in text:
-                    most, heard = max([most, *sizes]), time.monotonic()
-            if time.monotonic() - heard > _STALLED_AFTER_SECONDS:
+                    most, heard = max([most, *sizes]), running_time()
+            if running_time() - heard > _STALLED_AFTER_SECONDS:
                 raise StalledError(f"S3 has taken nothing for {_STALLED_AFTER_SECONDS} s")
         raise HpslurmError("the copy was stopped")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..debug import ignoring
 from ..errors import HpslurmError
+from ..full_disk import persistently
 from ..records import CopyTrouble, DeliveryResult
 from ..store import RunDir, names_in, write_json
 from ..sweep.folder import SweepDir
@@ -54,7 +55,7 @@ class Delivery:
         self._is_abandoned = False
         self._stop_event = threading.Event()
         self._thread: threading.Thread | None = None
-        run.delivery.mkdir(exist_ok=True)
+        persistently(lambda: run.delivery.mkdir(exist_ok=True))
 
     def watch(self, places: Places, is_closed: bool = False) -> None:
         """Copy these from now on. Closed ones will not change again, and are dropped once they have arrived."""
@@ -176,5 +177,5 @@ class Delivery:
         is_copied = bool(self._copier and not problem)
         result = DeliveryResult(problems=problems, snapshot=next(iter(snapshots), None), is_copied=is_copied)
         if not (problems and self.should_stop()):  # else a requeued job may yet finish it
-            write_json(run.delivery_file(number), result)
+            persistently(lambda: write_json(run.delivery_file(number), result))
         return problems

@@ -11,10 +11,12 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 from ..errors import HpslurmError
+from ..full_disk import persistently
 from ..records import Build
 from ..store import Root, RunDir
 from . import build_once
@@ -88,13 +90,13 @@ def build_environment(run: RunDir, job_id: int, waiter: Waiter) -> None:
     secrets = {name: os.environ[name] for name in run.record.secrets}
     for build in run.record.needs:
         if not is_kept(run, build):
-            _pin(run, build, build_once.obtain(*locate(root, build), waiter, secrets))
+            persistently(partial(_pin, run, build, build_once.obtain(*locate(root, build), waiter, secrets)))
     if paths := run.record.storage.prefetch:
         build = Build(kind="prefetch", what="a warm copy of the data", paths=paths)
         try:
             log = build_once.obtain(run.steps / f"prefetch-{job_id}", build, waiter, {}) / build_once.LOG
             lines = log.read_text(errors="replace").splitlines()[-len(paths) :]
-        except HpslurmError as error:
+        except (HpslurmError, OSError) as error:
             logger.info("could not prefetch the data: %s", error)
             lines = [f"warning: the data is fetched as it is read, since {error}"]
         for line in lines:
