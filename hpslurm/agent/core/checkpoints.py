@@ -1,4 +1,4 @@
-"""Progress is a change in the checkpoint directory."""
+"""What a checkpoint directory holds at one moment."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from .debug import ignoring
 from .records import Checkpoints
@@ -35,7 +36,21 @@ def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
                     logger.info("could not look at a checkpoint: %s", error)
 
 
+class SavedFile(NamedTuple):
+    path: str
+    size: int
+    written: int  # in nanoseconds
+
+
+def list_checkpoints(folder: str) -> list[SavedFile]:
+    return [SavedFile(path, info.st_size, info.st_mtime_ns) for path, info in islice(_files(folder), _MAX_FILES)]
+
+
+def summary(files: list[SavedFile]) -> Checkpoints:
+    newest = max((file.written for file in files), default=None)
+    mark = zlib.crc32(ascii(list(map(tuple, files))).encode())
+    return Checkpoints(mark=mark, saved_at=as_text(newest / 1e9) if newest else None)
+
+
 def scan_checkpoints(folder: str) -> Checkpoints:
-    found = [(path, info.st_size, info.st_mtime_ns) for path, info in islice(_files(folder), _MAX_FILES)]
-    newest = max((written for *_, written in found), default=None)
-    return Checkpoints(mark=zlib.crc32(ascii(found).encode()), saved_at=as_text(newest / 1e9) if newest else None)
+    return summary(list_checkpoints(folder))

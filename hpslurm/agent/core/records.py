@@ -3,6 +3,7 @@
 A run keeps its agent for life, and a team may mix releases. So a new field needs a default.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -22,6 +23,21 @@ class ResumeSettings(Record):
     on_time_limit: Literal["stop", "continue"] = "stop"
     grace: float | None = None
     max_time: float | None = None
+
+    def grace_within(self, limit: float) -> float:
+        """The grace before a limit, which must leave a short job time to work."""
+        return min(DEFAULT_GRACE_SECONDS, limit / 10) if self.grace is None else min(self.grace, limit / 2)
+
+    def lead_within(self, limit: float) -> float:
+        """How long the stop file comes before SIGTERM."""
+        return min(self.grace_within(limit) / 4, 15)
+
+    @property
+    def time_to_work(self) -> float:
+        """The part of max_time after which the program is asked to stop."""
+        if not self.max_time:
+            return math.inf
+        return self.max_time - self.grace_within(self.max_time) - self.lead_within(self.max_time)
 
 
 class NotifySettings(Record):
@@ -149,6 +165,13 @@ class Checkpoints(Record):
     saved_at: str | None
 
 
+class Steps(Record):
+    """The steps that a program has reached in its attempts so far. Each series has its first and its highest."""
+
+    saved: Mapping[str, list[list[int]]] = {}  # by the checkpoints' name without its number; as [epoch, step]
+    logged: Mapping[str, list[list[int]]] = {}  # by the beginning of the log's line
+
+
 class NodeRanks(Record):
     name: str
     ranks: list[int]
@@ -184,6 +207,11 @@ class AttemptRecord(Record):
     cause: Cause | None = None
     blamed: str | None = None  # the node that seems to be at fault
     decision: str | None = None
+    step_id: str | None = None  # Slurm's number for its srun
+    waiting_for: str | None = None  # set while it is at neither work nor its end
+    steps: Steps | None = None
+    has_advanced: bool = True  # false if it got to no higher step, whatever it wrote
+    started_over: str | None = None  # the evidence that it began again although there were checkpoints
     saved_at: str | None = None  # not stored: `status` works it out
 
     @property
