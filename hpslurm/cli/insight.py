@@ -56,6 +56,7 @@ def diagnose(
         name = f"{result.run}, attempt {result.attempt}" if result.attempt else result.run or what
         print(f"{name}: {output.coloured(result.verdict)}")
         output.fields(report.cause_fields(result.cause) if result.cause else [("cause", _NO_CAUSE[result.verdict])])
+        output.fields(("warning", f"It {text}") for text in result.warnings)
     raise typer.Exit(int(result.verdict in ("failed", "degraded")))
 
 

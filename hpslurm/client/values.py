@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from msgspec import Struct, ValidationError, convert
 
@@ -214,7 +214,7 @@ def as_status(reply: replies.Status) -> Status:
     try:
         return as_public(reply, Status)
     except ValidationError as error:
-        state = reply.state.value if reply.state.is_alive else "unknown"
+        state = cast(State, reply.state.value if reply.state.is_alive else "unknown")
         reason = str(damaged(f"Run {reply.run}", error))
         return Status(run=reply.run, name=reply.run, run_dir=reply.run_dir, state=state, reason=reason)
 

@@ -119,6 +119,17 @@ POLICY = {
     "preemption always goes on": (
         [limit(1), limit(2), stopped(Stop.PREEMPTED)], {"max_restarts": 0}, [CONTINUES, END]),
 
+    "two allocations saved, but no higher step": (
+        [limit(1, saves=True), *(limit(job, "failed", saves=True, has_advanced=False) for job in (2, 3))],
+        GOES_ON, [(None, "two allocations in a row got to no higher step", None)]),
+    "the same crash at no higher step": (
+        [SAVED, crash(saves=True, has_advanced=False)], {},
+        [(None, "it failed twice in the same way, with no higher step", None)]),
+    "max_time": ([stopped(Stop.MAX_TIME, saves=True)], GOES_ON, [END]),
+    "tasks that do not start": ([stopped(Stop.STUCK)], {"max_restarts": 0}, [CONTINUES, END]),
+    "nor in the next job": ([stopped(Stop.STUCK, "interrupted", job_id=1), stopped(Stop.STUCK)], {}, [BARREN]),
+    "a killed batch script": ([stopped(Stop.DIED)], {"max_restarts": 0}, [CONTINUES, END]),
+
     "a hardware error": ([crash(cause=ECC)], {}, [SUBSTITUTE, restart(1)]),
     "a hardware error on no known node": ([crash(cause=ECC.replace(node=None))], {}, [restart(1)]),
     "hardware errors in two barren allocations": ([crash(2, job_id=1), crash(cause=ECC)], {}, [restart(2)]),

@@ -14,6 +14,7 @@ from ..core.states import Action, State, Stop
 from .exits import Exit
 
 LOOP_CRASHES, LOOP_SECONDS = 8, 600
+_NEEDS_A_NEW_JOB = (Stop.PREEMPTED, Stop.STUCK, Stop.DIED)
 _OF_THE_PROGRAM = re.compile(
     "(Key|Index|Value|Type|Attribute|Name|UnboundLocal|Assertion|ZeroDivision|NotImplemented)Error"
 )
@@ -31,9 +32,10 @@ def decide(attempts: list[AttemptRecord], settings: ResumeSettings) -> Iterator[
     `attempts` are those since a person last started the run. The last of them has just ended.
     """
     last = attempts[-1]
-    if last.stop == Stop.PREEMPTED or (last.stop == Stop.TIME_LIMIT and settings.on_time_limit == "continue"):
-        if last.stop == Stop.TIME_LIMIT and _jobs_without_progress(attempts) >= 2:
-            yield Decision(None, "two allocations in a row wrote no checkpoint")
+    if last.stop in _NEEDS_A_NEW_JOB or (last.stop == Stop.TIME_LIMIT and settings.on_time_limit == "continue"):
+        if last.stop != Stop.PREEMPTED and _jobs_without_progress(attempts) >= 2:
+            lack = "wrote no checkpoint" if last.has_advanced else "got to no higher step"
+            yield Decision(None, f"two allocations in a row {lack}")
         yield Decision(Action.SUCCESSOR, "a new job continues")
     elif last.state == State.FAILED and last.stop in (None, Stop.HANG, Stop.SIGNAL) and settings.max_restarts:
         yield from _after_a_crash(attempts, settings.max_restarts)
@@ -43,7 +45,8 @@ def decide(attempts: list[AttemptRecord], settings: ResumeSettings) -> Iterator[
 def _made_progress(attempts: list[AttemptRecord]) -> set[int]:
     """Their numbers. An attempt's end is judged by the next one's start, as one whose node died recorded no end."""
     ends = [each.checkpoints for each in attempts[1:]] + [attempts[-1].checkpoints_at_end or attempts[-1].checkpoints]
-    return {each.number for each, end in zip(attempts, ends, strict=True) if each.checkpoints.mark != end.mark}
+    pairs = zip(attempts, ends, strict=True)
+    return {each.number for each, end in pairs if each.checkpoints.mark != end.mark and each.has_advanced}
 
 
 def _after_a_crash(attempts: list[AttemptRecord], most: int) -> Iterator[Decision]:
@@ -52,10 +55,11 @@ def _after_a_crash(attempts: list[AttemptRecord], most: int) -> Iterator[Decisio
     since_progress = len(list(takewhile(lambda each: each.number not in progress, reversed(attempts))))
     # The attempt that made the last progress needed a restart too, if it crashed.
     restarts = sum(each.state == State.FAILED for each in attempts[-since_progress - 1 : -1])
+    lack = "no new checkpoint" if last.has_advanced else "no higher step"
     if last.cause and last.cause.retry == "no":
         yield Decision(None, "a restart would not help")
     elif restarts >= most:
-        yield Decision(None, f"resume.max_restarts ({most}) is used up, with no new checkpoint")
+        yield Decision(None, f"resume.max_restarts ({most}) is used up, with {lack}")
     elif _is_looping(attempts, max(LOOP_CRASHES, most + 1)):
         yield Decision(None, f"it crashed again and again, each time within {LOOP_SECONDS // 60} minutes")
     else:
@@ -63,7 +67,7 @@ def _after_a_crash(attempts: list[AttemptRecord], most: int) -> Iterator[Decisio
             yield Decision(Action.SUCCESSOR, f"node {node} is at fault, so a new job continues with a substitute", node)
         recent = [each for each in crashes[:-1] if each.number >= last.number - since_progress]
         if recent and _signature(recent[-1]) == _signature(last):
-            yield Decision(None, "it failed twice in the same way, with no new checkpoint")
+            yield Decision(None, f"it failed twice in the same way, with {lack}")
         yield Decision(Action.RESTART, f"restart {restarts + 1} of {most} since the last checkpoint")
 
 

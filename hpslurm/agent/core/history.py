@@ -129,6 +129,13 @@ class History:
         return {self.job_id, *(worker.job_id for worker in workers if worker.job_id and not worker.closed)}
 
     @property
+    def seconds_used(self) -> float:
+        """Of resume.max_time. Each worker of a sweep, and each task of a job array, has that time for itself."""
+        if self.ledger:
+            return max((self.ledger.seconds_of(worker.lane) for worker in self.ledger.started_workers()), default=0)
+        return sum(attempt.seconds for attempt in self.attempts if attempt.array_size == 1)
+
+    @property
     def running_attempts(self) -> list[AttemptRecord]:
         started = [self.latest.get(job.own_id) for job in self.live_jobs if not job.is_waiting]
         return [attempt for attempt in started if attempt and attempt.state == State.RUNNING]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .diagnosis.causes import started_over_warning
 from .history import History
 from .records import AttemptRecord, Cause, EventKind
 from .states import SLURM_ENDINGS, STOPS, State, Stop, why_pending
@@ -36,9 +37,14 @@ def state_after_delivery(state: State, problems: list[str]) -> State:
 
 def outcome(history: History, now: float) -> Outcome:
     if history.live_jobs:
-        return _of_live_run(history, now)
-    result = _of_ended_sweep(history, history.ledger) if history.ledger else _of_ended_job(history)
-    return _with_delivery(history, result) if history.run.record.delivers else result
+        result = _of_live_run(history, now)
+    else:
+        result = _of_ended_sweep(history, history.ledger) if history.ledger else _of_ended_job(history)
+        result = _with_delivery(history, result) if history.run.record.delivers else result
+    for attempt in reversed(history.attempts):
+        if attempt.started_over and attempt.chain == history.attempts[-1].chain:
+            return result._replace(warnings=(*result.warnings, started_over_warning(attempt.started_over)))
+    return result
 
 
 def _of_live_run(history: History, now: float) -> Outcome:
@@ -62,6 +68,8 @@ def _of_live_run(history: History, now: float) -> Outcome:
         reason = "stopping"
     elif started[0].state in ("SUSPENDED", "STOPPED"):
         reason = "suspended by Slurm"
+    elif waits := [attempt.waiting_for for attempt in history.running_attempts if attempt.waiting_for]:
+        reason = f"waiting for {waits[0]}"
     elif ledger and ledger.phases[BEFORE] == Phase.RUNNING:
         reason = "its 'before' is at work"
     warnings = [text for attempt in history.running_attempts for text in attempt.warnings.values()]
@@ -150,4 +158,4 @@ def _with_delivery(history: History, result: Outcome) -> Outcome:
     text = f"{'; '.join(problems)}. To make up for it: hpslurm storage sync {history.run.id}"
     if (state := state_after_delivery(result.state, problems)) != result.state:
         return result._replace(state=state, reason=f"the program succeeded, but {text}")
-    return result._replace(warnings=(f"has ended, but {text}",))
+    return result._replace(warnings=(*result.warnings, f"has ended, but {text}"))

@@ -33,11 +33,13 @@ class Stop(StrEnum):
     SIGNAL = "signal"  # a signal that came from neither Slurm nor hpslurm
     HANG = "hang"  # silent for resume.hang_timeout
     REQUEUED = "requeued"
+    MAX_TIME = "max_time"  # the run has used up resume.max_time
+    STUCK = "stuck"  # its tasks did not start, or those of the attempt before did not end
+    DIED = "died"  # its batch script, or a worker's process, was killed
     TIMEOUT = "timeout"  # trials only: ran longer than sweep.timeout
     BAD_NODE = "bad_node"  # workers only: its node's hardware failed a trial
     REPLACED = "replaced"  # workers only: another worker has taken its trials
     DONE = "done"  # workers only: no trial is left
-    DIED = "died"  # workers only: its process was killed
 
     @property
     def words(self) -> str:
@@ -63,6 +65,9 @@ STOPS = {
     Stop.NODE_FAILURE: Ending(State.FAILED, "one of its nodes failed"),
     Stop.SIGNAL: Ending(State.FAILED, "stopped by a signal from outside"),
     Stop.HANG: Ending(State.FAILED, "hung, with no output or heartbeat for its hang_timeout"),
+    Stop.MAX_TIME: Ending(State.FAILED, "stopped, as its resume.max_time is used up"),
+    Stop.STUCK: Ending(State.FAILED, "Slurm did not start its tasks"),
+    Stop.DIED: Ending(State.FAILED, "its batch script was killed"),
     Stop.REQUEUED: Ending(State.INTERRUPTED, "requeued by Slurm"),
 }
 

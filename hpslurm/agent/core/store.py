@@ -1,7 +1,7 @@
 """Every path of a run, and the rules for writing there.
 
 Storage may be Lustre, WEKA or NFS. So each file has one writer and is renamed into place or only
-appended to; nothing relies on locks, or on two nodes' clocks agreeing.
+appended to; nothing relies on `flock`, or on two nodes' clocks agreeing.
 """
 
 import json

@@ -4,7 +4,7 @@ import io
 from typing import IO
 
 from ..core.diagnosis import verdict
-from ..core.diagnosis.causes import Known, fitted
+from ..core.diagnosis.causes import Known, fitted, started_over_warning
 from ..core.errors import InputError
 from ..core.history import History
 from ..core.load import current_outcome
@@ -45,6 +45,9 @@ def diagnose(caller: Caller, request: Diagnose) -> Diagnosis:
         known = known._replace(state=State.UNKNOWN)
     if request.attempt is None and status.state == State.CANCELLED:
         known = known._replace(state=State.CANCELLED)
+    earlier = attempts.get(attempt.number - 1) if attempt and attempt.state == State.RUNNING else None
+    if attempt and earlier and earlier.chain == attempt.chain:  # it may not have shown yet where it starts
+        known = known._replace(started_over=known.started_over or earlier.started_over)
     number = attempt.number if attempt else None
     with _log(run, number) as log:
         result = verdict.diagnose(log, known._replace(ranks=request.ranks or known.ranks))
@@ -53,6 +56,8 @@ def diagnose(caller: Caller, request: Diagnose) -> Diagnosis:
         if attempt and attempt.cause and cause.kind == attempt.cause.kind == "unknown":
             cause.evidence = attempt.cause.evidence  # the job knew which line mattered
         result.cause = fitted(cause, run, attempt=number)
+    if known.started_over and not (result.cause and result.cause.kind == "started_over"):
+        result.warnings = [started_over_warning(known.started_over)]
     return result.replace(run=run.id, attempt=number)
 
 

@@ -75,6 +75,9 @@ def resume(caller: Caller, request: Resume) -> Submitted:
 def _check(history: History, record: RunRecord, request: Resume) -> None:
     if history.job_id != request.earlier_job:
         raise HpslurmError(f"Run {history.run.id} was started again by someone else meanwhile.")
+    if history.seconds_used >= record.resume.time_to_work:
+        fix = f"To go on, give it more: hpslurm resume {history.run.id} --set resume.max_time=TIME"
+        raise HpslurmError(f"Run {history.run.id} has used up its resume.max_time. {fix}")
     if history.ledger:
         sweep_control.check_work_is_left(history, history.ledger, request.retries)
 

@@ -34,7 +34,7 @@ def status(caller: Caller, request: GetStatus) -> Status:
         if not request.exact:
             raise
         return _unreadable(run, finder.queue, error)  # `cancel` and `delete` still take it
-    for place in filter(None, (str(caller.root.path), run.record.checkpoint_dir)):
+    for place in map(str, filter(None, (caller.root.path, run.record.checkpoint_dir))):
         if words := nearly_full(place):
             advice = "see 'hpslurm list --size' and 'hpslurm delete --older-than'"
             found.warnings = [*found.warnings, f"writes to {place}, which {words}; {advice}"]

@@ -3,10 +3,10 @@
 import time
 
 from ..core.errors import UnreachableError
-from ..core.history import Queue
+from ..core.history import History, Queue
 from ..core.load import load_history
+from ..core.records import EventKind
 from ..core.replies import RunUpdate, Status
-from ..core.states import State
 from ..core.store import RunDir
 from .logs import reader_for
 from .lookup import RunFinder
@@ -35,7 +35,7 @@ def watch(caller: Caller, request: Watch) -> None:
             return False
         if reader and reader.is_complete(history):
             return False
-        if status.state == State.UNKNOWN and was_alive:
+        if was_alive and not status.state.is_alive and _is_provisional(history):
             return time.monotonic() - changed < _STORAGE_DELAY_SECONDS
         return status.state.is_alive
 
@@ -68,6 +68,16 @@ def watch(caller: Caller, request: Watch) -> None:
             caller.send(RunUpdate(status=status))
     if reader:
         reader.send_new(caller, final=True)
+
+
+def _is_provisional(history: History) -> bool:
+    """Whether the verdict rests on Slurm's word alone. The job's own record, or its successor, may yet show up."""
+    if history.ledger:
+        workers = (worker for worker in history.ledger.started_workers() if worker.job_id == history.job_id)
+        return bool(history.ledger.unfinished) and not all(worker.closed for worker in workers)
+    if history.event(EventKind.CANCELLED, history.job_id) or history.failed_dependency:
+        return False
+    return not history.has_started or not all(attempt.is_final for attempt in history.last_attempts)
 
 
 def _progress(run: RunDir) -> list[object]:

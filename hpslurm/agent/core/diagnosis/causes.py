@@ -21,6 +21,7 @@ class Known(NamedTuple):
     ranks: int | None = None
     nodes: int | None = None
     has_efa: bool | None = None
+    started_over: str | None = None
 
     @classmethod
     def of_run(cls, run: RunRecord) -> "Known":
@@ -35,6 +36,7 @@ class Known(NamedTuple):
             rank=attempt.failed_rank,
             node=attempt.failed_node,
             failed_ranks=tuple(attempt.failed_ranks),
+            started_over=attempt.started_over,
         )
 
 
@@ -49,6 +51,12 @@ def fitted(cause: Cause, run: RunDir, *, attempt: int | None = None, trial: int 
         fix = fix.replace(" --update-code", "")
     which = "" if cause.rank is None else f" --rank {cause.rank}"
     return cause.replace(fix=fix.replace(" --rank N", which).replace(" RUN", f" {run.id}"))
+
+
+def started_over_warning(evidence: str) -> str:
+    """It follows "the job" or "it"."""
+    fix = "Have the program load its newest checkpoint from $HPSLURM_CHECKPOINT_DIR when it starts"
+    return f"started from the beginning again, although it has checkpoints: {evidence}. {fix}"
 
 
 def likeness(text: str) -> str:

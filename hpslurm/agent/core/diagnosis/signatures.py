@@ -323,6 +323,19 @@ SIGNATURES = (
         f"Each rank's stack is at the end of the log. {_IN_STEP} If it was only slow, raise resume.hang_timeout.",
     ),
     Signature(
+        "started_over", CAUSE, "no", "The program starts from the beginning, although it has saved checkpoints",
+        "Have it load its newest checkpoint from $HPSLURM_CHECKPOINT_DIR when it starts. "
+        "Then go on with 'hpslurm resume RUN --update-code'.",
+    ),
+    Signature(
+        "stuck", CAUSE, "yes", "Slurm did not start the tasks",
+        "See what srun says at the end of the log, and whether 'hpslurm nodes' shows a node that does not respond.",
+    ),
+    Signature(
+        "max_time", CAUSE, "no", "The run has used up its resume.max_time",
+        "To go on, give it more: 'hpslurm resume RUN --set resume.max_time=TIME'.",
+    ),
+    Signature(
         "tcp_fallback", CAUSE, "no", "NCCL uses TCP between the nodes, not EFA, and is many times slower",
         "Install libfabric and aws-ofi-nccl where the program runs, in its image too, and put them on LD_LIBRARY_PATH.",
     ),

@@ -14,7 +14,9 @@ from .scan import Hit, Scan, scan, signature_of
 from .signatures import BY_KIND, CAUSE, ECHO, OUTSIDE, SYMPTOM
 from .tracebacks import Traceback, odd_rank_out, own_lines, read_traceback
 
-_KIND_OF_STOP = {Stop.TIME_LIMIT: "time_limit", Stop.PREEMPTED: "preempted", Stop.NODE_FAILURE: "node_failure"}
+_KIND_OF_STOP = {
+    stop: stop.value for stop in (Stop.TIME_LIMIT, Stop.PREEMPTED, Stop.NODE_FAILURE, Stop.MAX_TIME, Stop.STUCK)
+}
 _KIND_OF_SIGNAL: dict[int, str] = {
     signal.SIGKILL: "killed",
     signal.SIGSEGV: "crash",
@@ -71,7 +73,8 @@ def diagnose(file: IO[bytes], known: Known, most_bytes: float = float("inf")) ->
             cause = _placed(_best(clues, found, known), file, found)
             return Diagnosis(verdict="unknown" if cause.kind == "unknown" else "failed", cause=cause)
     # Faults with which a job goes on running.
-    if degradation := _nan_loss(found) or _bad_network(found, known) or _wrong_world(found, known):
+    started_over = cause_of("started_over", evidence=known.started_over) if known.started_over else None
+    if degradation := started_over or _nan_loss(found) or _bad_network(found, known) or _wrong_world(found, known):
         is_failure = degradation.kind == "nan_loss" and known.state is None
         return Diagnosis(verdict="failed" if is_failure else "degraded", cause=degradation)
     has_worked = known.state == State.SUCCEEDED or (known.state != State.UNKNOWN and (found.progress or found.worlds))
@@ -88,6 +91,8 @@ def _why_it_failed(file: IO[bytes], found: Scan, known: Known) -> Cause:
     if known.stop == Stop.HANG:
         stray = odd_rank_out(file, found.stacks)
         return cause_of("hang", *stray) if stray else cause_of("hang")
+    if known.started_over and known.stop == Stop.TIME_LIMIT:
+        return cause_of("started_over", evidence=known.started_over)
     if known.stop and known.stop in _KIND_OF_STOP:
         return cause_of(_KIND_OF_STOP[known.stop])
     clues = _live_clues(file, found, known)

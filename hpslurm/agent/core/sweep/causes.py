@@ -10,7 +10,7 @@ MAX_LOSSES = 5
 _OWN = {
     "timeout": ("The trial ran longer than sweep.timeout", "Raise sweep.timeout."),
     "time_limit": (
-        "The trial had all of a worker's time, and neither ended nor saved a checkpoint",
+        "The trial had all of a worker's time, and neither ended nor saved a checkpoint of a higher step",
         "Raise 'time', or save into $HPSLURM_CHECKPOINT_DIR and load from there.",
     ),
     "signal": ("The trial was stopped by a signal from outside", "Find out who sent it."),

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import InputError
+from ..full_disk import persistently
 from ..store import RunDir, names_in, read_json, read_record, write_json
 from .journal import BEFORE
 from .schedule import Schedule
@@ -57,7 +58,7 @@ class SweepDir:
         write_json(self.path / "orders.json", schedule)
 
     def halt(self, round_number: int, why: str) -> None:
-        write_json(self.path / f"halted-{round_number}.json", {"why": why})
+        persistently(lambda: write_json(self.path / f"halted-{round_number}.json", {"why": why}))
 
     def why_halted(self, round_number: int) -> str | None:
         name = f"halted-{round_number}.json"

@@ -1,18 +1,20 @@
 """A worker's journal has a line of JSON for each start and end of a trial, and a few about the worker itself.
 
-Only that worker appends to its journal and its metrics, or its supervisor once it has died.
+Only that worker appends to its journal and its metrics, or the next one in its job once it has died.
 """
 
 import json
 import os
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ..full_disk import persistently
 from ..growing_files import whole_lines
-from ..processes import write_all
 from ..record import Json, Record
+from ..records import Steps
 from ..states import State, Stop
 from ..store import names_in
 
@@ -41,6 +43,7 @@ class TrialLine(Record):
     seconds: float | None = None
     at: float = 0
     cause: TrialCause | None = None
+    steps: Steps | None = None  # how far its attempts have come, if one was interrupted
     worker: str = ""  # not stored: the ledger sets it
 
     def carry_counts(self, earlier: "TrialLine") -> None:
@@ -49,6 +52,8 @@ class TrialLine(Record):
             self.failures = earlier.failures
         if earlier.losses:
             self.losses = earlier.losses
+        if earlier.steps:
+            self.steps = earlier.steps
 
 
 class WorkerLine(Record):
@@ -61,6 +66,7 @@ class WorkerLine(Record):
     stopping: Stop | None = None
     closed: Stop | None = None
     closed_at: float = 0
+    seconds: float = 0  # its time on its nodes so far, if the run has resume.max_time
     finished: int = 0  # not stored: the ledger counts its trials, and notes when the last one ended
     finished_at: float = 0
 
@@ -90,14 +96,17 @@ class WorkerName(NamedTuple):
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.name, self.folder = folder.name, folder
-        folder.mkdir(exist_ok=True)
+        persistently(lambda: folder.mkdir(exist_ok=True))
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        self._metrics, self._journal = (os.open(folder / each, flags, 0o666) for each in ("metrics", "journal"))
+        self._metrics = persistently(lambda: os.open(folder / "metrics", flags, 0o666))
+        self._journal = persistently(lambda: os.open(folder / "journal", flags, 0o666))
         self._unsynced: set[int] = set()
 
     def _append(self, file: int, text: str) -> None:
         self._unsynced.add(file)
-        write_all(file, f"{text}\n".encode())
+        rest = f"{text}\n".encode()
+        while rest:  # a full disk may take part of a line
+            rest = rest[persistently(partial(os.write, file, rest)) :]
 
     def add(self, line: TrialLine | WorkerLine | MetricsLine) -> None:
         self._append(self._metrics if isinstance(line, MetricsLine) else self._journal, _encode(vars(line)))
@@ -105,7 +114,7 @@ class Journal:
     def sync(self) -> None:
         """A line outlives its worker at once, and its node only after this."""
         for file in sorted(self._unsynced):
-            os.fdatasync(file)
+            persistently(partial(os.fdatasync, file))
         self._unsynced.clear()
 
     def close(self, why: Stop) -> None:
@@ -120,7 +129,7 @@ class Journal:
 
 def mark_replaced(folder: Path) -> None:
     """A node that Slurm has lost may live on. This tells its worker to kill its trials and leave."""
-    (folder / "replaced").touch()
+    persistently((folder / "replaced").touch)
 
 
 def read_journal(folder: Path, offset: int) -> Iterator[tuple[int, list[TrialLine | WorkerLine]]]:

@@ -104,6 +104,10 @@ class Ledger:
     def started_workers(self) -> list[WorkerLine]:
         return [worker for worker in self.workers.values() if worker.started_at]
 
+    def seconds_of(self, worker_index: int) -> float:
+        """The time on nodes of this worker and of those that it follows."""
+        return sum(worker.seconds for worker in self.started_workers() if worker.lane == worker_index)
+
     def job_ids(self) -> set[int]:
         return {worker.job_id for worker in self.workers.values() if worker.job_id}
 
