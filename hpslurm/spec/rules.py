@@ -15,7 +15,8 @@ _BASH_VARIABLES = (
     r"|OPTIND|PIPESTATUS|PPID|(OLD)?PWD|S?RANDOM|SECONDS|SHELLOPTS|SHLVL|POSIXLY_CORRECT"
 )
 _OWN_VARIABLES = (
-    r"(LOCAL_)?RANK|LOCAL_WORLD_SIZE|HPSLURM_(TAG|TASK|STAGE|STEPS|TRIAL|WORKER|FIRST_PORT|WORDS?(_\d+)?)|hpslurm_.*"
+    r"(LOCAL_)?RANK|LOCAL_WORLD_SIZE|hpslurm_.*"
+    r"|HPSLURM_(GUARD|TAG|TASK|STAGE|STEPS|TRIAL|WORKER|FIRST_PORT|WORDS?(_\d+)?)"
 )
 _NESTED_SRUN = r"(?m)^[ \t]*(exec |time )?(\S*/)?srun\s(?!.*--(overlap|jobid|help|version))"
 LAUNCHERS = re.compile(r"(\S*/)?(torchrun|deepspeed|accelerate launch|python\S* -m torch\.distributed\.\w+|srun)( |$)")

@@ -49,11 +49,13 @@ if [[ ${1-} == on-each-node ]]; then
   exit
 fi
 
+source "$HPSLURM_RUN_DIR/support/guard.sh"
+
 # Slurm gives this script to the first node only, so the others read a copy.
 script=$HPSLURM_RUN_DIR/steps/job-$SLURM_JOB_ID.sbatch
-cp "$0" "$script"
+persistently cp "$0" "$script"
 
 # Each task of the array is a worker, which takes trials until none is left. Slurm requeues it if its node fails.
 # It runs this command once, as far as 'launch', and then starts the program itself for each trial.
-exec /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" work \
+keep_alive /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" work \
   bash "$script" on-each-node

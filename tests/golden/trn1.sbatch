@@ -56,12 +56,14 @@ if [[ ${1-} == on-each-node ]]; then
   exit
 fi
 
+source "$HPSLURM_RUN_DIR/support/guard.sh"
+
 # Slurm gives this script to the first node only, so the others read a copy.
 script=$HPSLURM_RUN_DIR/steps/job-$SLURM_JOB_ID.sbatch
-cp "$0" "$script"
+persistently cp "$0" "$script"
 
 # The supervisor keeps each attempt's log and result, and runs srun again after a crash or a hang.
-exec /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" supervise \
+keep_alive /usr/bin/python3 -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" supervise \
   srun --auto-resume=1 --kill-on-bad-exit=1 --wait=0 --label --export=ALL \
     --nodes=4 --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --distribution=block \
     bash "$script" on-each-node

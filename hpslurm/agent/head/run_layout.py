@@ -16,8 +16,8 @@ def create_run(run: RunDir, root: Root, record: RunRecord) -> None:
     for folder in folders:
         folder.mkdir()
     # Copies, because a container sees the run directory and nothing else of ours.
-    for name in ("step.sh", "rank.py", "checks.sh", "pairs.py"):
-        shutil.copyfile(INSTALLATION / "hpslurm_agent/node" / name, run.support / name)
+    for name in ("node/step.sh", "node/rank.py", "node/checks.sh", "node/pairs.py", "batch/guard.sh"):
+        shutil.copyfile(INSTALLATION / "hpslurm_agent" / name, run.support / os.path.basename(name))
     # With no __init__.py, so that an installed hpslurm wins over it.
     (run.support / "python/hpslurm").mkdir(parents=True)
     shutil.copyfile(INSTALLATION / "training.py", run.support / "python/hpslurm/training.py")

@@ -23,6 +23,16 @@ hpslurm_sleep() {
   read -r -t "$1" <> <(:) || :
 }
 
+# The disk may be full for a moment.
+hpslurm_create() {
+  local tries
+  for ((tries = 0; tries < 60; tries++)); do
+    ! { true >"$1"; } 2>/dev/null || return 0
+    hpslurm_sleep 1
+  done
+  true >"$1"
+}
+
 hpslurm_await() {
   local tries=0 pause=0.05
   # Listing the folder makes NFS look again.
@@ -209,7 +219,7 @@ once_per_run() {
       trap - EXIT
       "$1"
     )
-    : >"$hpslurm_done"
+    hpslurm_create "$hpslurm_done"
     hpslurm_stage=set-up
   fi
   hpslurm_await "$hpslurm_done"
@@ -222,7 +232,7 @@ wait_for_first_task() {
 }
 
 release_other_tasks() {
-  [[ $SLURM_LOCALID != 0 ]] || : >"$hpslurm_files.ready-$NODE_RANK"
+  [[ $SLURM_LOCALID != 0 ]] || hpslurm_create "$hpslurm_files.ready-$NODE_RANK"
 }
 
 # launch COMMAND...: run the program, report how it ended, and leave.

@@ -1,0 +1,60 @@
+"""The batch script's shell starts the agent again if it dies. This is the agent's side of guard.sh."""
+
+import contextlib
+import os
+import signal
+import time
+
+from ..core.debug import ignoring
+from ..core.processes import marked, signal_marked
+
+RELAYED_TERM = signal.SIGUSR2  # the guard has had a SIGTERM
+_REPORT = 3  # the guard's pipe
+_MARK = os.environ.get("HPSLURM_GUARD", "")  # empty under a template that starts the agent by itself
+_LEFTOVERS_SECONDS = 3
+
+
+def has_restarted() -> bool:
+    """Whether an earlier agent of this start of the job has died."""
+    return bool(_MARK) and os.environ["HPSLURM_DEATHS"] != "0"
+
+
+def take_over() -> None:
+    """End what a dead agent has left running. srun needs a SIGTERM, at which it ends its tasks on the other nodes."""
+    if _MARK:
+        os.set_inheritable(_REPORT, False)
+    if has_restarted():
+        mark, deadline = f"HPSLURM_GUARD={_MARK}", time.monotonic() + _LEFTOVERS_SECONDS
+        signal_marked(mark, signal.SIGTERM)
+        signal_marked(mark, signal.SIGCONT)
+        while set(marked(mark)) - {os.getpid()} and time.monotonic() < deadline:
+            time.sleep(0.1)
+        signal_marked(mark, signal.SIGKILL)
+
+
+def _signal(number: int) -> None:
+    os.kill(int(_MARK.partition("-")[0]), number)
+
+
+def is_gone() -> bool:
+    """Slurm ends a job whose batch script was killed. Under proctrack/cgroup, it kills the agent at once."""
+    try:
+        if _MARK:
+            _signal(0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def report(status: int) -> None:
+    """The guard then exits with this status."""
+    if _MARK:
+        with ignoring("report to the batch script", OSError):
+            os.write(_REPORT, str(status).encode())
+
+
+def wake() -> None:
+    """A batch script that someone has stopped would hold the nodes for ever."""
+    if _MARK:
+        with contextlib.suppress(ProcessLookupError):
+            _signal(signal.SIGCONT)
