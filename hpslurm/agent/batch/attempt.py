@@ -4,31 +4,40 @@ import logging
 import os
 import shlex
 import shutil
-import sys
-import time
 
 from ..core import slurm
-from ..core.checkpoints import scan_checkpoints
+from ..core.clock import running_time
 from ..core.debug import ignoring
-from ..core.diagnosis.causes import Known, fitted
+from ..core.diagnosis.causes import Known, fitted, started_over_warning
 from ..core.errors import HpslurmError
+from ..core.full_disk import Reserve, persistently
 from ..core.history import Queue
 from ..core.load import load_history
 from ..core.processes import write_all
-from ..core.records import AttemptRecord, Cause, NodeRanks
+from ..core.records import AttemptRecord, Cause, Checkpoints, NodeRanks
 from ..core.states import STOPS, Action, State, Stop
 from ..core.store import AttemptDir, RunDir, as_text, now, write_json, write_text
 from .exits import Exits, Task, Verdict
 from .notify import Notice
 from .own_job import OwnJob
+from .progress import Progress
 
 logger = logging.getLogger(__name__)
+
+_LINES_LOST = b"\n[hpslurm] lines are missing here, as the log could not be written\n"  # the last may be cut short
 
 
 class Attempt(Exits):
     def __init__(self, run: RunDir, job: OwnJob, predecessor: int | None = None, queued_at: int | None = None) -> None:
         """Take the next number, unless another job of this run is at work."""
         super().__init__(run)
+        self._own_jobs = {job.job_id, predecessor}
+        earlier = [each for each in run.attempt_records() if not job.is_array or each.own_id == job.own_id]
+        self._began = running_time()
+        job.count_time_from(sum(each.seconds for each in earlier))
+        steps = earlier[-1].steps if earlier else None
+        is_first = not any(each.job_id in self._own_jobs for each in earlier)
+        self._progress = Progress(run.checkpoint_dir, run.record.ranks, steps, is_first)
         self.record = AttemptRecord(
             number=1,
             job_id=job.job_id,
@@ -46,13 +55,13 @@ class Attempt(Exits):
             started_at=now(),
             first_output_at=None,
             ended_at=None,
-            checkpoints=scan_checkpoints(run.checkpoint_dir),
+            checkpoints=self._progress.before,
             warnings={},
+            steps=self._progress.steps,
         )
-        self._began = time.monotonic()
-        self._own_jobs = {job.job_id, predecessor}
-        self.folder = self._claim()
-        self._log = os.open(self.folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self.folder = persistently(self._claim)
+        self._log = persistently(lambda: os.open(self.folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+        self._reserve = Reserve(self.folder.record_file, 32_768 + 64 * run.record.nodes + 16 * run.record.ranks)
         self._log_is_failing = False
         logger.info("attempt %s begins", self.record.number)
 
@@ -86,26 +95,44 @@ class Attempt(Exits):
 
     def write(self, lines: bytes) -> None:
         """A full disk costs log lines, not the training."""
+        if not self.run.record.is_script:  # which hpslurm never starts again
+            self._progress.read(lines)
         try:
-            write_all(self._log, lines)
-            self._log_is_failing = False
+            write_all(self._log, _LINES_LOST + lines if self._log_is_failing and lines else lines)
+            self._log_is_failing &= not lines
         except OSError as error:
-            if not self._log_is_failing:
-                self._log_is_failing = True
-                logger.info("could not write the log: %s", error)
-                os.write(sys.stderr.fileno(), f"hpslurm: log lines are being lost: {error}\n".encode())
+            logger.info("could not write the log: %s", error)
+            self._log_is_failing = True
 
     def say(self, text: str) -> None:
         logger.info("%s", text)
         super().say(text)
 
     def save(self) -> None:
-        write_json(self.folder.record_file, self.record)
+        persistently(lambda: write_json(self.folder.record_file, self.record))
 
     def try_to_save(self) -> None:
         """For a change that is not worth the training, should the disk be full."""
         with ignoring("save the attempt's record", OSError):
-            self.save()
+            self.record.seconds = running_time() - self._began
+            write_json(self.folder.record_file, self.record)
+
+    def wait_for(self, what: str | None) -> None:
+        """`status` shows it until it is taken back with None."""
+        if what != self.record.waiting_for:
+            if what:
+                self.say(f"waiting for {what}")
+            self.record.waiting_for = what
+            self.try_to_save()
+
+    def look_at_progress(self) -> Checkpoints:
+        checkpoints, record = self._progress.look(), self.record
+        if not self.run.record.is_script:
+            if (evidence := self._progress.started_over) and not record.started_over:
+                self.say(f"warning: the job {started_over_warning(evidence)}")
+            record.started_over, record.steps = evidence, self._progress.steps
+            record.has_advanced = checkpoints.mark == record.checkpoints.mark or self._progress.has_advanced
+        return checkpoints
 
     def warn(self, kind: Notice, text: str | None) -> None:
         """`status` shows the warning until it is taken back with None."""
@@ -119,7 +146,8 @@ class Attempt(Exits):
     def join(self, step: str, number: int, count: int, task: Task) -> None:
         """Once all tasks have joined, tell them who the master is."""
         super().join(step, number, count, task)
-        if len(self.tasks) < count:
+        self.record.step_id = self.step_id
+        if not self.has_joined:
             return
         tasks = [self.tasks[number] for number in range(count)]
         names = list(dict.fromkeys(task.node for task in tasks))
@@ -143,9 +171,14 @@ class Attempt(Exits):
         ranks = list(range(len(names) * each))
         record.nodes = [NodeRanks(name=name, ranks=ranks[at * each : (at + 1) * each]) for at, name in enumerate(names)]
         record.master = f"{addresses[master.node]}:{master.free_port}"
-        self.save()
+        record.waiting_for = None
+        self.try_to_save()
         self.say(f"attempt {record.number}, job {record.job_id}, on {', '.join(names)}; master {record.master}")
-        write_text(self.run.steps / f"{step}.joined", answer)
+        persistently(lambda: write_text(self.run.steps / f"{step}.joined", answer))
+
+    @property
+    def has_joined(self) -> bool:
+        return 0 < self.task_count == len(self.tasks)
 
     def ask_to_stop(self, why: Stop) -> None:
         logger.info("the attempt is to stop: %s", why)
@@ -179,9 +212,11 @@ class Attempt(Exits):
         """It is saved only by `end`, so that nobody sees a failure without what follows it."""
         record = self.record
         record.state, record.exit_code, record.reason = verdict.state, verdict.exit_code, verdict.reason
-        record.seconds = time.monotonic() - self._began
+        record.seconds, record.waiting_for = running_time() - self._began, None
         has_succeeded = verdict.state == State.SUCCEEDED
-        record.checkpoints_at_end = None if has_succeeded else scan_checkpoints(self.run.checkpoint_dir)
+        record.checkpoints_at_end = None if has_succeeded else self.look_at_progress()
+        if has_succeeded and record.checkpoints.saved_at:
+            self.look_at_progress()  # it may have started over
 
     def diagnose(self) -> Cause:
         from ..core.diagnosis.verdict import cause_of_failure  # here, as it is slow to load
@@ -208,4 +243,14 @@ class Attempt(Exits):
             self.say(decision if then else f"the run ends: {decision}")
         os.close(self._log)  # first, so that whoever sees the verdict can read the whole log
         record.then, record.decision, record.warnings, record.ended_at = then, decision or None, {}, now()
-        self.save()
+        self._reserve.write(record)
+
+
+def close_abandoned(run: RunDir, record: AttemptRecord) -> None:
+    """For an attempt whose supervisor has died. It is no fault of the program, and so uses no restart."""
+    record.state, record.reason = State.INTERRUPTED, "its supervisor died"
+    record.stop, record.then, record.warnings, record.waiting_for = None, Action.RESTART, {}, None
+    record.ended_at, folder = now(), run.attempt(record.number)
+    with ignoring("write the log", OSError), folder.log.open("a") as log:
+        print(f"[hpslurm] attempt {record.number} {record.state}: {record.reason}", file=log)
+    persistently(lambda: write_json(folder.record_file, record))

@@ -2,13 +2,16 @@
 
 import signal
 from abc import abstractmethod
+from functools import cache
 from typing import NamedTuple
 
+from ..core.secrets import secret_hider
 from ..core.states import State
 from ..core.store import RunDir
 
 # How a process typically ends because a peer has: an exception, or NCCL's abort.
 _ECHO_CODES = (1, 128 + signal.SIGABRT)
+_hider_for = cache(secret_hider)  # a sweep's worker starts hundreds of trials a second
 
 
 class Task(NamedTuple):
@@ -42,6 +45,7 @@ class Exits:
 
     def __init__(self, run: RunDir) -> None:
         self.run = run
+        self.hide_secrets = _hider_for(tuple(run.record.secrets))
         self.step: str | None = None
         self.tasks: dict[int, Task] = {}
         self.task_count = 0
@@ -54,7 +58,7 @@ class Exits:
         """To the log."""
 
     def say(self, text: str) -> None:
-        self.write(f"[hpslurm] {text}\n".encode(errors="replace"))
+        self.write(self.hide_secrets(f"[hpslurm] {text}\n".encode(errors="replace")))
 
     def on_output(self) -> None:
         """A rank has printed a line."""

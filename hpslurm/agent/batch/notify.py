@@ -9,12 +9,17 @@ import subprocess
 import sys
 import threading
 import time
+from subprocess import PIPE, STDOUT
 
+from ..core.debug import ignoring
+from ..core.processes import write_all
 from ..core.record import Record, StrEnum
 from ..core.records import NotifySettings
 from ..core.secrets import secret_hider
+from ..core.srun_output import OneTask
 from ..core.states import State
 from ..core.store import RunDir
+from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +51,7 @@ class Notifier:
     def send(self, event: Notice, text: str, state: State, job_id: int, attempt: int) -> None:
         if self._settings.events and event not in self._settings.events:
             return
-        run = self._run.id
+        run, text = self._run.id, os.fsdecode(secret_hider(self._run.record.secrets)(text.encode(errors="replace")))
         message = Message(text=f"{run} {text}", event=event, run=run, state=state, job_id=job_id, attempt=attempt)
         for way in (way for way in _WAYS if getattr(self._settings, way)):
             self._threads.append(threading.Thread(target=self._send, args=(way, message), daemon=True))
@@ -63,8 +68,13 @@ class Notifier:
         except Exception as error:  # whatever it is, the training matters more
             line = f"the {way} notice '{message.event}' was not sent: {error}"
             logger.info("%s", line)
-            hide_secrets = secret_hider(self._run.record.secrets)
-            os.write(sys.stderr.fileno(), hide_secrets(f"hpslurm: {line}\n".encode(errors="replace")))
+            _write_to_log(f"hpslurm: {line}".encode(errors="replace"), self._run)
+
+
+def _write_to_log(line: bytes, run: RunDir) -> None:
+    """That is slurm.log, or the log of a sweep's worker."""
+    with ignoring("write the job's own log", OSError):
+        write_all(sys.stderr.fileno(), secret_hider(run.record.secrets)(line) + b"\n")
 
 
 def _post(url: str, notice: Message, _: RunDir) -> None:
@@ -101,11 +111,29 @@ def _run_command(text: str, notice: Message, run: RunDir) -> None:
 
 def _call(command: list[str], notice: Message, run: RunDir) -> None:
     variables = {"HPSLURM_EVENT": notice.event, "HPSLURM_STATE": notice.state, "HPSLURM_MESSAGE": notice.text}
-    env = os.environ | variables
-    # Its own output goes to slurm.log.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, env=env, cwd=run.workdir, start_new_session=True) as process:
+    env, lines, watchdog = os.environ | variables, OneTask(), Watchdog(timeout=_TIMEOUT_SECONDS)
+
+    def on_output(chunk: bytes) -> None:
+        for _, line in lines.feed(chunk):
+            _write_to_log(line, run)
+
+    def tick() -> None:
+        if process.poll() is not None:
+            watchdog.note_exit()
+        elif watchdog.is_overdue:
+            watchdog.give_up()
+
+    with subprocess.Popen(
+        command, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=env, cwd=run.workdir, start_new_session=True
+    ) as process:
+        assert process.stdin and process.stdout
         try:
-            process.communicate(json.dumps(vars(notice)).encode() + b"\n", _TIMEOUT_SECONDS)
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(json.dumps(vars(notice)).encode() + b"\n")
+            watchdog.follow(process.stdout.fileno(), on_output, tick, 0.1, {})
+            process.wait(max(0, _TIMEOUT_SECONDS - watchdog.seconds_run))
+        except subprocess.TimeoutExpired:
+            raise OSError(f"{command[0]} timed out after {_TIMEOUT_SECONDS} s") from None
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -5,36 +5,51 @@ import math
 import os
 import time
 from signal import Signals
+from typing import NamedTuple
 
 from ..core import slurm
+from ..core.clock import running_time
 from ..core.debug import ignoring
-from ..core.errors import HpslurmError
-from ..core.records import DEFAULT_GRACE_SECONDS
+from ..core.errors import HpslurmError, UnreachableError
+from ..core.records import ResumeSettings
 from ..core.states import Stop
+from . import guard
 
 logger = logging.getLogger(__name__)
 
 _MARGIN_SECONDS = 2
 
 
+class DueStop(NamedTuple):
+    why: Stop
+    lead: float  # from the stop file to SIGTERM
+    grace: float  # from SIGTERM to SIGKILL
+
+
 class OwnJob:
-    def __init__(self, grace: float | None) -> None:
+    def __init__(self, settings: ResumeSettings | None) -> None:
         self.own_id = int(os.environ["SLURM_JOB_ID"])
         self.job_id = int(os.environ.get("SLURM_ARRAY_JOB_ID", self.own_id))
         self.is_array = "SLURM_ARRAY_TASK_ID" in os.environ
         self.task = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
         self.name = f"{self.job_id}_{self.task}" if self.is_array else str(self.own_id)  # a bare id may mean the array
         self.requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self.grace = DEFAULT_GRACE_SECONDS if grace is None else grace
+        self._settings = settings or ResumeSettings()
+        self.grace = self._settings.grace_within(math.inf)
         self.details: dict[str, str] = {}
-        self._given_grace = grace
-        self._ends = self._limit = math.inf
+        self.is_controller_away = False
+        self._ends = self._limit = self._work_ends = math.inf
         self._asked = -math.inf
 
     def refresh(self) -> bool:
-        """Whether Slurm answered."""
-        self._asked = time.monotonic()
-        details = slurm.job_details(self.own_id)
+        """Whether Slurm has shown the job."""
+        self._asked, self.is_controller_away = running_time(), False
+        try:
+            details = next((job for job in slurm.show_job(self.own_id) if job["JobId"] == str(self.own_id)), {})
+        except UnreachableError as error:
+            logger.info("could not ask Slurm about the job: %s", error)
+            self.is_controller_away = not isinstance(error, slurm.MissingCommandError)
+            return False
         if details:
             self.details = details
             start, end = details.get("StartTime", ""), details.get("EndTime", "")
@@ -50,25 +65,32 @@ class OwnJob:
         return int(submitted) if submitted.isdecimal() else None
 
     @property
-    def last_grace(self) -> float:
-        """The grace at the time limit, which must leave a short job time to work."""
-        return min(self.grace, self._limit / (10 if self._given_grace is None else 2))
+    def lead(self) -> float:
+        return self._settings.lead_within(self._limit)
+
+    def count_time_from(self, seconds_used: float) -> None:
+        """So much of resume.max_time is gone already."""
+        self._work_ends = running_time() + self._settings.time_to_work - seconds_used
 
     @property
-    def lead(self) -> float:
-        """How long the stop file comes before SIGTERM at the time limit."""
-        return min(self.last_grace / 4, 15)
+    def is_max_time_up(self) -> bool:
+        return running_time() >= self._work_ends
 
-    def time_is_up(self) -> bool:
+    def _is_limit_near(self) -> bool:
+        return time.time() >= self._ends - self._settings.grace_within(self._limit) - self.lead - _MARGIN_SECONDS
+
+    def due_stop(self) -> DueStop | None:
         """Slurm's own warning signal comes on a 30 s tick, so the time is kept here. A limit can be changed."""
-
-        def is_due() -> bool:
-            return self._ends < math.inf and time.time() >= self._ends - self.last_grace - self.lead - _MARGIN_SECONDS
-
+        settings = self._settings
+        if settings.max_time and self.is_max_time_up:
+            most = min(settings.max_time, self._limit)
+            return DueStop(Stop.MAX_TIME, settings.lead_within(most), settings.grace_within(most))
         interval = min(max(self._limit / 100, 2), 120) if self.details else 10
-        if is_due() or time.monotonic() - self._asked > interval:
+        if self._is_limit_near() or running_time() - self._asked > interval:
             self.refresh()
-        return is_due()
+        if self._is_limit_near() and not self._is_suspended:
+            return DueStop(self.why_it_stops() or Stop.TIME_LIMIT, self.lead, settings.grace_within(self._limit))
+        return None
 
     def why_it_stops(self) -> Stop | None:
         """The job's state is COMPLETING whatever the cause, so the cause is read from other fields."""
@@ -78,18 +100,28 @@ class OwnJob:
             return Stop.REQUEUED
         if job.get("Reason") == "TimeLimit" or state == "TIMEOUT":
             return Stop.TIME_LIMIT
-        if job.get("PreemptTime", "None") != "None":
+        if job.get("PreemptTime", "None") not in ("None", "N/A"):
             return Stop.PREEMPTED
         if job.get("Reason") == "NodeDown" or state == "NODE_FAIL":
             return Stop.NODE_FAILURE
+        if state != "CANCELLED" and guard.is_gone():
+            return Stop.DIED
         return Stop.CANCELLED if state in ("COMPLETING", "CANCELLED") else None
 
-    def step_is_running(self, step: str) -> bool:
-        """False too if Slurm does not answer."""
-        with ignoring(f"ask Slurm about step {step}", HpslurmError):
-            listed = slurm.ask("squeue", "--noheader", "--all", f"--steps={self.name}.{step}", "--format=%i")
-            return f"{self.name}.{step}" in listed.split() and self.refresh() and self.details["JobState"] == "RUNNING"
-        return False
+    @property
+    def _is_suspended(self) -> bool:
+        return self.details.get("JobState") in ("SUSPENDED", "STOPPED")
+
+    def is_held_up(self) -> bool:
+        """Whether silence means nothing now: Slurm has stopped the job's processes, or could not restart them."""
+        return self._is_suspended if self.refresh() else self.is_controller_away
+
+    def steps(self) -> set[str] | None:
+        """Those that Slurm lists. None if it cannot say."""
+        with ignoring("ask Slurm for the job's steps", HpslurmError):
+            listed = slurm.ask("squeue", "--noheader", "--all", "--steps", f"--jobs={self.name}", "--format=%i")
+            return {name.rpartition(".")[2] for name in listed.split()}
+        return None
 
     def signal_step(self, step: str, number: Signals) -> bool:
         logger.info("sending %s to step %s", number.name, step)

@@ -1,19 +1,23 @@
 """One srun from its start to its end, and what is watched meanwhile: the time limit, silence, and a cancel."""
 
+import contextlib
 import logging
 import os
 import subprocess
 import zlib
 from collections.abc import Callable
 from functools import partial
-from signal import SIGCONT, SIGTERM, SIGUSR1, Signals
+from signal import SIGCONT, SIGKILL, SIGTERM, SIGUSR1, Signals
 
-from ..core.diagnosis.causes import Known
-from ..core.processes import shell_status
+from ..core.clock import running_time
+from ..core.diagnosis.causes import Known, started_over_warning
+from ..core.processes import continue_if_stopped, shell_status
 from ..core.states import Stop
+from . import guard
 from .attempt import Attempt
 from .notify import Notice
 from .own_job import OwnJob
+from .srun_waits import SrunWaits, Wait
 from .task_output import TaskOutput
 from .watchdog import Watchdog
 
@@ -22,6 +26,7 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 _NETWORK_CHECKS = (2, 5, 10, 20, 40, 80, 160, 320, 640, 1280)  # seconds after the tasks have met
 _NETWORK_CHECK_BYTES = 8 << 20
+_LONGEST_BETWEEN_LOOKS_SECONDS = 600
 
 
 class Step:
@@ -33,13 +38,41 @@ class Step:
         self._settings = output.attempt.run.record.resume
         self._watchdog = Watchdog(hang_timeout=self._settings.hang_timeout, warn_after=self._settings.warn_after)
         self._watched: Attempt | None = None
+        self._stepless: Attempt | None = None  # set while Slurm does not list this attempt's step
+        self._is_abandoned = self._is_withdrawn = False
 
     @property
     def _attempt(self) -> Attempt:
         return self._output.attempt
 
-    def run(self, command: list[str]) -> int:
+    @property
+    def has_seen_tasks_end(self) -> bool:
+        """srun waits for that, unless it is killed or says that it has given up."""
+        return self._srun.returncode >= 0 and not self._is_abandoned and "Timed out" not in self._output.srun_said
+
+    @property
+    def was_withdrawn(self) -> bool:
+        return self._is_withdrawn and not self._attempt.tasks and not self._attempt.record.stop
+
+    def withdraw_after(self, seconds: float, earlier_steps: set[str]) -> None:
+        """If Slurm has made no step by then. An srun that is told "nodes are busy" waits two minutes to ask again."""
+
+        def withdraw() -> None:
+            # An srun that has spoken had a step, and HyperPod may be replacing its node.
+            is_waiting = not self._attempt.tasks and not self._output.srun_said
+            if is_waiting and (steps := self._job.steps()) is not None and steps <= earlier_steps:
+                self._attempt.say("Slurm has not started the tasks, so srun is called again")
+                self._is_withdrawn = True
+                self._srun.terminate()
+
+        self._watchdog.after(seconds, withdraw)
+
+    def run(self, command: list[str], may_overlap: bool) -> int:
+        """With `may_overlap`, a step that Slurm still lists does not hold this one up."""
         variables = {"HPSLURM_TAG": self._output.tag, "HPSLURM_FIRST_PORT": str(self._first_port())}
+        if may_overlap:
+            variables["SLURM_OVERLAP"] = "1"
+        self._waits = SrunWaits(command)
         self._srun = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -49,10 +82,19 @@ class Step:
             start_new_session=True,  # srun answers a TERM by killing its tasks, with no time to save
         )
         assert self._srun.stdout
+        if self._settings.max_time:
+            self._save_time_used(min(self._settings.max_time / 20, 60))
         with self._srun.stdout as pipe:
             others = {self._signals: self._on_signals}
             self._watchdog.follow(pipe.fileno(), self._output.feed, self._tick, _TICK_SECONDS, others)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._srun.wait(10)
+        if self._srun.returncode is None:
+            self._srun.kill()
         logger.info("srun ended with status %s", self._srun.wait())
+        if self._srun.returncode >= 0:  # else the child that srun keeps for this case is ending the step
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._srun.pid, SIGKILL)
         return shell_status(self._srun.returncode)
 
     def _first_port(self) -> int:
@@ -63,28 +105,70 @@ class Step:
     def _on_signals(self) -> None:
         numbers = os.read(self._signals, 64)
         logger.info("got the signals %s", list(numbers))
-        if SIGTERM not in numbers and self._attempt.record.stop:
+        if not {SIGTERM, guard.RELAYED_TERM} & set(numbers) and self._attempt.record.stop:
             return
         if why := self._job.why_it_stops():
-            self._attempt.ask_to_stop(why)  # Slurm signals the tasks itself
+            if self._attempt.record.stop != Stop.CANCELLED:
+                self._attempt.ask_to_stop(why)  # Slurm signals the tasks itself
         elif not self._attempt.record.stop:
             self._stop(Stop.TIME_LIMIT if SIGUSR1 in numbers else Stop.SIGNAL, self._job.lead, self._job.grace)
 
     def _tick(self) -> None:
         attempt = self._attempt
+        if self._srun.poll() is None:
+            continue_if_stopped(self._srun.pid)
+        else:
+            self._watchdog.note_exit()
+        if guard.is_gone():  # Slurm is ending the job, so there is little time to submit its successor
+            attempt.record.stop = attempt.record.stop or Stop.DIED
+            self._abandon()
         if attempt.record.stop != Stop.CANCELLED and attempt.run.is_cancelled(self._job.job_id):
             self._stop(Stop.CANCELLED, 1, self._job.grace)
-        if attempt.record.stop:
+        if attempt.record.stop not in (None, Stop.HANG):
             return
-        if self._job.time_is_up():
-            self._stop(self._job.why_it_stops() or Stop.TIME_LIMIT, self._job.lead, self._job.last_grace)
-        elif attempt.step:
+        if due := self._job.due_stop():
+            self._stop(*due)
+        elif wait := self._waits.current(attempt, self._stepless is attempt):
+            self._watch_wait(attempt, wait)
+        else:
+            attempt.wait_for(None)
             if self._watched is not attempt:
                 self._watched = attempt
+                self._watchdog.note_output()  # the start may have waited for room on the disk
                 self._watchdog.after(10, self._stop_if_replaced)
+                self._watchdog.after(2, partial(self._look_at_progress, attempt, 2))
                 for seconds in _NETWORK_CHECKS:
                     self._watchdog.after(seconds, partial(self._check_network, attempt))
             self._watch_silence(attempt)
+
+    def _watch_wait(self, attempt: Attempt, wait: Wait) -> None:
+        if wait.is_notable:
+            attempt.wait_for(wait.what)
+        if wait.is_overdue and not self._is_abandoned and not self._job.is_held_up():
+            attempt.say(f"giving up the wait for {wait.what}")
+            if not attempt.has_joined and not attempt.exits():
+                attempt.record.stop = Stop.STUCK
+            self._is_abandoned = True
+            self._srun.terminate()
+            self._watchdog.after(10, self._abandon)
+
+    def _save_time_used(self, interval: float) -> None:
+        """An attempt that loses its first node counts towards resume.max_time with the time that it saved last."""
+        self._attempt.try_to_save()
+        self._watchdog.after(interval, partial(self._save_time_used, interval))
+
+    def _look_at_progress(self, attempt: Attempt, interval: float) -> None:
+        """Ever more seldom, and for at most a hundredth of the time, as a large folder is slow to list."""
+        if attempt is not self._attempt or attempt.record.stop or not attempt.record.checkpoints.saved_at:
+            return
+        began, earlier = running_time(), attempt.record.replace()
+        attempt.look_at_progress()
+        if attempt.record != earlier:
+            attempt.try_to_save()
+        if attempt.record.started_over and not earlier.started_over:
+            self._notify(Notice.DEGRADED, started_over_warning(attempt.record.started_over))
+        interval = max(min(interval * 1.3, _LONGEST_BETWEEN_LOOKS_SECONDS), 100 * (running_time() - began))
+        self._watchdog.after(interval, partial(self._look_at_progress, attempt, interval))
 
     def _send(self, number: Signals) -> None:
         """Where there is no step, as while HyperPod replaces a node, there is only srun to stop."""
@@ -92,6 +176,7 @@ class Step:
             self._srun.terminate()
 
     def _stop(self, why: Stop, lead: float, grace: float) -> None:
+        self._attempt.record.waiting_for = None
         self._attempt.ask_to_stop(why)
         self._attempt.say(f"asking the program to save and stop ({why.words}); it has {lead + grace:.0f} s")
         self._watchdog.after(lead + grace, partial(self._end_grace, grace))
@@ -103,12 +188,15 @@ class Step:
         self._attempt.try_to_save()
 
     def _abandon(self) -> None:
-        logger.info("srun does not end, so it is killed")
+        logger.info("srun is killed")
+        self._is_abandoned = True
         self._srun.kill()
         self._watchdog.give_up()
 
     def _watch_silence(self, attempt: Attempt) -> None:
         watchdog = self._watchdog
+        assert self._srun.stdout
+        watchdog.check_pipe(self._srun.stdout.fileno())
         watchdog.check_heartbeat(attempt.folder.heartbeat)
         has_warned = Notice.STALLED in attempt.record.warnings
         if has_warned and not watchdog.is_stalled:
@@ -116,13 +204,21 @@ class Step:
         if not watchdog.is_hung and (has_warned or not watchdog.is_stalled):
             return
         # The timer is the step's. While HyperPod replaces a node, or Slurm suspends the job, none runs.
-        if not self._job.step_is_running(attempt.step_id or ""):
+        if self._job.is_held_up() or self._is_step_gone(attempt):
             watchdog.note_output()
         elif watchdog.is_hung:
             self._end_hang(attempt, _span(self._settings.hang_timeout or 0))
         else:
             text = f"has printed nothing for {_span(watchdog.silence)}, and may hang"
             self._warn(Notice.STALLED, f"{text}; resume.hang_timeout would restart it")
+
+    def _is_step_gone(self, attempt: Attempt) -> bool:
+        """While it is, Slurm is asked again and again, as one answer proves nothing."""
+        steps = self._job.steps() if attempt is self._attempt else None
+        self._stepless = attempt if steps is not None and attempt.step_id not in steps else None
+        if self._stepless:
+            self._watchdog.after(10, partial(self._is_step_gone, attempt))
+        return bool(self._stepless)
 
     def _warn(self, kind: Notice, text: str) -> None:
         self._attempt.warn(kind, text)
@@ -135,8 +231,10 @@ class Step:
         attempt.say(f"no output or heartbeat for {limit}; taking each rank's stack, and killing it")
         self._notify(Notice.STALLED, f"has hung: no output or heartbeat for {limit}")
         send = partial(self._job.signal_step, attempt.step_id or "")
-        self._watchdog.after(0, partial(send, SIGCONT))
-        self._watchdog.abort(send)
+        if send(SIGCONT):
+            self._watchdog.abort(send)
+        else:
+            self._srun.terminate()
 
     def _stop_if_replaced(self) -> None:
         """A node that Slurm has lost may live on, and must not write checkpoints beside the requeued job."""

@@ -6,6 +6,7 @@ import os
 from ..core import slurm
 from ..core.debug import ignoring
 from ..core.errors import HpslurmError
+from ..core.full_disk import persistently
 from ..core.history import Queue
 from ..core.load import load_jobs
 from ..core.records import Event, EventKind
@@ -32,26 +33,27 @@ def submit_successor(run: RunDir, job: OwnJob, attempt: int, bad_node: str | Non
     """Raises HpslurmError if Slurm does not take it."""
     options = [f"--dependency=afterany:{job.job_id}", *_exclusions(job, bad_node)]
     successor = sbatch_once(run, options, {_PREDECESSOR: str(job.job_id)})
-    run.add_event(Event(kind=EventKind.SUBMITTED, job_id=successor, after_attempt=attempt, predecessor=job.job_id))
+    event = Event(kind=EventKind.SUBMITTED, job_id=successor, after_attempt=attempt, predecessor=job.job_id)
+    persistently(lambda: run.add_event(event))
     move_dependents(job.job_id, successor)
     return successor
 
 
-def replace_worker(run: RunDir, job: OwnJob, bad_node: str | None) -> str:
+def replace_worker(run: RunDir, job: OwnJob, index: int, bad_node: str | None = None) -> str:
     """Says what was done. A requeue is slower than a new job, but no limit on submitted jobs forbids it."""
     try:
-        successor, _ = submit_workers(run, [job.task], _exclusions(job, bad_node), {_PREDECESSOR: str(job.job_id)})
+        successor, _ = submit_workers(run, [index], _exclusions(job, bad_node), {_PREDECESSOR: str(job.job_id)})
     except HpslurmError as error:
         logger.info("could not submit a successor: %s", error)
-        refusal = f"worker {job.task} gets no successor ({str(error).splitlines()[-1]})"
-        if not bad_node:
+        refusal = f"worker {index} gets no successor ({str(error).splitlines()[-1]})"
+        if index == job.task and not bad_node:
             with ignoring("requeue the worker", HpslurmError):
                 slurm.ask("scontrol", "requeue", job.name)
                 return f"{refusal}, so it is requeued"
         return refusal
-    run.add_event(Event(kind=EventKind.SUBMITTED, job_id=successor, follows=job.job_id))
+    persistently(lambda: run.add_event(Event(kind=EventKind.SUBMITTED, job_id=successor, follows=job.job_id)))
     move_dependents(job.job_id, successor, keeps_old=True)
-    return f"worker {job.task} goes on as job {successor}" + (f", without node {bad_node}" if bad_node else "")
+    return f"worker {index} goes on as job {successor}" + (f", without node {bad_node}" if bad_node else "")
 
 
 def why_to_leave(run: RunDir, job_id: int) -> str | None:
@@ -66,6 +68,7 @@ def why_to_leave(run: RunDir, job_id: int) -> str | None:
             return f"job {earlier} did not hand the run over to it"
         cancel = history.event(EventKind.CANCELLED, earlier)
         if cancel or slurm.job_details(earlier).get("JobState") == "CANCELLED":
-            run.add_event(Event(kind=EventKind.CANCELLED, job_id=job_id, by=cancel.by if cancel else "scancel"))
+            with ignoring("record the cancel", OSError):
+                run.add_event(Event(kind=EventKind.CANCELLED, job_id=job_id, by=cancel.by if cancel else "scancel"))
             return f"job {earlier}, which it continues, was cancelled"
     return None

@@ -3,12 +3,15 @@
 Nothing is restarted inside the step, so that HyperPod sees every failure first.
 """
 
+import contextlib
 import logging
 import os
 import select
 import signal
 
+from ..core.clock import running_time
 from ..core.debug import ignoring
+from ..core.diagnosis.causes import started_over_warning
 from ..core.errors import HpslurmError
 from ..core.load import obstacle_to_starting
 from ..core.outcome import state_after_delivery
@@ -18,9 +21,10 @@ from ..core.states import Action, State, Stop
 from ..core.storage.build_once import Waiter
 from ..core.storage.delivery import Delivery
 from ..core.storage.environment import build_environment
+from ..core.storage.mounts import nearly_full
 from ..core.store import RunDir, names_in
-from . import policy
-from .attempt import Attempt
+from . import guard, policy
+from .attempt import Attempt, close_abandoned
 from .exits import Verdict
 from .notify import Notice, Notifier
 from .own_job import OwnJob
@@ -31,6 +35,17 @@ from .task_output import TaskOutput
 
 logger = logging.getLogger(__name__)
 
+_CONTROLLER_SECONDS = 1800  # after this, srun is tried without its word
+_STALE_STEP_SECONDS, _OLD_STEP_SECONDS = 5, 45
+_PENDING_STEP_SECONDS = (8, 20, 60)
+
+
+class _Stopped(Exception):
+    """The attempt is to end before its program has started."""
+
+    def __init__(self, why: Stop) -> None:
+        self.why = why
+
 
 def _what_happened(record: AttemptRecord) -> str:
     if (cause := record.cause) and cause.kind != "unknown" and record.stop in (None, Stop.HANG):
@@ -38,28 +53,46 @@ def _what_happened(record: AttemptRecord) -> str:
     return str(record.reason)
 
 
+def _warning(record: AttemptRecord) -> str:
+    return f". It {started_over_warning(record.started_over)}" if record.started_over else ""
+
+
 class Supervisor:
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._job = OwnJob(run.record.resume.grace)
+        self._signals, self._alarm = os.pipe()
+        os.set_blocking(self._alarm, False)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, self._note_signal)
+        self._job = OwnJob(run.record.resume)
         self._hide_secrets = secret_hider(run.record.secrets)
         self._notifier = Notifier(run)
         self._delivery = Delivery(run, self._say) if run.record.delivers else None
-        self._signals, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, lambda *_: None)
+        self._old_step: str | None = None  # of the attempt before
+        self._have_old_tasks_ended = False
+
+    def _note_signal(self, number: int, _: object) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._alarm, bytes([number]))
 
     def supervise(self, command: list[str]) -> int:
         if why := why_to_leave(self._run, self._job.job_id):
             raise HpslurmError(f"Job {self._job.job_id} leaves, as {why}.")
         try:
-            if ended := self._ended_but_undelivered():
-                self._log = self._run.attempt(ended.number).log
-                self._say("Slurm requeued the job after the program had ended, so only its copy is finished")
-                return self._close(ended)
-            self._begin(predecessor(), self._job.queued_at())
+            own = [each for each in self._run.attempt_records() if each.own_id == self._job.own_id]
+            if own and self._has_only_the_end_left(own[-1]):
+                self._log = self._run.attempt(own[-1].number).log
+                self._say("the program had ended when the job was interrupted, so it is not run again")
+                return self._close(own[-1])
+            if own and guard.has_restarted():
+                self._old_step = own[-1].step_id
+                if not own[-1].ended_at:
+                    close_abandoned(self._run, own[-1])
+            self._begin(predecessor(), None if own and guard.has_restarted() else self._job.queued_at())
+            # The new supervisor tells of it, as the old one may have died with its node.
+            if self._job.requeues or (own and guard.has_restarted()):
+                why = "its supervisor died" if guard.has_restarted() else "Slurm requeued it"
+                self._notify(Notice.RESTARTED, f"goes on as attempt {self._attempt.record.number}: {why}")
             return self._run_attempts(command)
         finally:
             if self._delivery:
@@ -70,35 +103,75 @@ class Supervisor:
         self._attempt = Attempt(self._run, self._job, predecessor, queued_at)
         self._log = self._attempt.folder.log
 
-    def _ended_but_undelivered(self) -> AttemptRecord | None:
-        """This job's last attempt, if Slurm requeued the job during the copy that followed it."""
-        if not (self._delivery and self._job.requeues):
-            return None
-        own = [each for each in self._run.attempt_records() if each.own_id == self._job.own_id]
-        if not own or not own[-1].is_final or own[-1].state == State.CANCELLED:
-            return None
-        return None if self._run.delivery_file(own[-1].number).name in names_in(self._run.delivery) else own[-1]
+    def _has_only_the_end_left(self, last: AttemptRecord) -> bool:
+        """After this job's last attempt, its supervisor died, or Slurm requeued the job during the copy."""
+        if not last.is_final or guard.has_restarted():
+            return last.is_final
+        is_copied = self._run.delivery_file(last.number).name in names_in(self._run.delivery)
+        return bool(self._delivery and self._job.requeues) and last.state != State.CANCELLED and not is_copied
 
     def _run_attempts(self, command: list[str]) -> int:
-        if verdict := self._prepare():
-            self._attempt.conclude(verdict)
-            return self._end_run("")
-        if self._job.requeues:  # the new supervisor tells of it, as the old one may have died with its node
-            self._notify(Notice.RESTARTED, f"goes on as attempt {self._attempt.record.number}: Slurm requeued it")
-        if self._delivery:
-            self._delivery.watch_run()
+        is_prepared = False
         while True:
-            output = TaskOutput(self._attempt, self._on_rerun, self._hide_secrets)
-            self._conclude(Step(self._job, output, self._signals, self._notify).run(command))
+            try:
+                if not is_prepared and (verdict := self._prepare()):
+                    self._attempt.conclude(verdict)
+                    return self._end_run("")
+                is_prepared = True
+                self._run_step(command)
+            except _Stopped as stopped:
+                self._attempt.record.stop = stopped.why
+                self._conclude(0)
             action, why, _ = self._decide()
             if action is None:
                 return self._end_run(why)
             self._attempt.end(action, why)
             record = self._attempt.record
-            self._notify(Notice.RESTARTED, f"goes on after attempt {record.number}: {_what_happened(record)}; {why}")
+            text = f"goes on after attempt {record.number}: {_what_happened(record)}; {why}{_warning(record)}"
+            self._notify(Notice.RESTARTED, text)
             if action == Action.SUCCESSOR:
                 return 1  # not 0, or a job of another user that waits for this one to succeed would start
             self._begin()
+
+    def _run_step(self, command: list[str]) -> None:
+        steps = self._await_old_step()
+        may_overlap = self._old_step in steps
+        for patience in (*_PENDING_STEP_SECONDS, None):
+            self._forget_signals()  # Slurm is asked next, and anyone else's signal has found nothing to stop
+            self._raise_if_stopping()
+            step = Step(self._job, TaskOutput(self._attempt, self._on_rerun), self._signals, self._notify)
+            if patience:
+                step.withdraw_after(patience, steps)
+            status = step.run(command, may_overlap)
+            if not step.was_withdrawn:
+                break
+            may_overlap = True
+        self._old_step, self._have_old_tasks_ended = self._attempt.step_id, step.has_seen_tasks_end
+        self._conclude(status)
+
+    def _await_old_step(self) -> set[str]:
+        """Returns the job's steps. After a restart of the controller, they may include one whose tasks have ended."""
+        began = running_time()
+        while self._old_step in (steps := self._job.steps() or set()):
+            seconds = running_time() - began
+            if self._have_old_tasks_ended and seconds > _STALE_STEP_SECONDS:
+                break
+            if seconds > _OLD_STEP_SECONDS:
+                raise _Stopped(Stop.STUCK)
+            if seconds > 1:
+                self._attempt.wait_for("the tasks of the attempt before to end")
+            self._job.signal_step(self._old_step or "", signal.SIGKILL)
+            self._pause(min(0.1 + seconds / 2, 5))
+        return steps
+
+    def _await_controller(self) -> None:
+        """A restart needs it, and it may know a better reason for a failure."""
+        began = running_time()
+        while self._job.is_controller_away and running_time() - began < _CONTROLLER_SECONDS:
+            self._attempt.wait_for("Slurm's controller to answer")
+            if self._is_signalled(2) or self._run.is_cancelled(self._job.job_id):
+                return
+            self._job.refresh()
 
     def _notify(self, kind: Notice, text: str) -> None:
         self._notifier.send(kind, text, State.RUNNING, self._job.job_id, self._attempt.record.number)
@@ -113,9 +186,21 @@ class Supervisor:
     def _is_signalled(self, seconds: float = 0) -> bool:
         return bool(select.select([self._signals], [], [], seconds)[0])
 
+    def _forget_signals(self) -> None:
+        while self._is_signalled():
+            os.read(self._signals, 64)
+
+    def _raise_if_stopping(self) -> None:
+        if why := self._why_it_stops():
+            raise _Stopped(why)
+        if due := self._job.due_stop():
+            raise _Stopped(due.why)
+
     def _pause(self, seconds: float) -> None:
-        if self._is_signalled(seconds) or self._run.is_cancelled(self._job.job_id):
-            raise InterruptedError
+        """Before the program has started. Raises _Stopped if it is not to start."""
+        if self._is_signalled(seconds) or self._run.is_cancelled(self._job.job_id) or self._job.due_stop():
+            self._forget_signals()
+            self._raise_if_stopping()
 
     def _why_it_stops(self) -> Stop | None:
         return Stop.CANCELLED if self._run.is_cancelled(self._job.job_id) else self._job.why_it_stops()
@@ -124,15 +209,18 @@ class Supervisor:
         """Returns the attempt's verdict if the program cannot start."""
         if obstacle := obstacle_to_starting(self._run):
             return Verdict(State.FAILED, None, obstacle)
+
+        def pause(seconds: float) -> None:
+            self._attempt.wait_for("its environment or its data to be made ready")
+            self._pause(seconds)
+
         try:
-            build_environment(self._run, self._job.job_id, Waiter(self._say, self._pause))
-        except InterruptedError:
-            self._attempt.record.stop = self._why_it_stops() or Stop.SIGNAL
-            self._attempt.try_to_save()
-            return self._attempt.verdict(0)
+            build_environment(self._run, self._job.job_id, Waiter(self._say, pause))
         except (HpslurmError, OSError) as error:
             self._say(str(error))
             return Verdict(State.FAILED, None, str(error).partition("\n")[0])
+        if self._delivery:
+            self._delivery.watch_run()
         return None
 
     def _on_rerun(self) -> Attempt:
@@ -141,7 +229,7 @@ class Supervisor:
         self._attempt.conclude(Verdict(State.INTERRUPTED, None, reason))
         self._attempt.end()
         self._begin()
-        if stop and stop in (Stop.CANCELLED, Stop.TIME_LIMIT):
+        if stop and stop in (Stop.CANCELLED, Stop.TIME_LIMIT, Stop.MAX_TIME):
             self._attempt.ask_to_stop(stop)
         self._notify(Notice.RESTARTED, f"goes on as attempt {self._attempt.record.number}: HyperPod ran its step again")
         return self._attempt
@@ -150,14 +238,14 @@ class Supervisor:
         """Tasks that save and exit 0 when told to stop make srun return 0, so Slurm is always asked."""
         attempt, record = self._attempt, self._attempt.record
         why = self._job.why_it_stops()
-        if record.stop == Stop.CANCELLED:
-            why = Stop.CANCELLED  # whatever else befell it while it saved
+        if record.stop in (Stop.CANCELLED, Stop.MAX_TIME) and why != Stop.CANCELLED:
+            why = record.stop  # whatever else befell it while it saved
+        elif why == Stop.DIED and not record.stop and attempt.verdict(srun_status).state == State.SUCCEEDED:
+            why = Stop.DIED if attempt.was_signalled else None  # the batch script outlived the program
         record.stop = why or record.stop or (Stop.SIGNAL if attempt.was_signalled else None)
         verdict = attempt.verdict(srun_status)
         if verdict.state == State.FAILED and not why:
-            # A restart needs the controller, and it may know a better reason for the failure.
-            while not self._job.refresh() and not self._is_signalled(5):
-                pass
+            self._await_controller()
             if why := self._why_it_stops():
                 record.stop = why
                 verdict = attempt.verdict(srun_status)
@@ -166,6 +254,8 @@ class Supervisor:
             cause = attempt.diagnose()
             if not record.stop and not cause.is_victim and cause.rank is not None:
                 attempt.name_culprit(cause.rank)
+            if cause.kind == "disk_full" and not (nearly_full(self._run.path) or nearly_full(self._run.checkpoint_dir)):
+                cause.retry = "yes"  # there is room again
             record.blamed = policy.blame(cause, attempt.failures(), self._run.record.nodes)
             logger.info("the node to blame: %s", record.blamed)
 
@@ -182,6 +272,8 @@ class Supervisor:
             return Decision(None)
         for action, why, bad_node in policy.decide(self._chain(), self._run.record.resume):
             logger.info("the policy says %s: %s", action or "end", why)
+            if action and self._job.is_max_time_up:
+                return Decision(None, "resume.max_time is used up")
             if action != Action.SUCCESSOR:
                 return Decision(action, "; ".join(filter(None, [*notes, why])))
             if self._job.is_array:
@@ -193,7 +285,7 @@ class Supervisor:
                 what = f"node {bad_node} seems at fault, but there is no substitute" if bad_node else "no new job"
                 notes.append(f"{what} ({str(error).splitlines()[-1]})")
                 continue
-            if record.stop in (Stop.TIME_LIMIT, Stop.PREEMPTED):
+            if record.stop in (Stop.TIME_LIMIT, Stop.PREEMPTED, Stop.STUCK, Stop.DIED):
                 record.state = State.INTERRUPTED
             return Decision(action, f"{why} (job {successor})")
         raise AssertionError("the policy's last choice is to end the run")
@@ -212,14 +304,13 @@ class Supervisor:
                 text += ": the program succeeded, but " if record.state == State.SUCCEEDED else "; also "
                 text += "; ".join(problems)
             state = state_after_delivery(record.state, problems)
-            self._notifier.send(Notice.ENDED, f"{state}{text}", state, record.job_id, record.number)
+            self._notifier.send(Notice.ENDED, f"{state}{text}{_warning(record)}", state, record.job_id, record.number)
         return 0 if record.state == State.SUCCEEDED else record.exit_code or 1
 
     def _deliver(self, record: AttemptRecord) -> list[str]:
         if not self._delivery:
             return []
-        while self._is_signalled():
-            os.read(self._signals, 64)
+        self._forget_signals()
         self._delivery.should_stop = self._is_signalled
         return self._delivery.finish(record.number, record.state == State.SUCCEEDED)
 

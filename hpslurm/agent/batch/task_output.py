@@ -28,7 +28,6 @@ class TaskOutput(Generic[AnyAttempt]):
         self,
         attempt: AnyAttempt,
         on_rerun: Callable[[], AnyAttempt],
-        hide_secrets: Callable[[bytes], bytes],
         tag: str | None = None,
         is_labelled: bool = True,
     ) -> None:
@@ -36,7 +35,8 @@ class TaskOutput(Generic[AnyAttempt]):
         self.attempt = attempt
         self.tag = tag or os.urandom(6).hex()
         self._marker = b"\x1e" + self.tag.encode() + b" "
-        self._on_rerun, self._hide_secrets = on_rerun, hide_secrets
+        self._on_rerun, self._hide_secrets = on_rerun, attempt.hide_secrets
+        self.srun_said = ""  # its last line
         self._launcher = attempt.run.record.launcher
         self._tasks_are_ranks = self._launcher in ("srun", "none")
         self._unlabeller = Unlabeller() if is_labelled else OneTask()
@@ -89,6 +89,8 @@ class TaskOutput(Generic[AnyAttempt]):
             exits[number] = Exit(kind, node, code or 1, bool(signalled), left_early=not code)
 
     def _log(self, task: int | None, rank: int | None, text: bytes) -> None:
+        if task is None:
+            self.srun_said = self._hide_secrets(text)[:200].decode(errors="replace")
         if task is None or _FROM_SLURM.match(text):
             source = "slurm"
         elif known := self.attempt.tasks.get(task):
