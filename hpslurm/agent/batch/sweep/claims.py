@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from ...core.full_disk import persistently
 from ...core.slurm import QueuedJob
 from ...core.states import State
 from ...core.sweep.folder import SweepDir
@@ -73,7 +74,7 @@ class Claims:
             line.carry_counts(earlier)
         path = self.sweep.claim(trial, line.attempt)
         try:
-            in_its_folder(lambda path: os.symlink(self._worker, path), path)
+            persistently(lambda: in_its_folder(lambda path: os.symlink(self._worker, path), path))
         except FileExistsError:
             if (owner := os.readlink(path)) != self._worker:  # NFS may answer so to a call that it has repeated
                 # Noted by its claim, as a worker may die before its journal has the attempt.

@@ -1,5 +1,7 @@
 """When a sweep stops early, and what is done at its end."""
 
+from ...core.diagnosis.causes import started_over_warning
+from ...core.full_disk import persistently
 from ...core.outcome import state_after_delivery
 from ...core.states import State
 from ...core.storage.delivery import Delivery
@@ -40,7 +42,7 @@ def finish_sweep(
     if ledger.unfinished and (claims.other_owners() or not (halted or is_cancelled)):
         return
     try:
-        (sweep.path / f"told-{round_number}").mkdir()
+        persistently((sweep.path / f"told-{round_number}").mkdir)
     except FileExistsError:
         return
     good, bad = ledger.count(Phase.SUCCEEDED), ledger.count(Phase.FAILED)
@@ -53,4 +55,7 @@ def finish_sweep(
     text = f"{state}: {good:,} of {sweep.total:,} trials succeeded, {bad:,} failed"
     if halted:
         text += f"; stopped, as {halted}"
+    causes = (line.cause for line in ledger.lines_in(Phase.FAILED) if line.cause)
+    if evidence := next((cause.evidence for cause in causes if cause.kind == "started_over"), None):
+        text += f"; a trial {started_over_warning(evidence)}"
     notifier.send(Notice.ENDED, "; ".join([text, *problems]), state, job_id, round_number)

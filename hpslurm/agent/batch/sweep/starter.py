@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...core import hostlist, slurm
+from ...core.full_disk import persistently
 from ...core.sweep.folder import SweepDir
 from ...core.sweep.journal import BEFORE
 
@@ -91,7 +92,7 @@ class Starter:
 
     def slot(self, number: int) -> Variables:
         if number not in self._slots:
-            (folder := self._folder / f"slot-{number}").mkdir()
+            persistently((folder := self._folder / f"slot-{number}").mkdir)
             count = self._sweep.settings.gpus
             self._slots[number] = {
                 "HPSLURM_STEPS": str(folder),

@@ -2,28 +2,32 @@
 
 import contextlib
 import io
+import logging
 import os
 import re
 import select
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from signal import SIGKILL, Signals
 from typing import NamedTuple
 
-from ...core.checkpoints import scan_checkpoints
 from ...core.debug import ignoring
 from ...core.diagnosis.causes import Known, likeness
-from ...core.processes import shell_status, signal_marked, write_all
+from ...core.full_disk import persistently
+from ...core.processes import continue_if_stopped, shell_status, signal_marked, write_all
 from ...core.states import State, Stop
 from ...core.sweep.folder import SweepDir
 from ...core.sweep.journal import BEFORE, TrialCause, TrialLine
 from ..exits import Exits, Task, Verdict
 from ..own_job import OwnJob
+from ..progress import Progress
 from ..task_output import TaskOutput
 from ..watchdog import Watchdog
 from .claims import in_its_folder
 from .starter import Starter
+
+logger = logging.getLogger(__name__)
 
 _KEPT_BYTES = 1 << 17  # of the log's end, for the diagnosis
 
@@ -33,7 +37,6 @@ class WorkerContext(NamedTuple):
     job: OwnJob
     starter: Starter
     poll: "select.poll"
-    hide_secrets: Callable[[bytes], bytes]
 
 
 class Trial(Exits):
@@ -51,8 +54,9 @@ class Trial(Exits):
         self._folders = sweep.output_dir(self.number), sweep.checkpoint_dir(self.number)
         for folder in self._folders:
             with contextlib.suppress(FileExistsError):
-                in_its_folder(os.mkdir, folder)
-        self._checkpoints = scan_checkpoints(self._folders[1]) if line.attempt > 1 else None
+                persistently(partial(in_its_folder, os.mkdir, folder))
+        is_new = line.attempt == 1
+        self.progress = Progress(self._folders[1], self.run.record.ranks, line.steps, is_new, is_new)
         self._variables = context.starter.slot(slot) | {
             "HPSLURM_TAG": tag,
             "HPSLURM_TRIAL": str(self.number),
@@ -70,14 +74,13 @@ class Trial(Exits):
             os.close(its_end)
         context.poll.register(self.pipe, select.POLLIN)
 
-    @property
-    def has_saved(self) -> bool:
-        now = scan_checkpoints(self._folders[1])
-        return now.mark != self._checkpoints.mark if self._checkpoints else bool(now.saved_at)
+    def has_made_progress(self) -> bool:
+        return self.progress.look().mark != self.progress.before.mark and self.progress.has_advanced
 
     def write(self, lines: bytes) -> None:
         """The log is made with its first line. A full disk costs lines, not the trial."""
         if lines:
+            self.progress.read(lines)
             self._end_of_log = self._end_of_log[-_KEPT_BYTES:] + lines
             with ignoring("write a trial's log", OSError):
                 if self._log is None:
@@ -96,8 +99,7 @@ class Trial(Exits):
                 starter = self.context.starter
                 if not starter.uses_srun:
                     self.tasks[0] = Task(starter.hosts[0], "")
-                hide = self.context.hide_secrets
-                self._output = TaskOutput(self, lambda: self, hide, self._tag, is_labelled=starter.uses_srun)
+                self._output = TaskOutput(self, lambda: self, self._tag, is_labelled=starter.uses_srun)
             self._output.feed(chunk)
         else:
             self._close_pipe()
@@ -133,27 +135,45 @@ class Trial(Exits):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
+    def _give_up(self) -> None:
+        """A process that waits for a dead disk outlives SIGKILL. It must not keep the sweep from ending."""
+        if self.status is None:
+            self.status = shell_status(-SIGKILL)
+            self.watchdog.note_exit()
+
     def ask_to_stop(self, why: Stop, lead: float | None, grace: float) -> None:
         """The stop file comes at once, and the watchdog sends the signals."""
         if self.stop or self.status is not None:
             return
+        logger.info("trial %s is to stop: %s", self.number, why)
         self.stop = why
-        self.watchdog.stop(self.send, lead, grace, self._signal_group)
+        self.watchdog.stop(self.send, lead, grace, self._signal_group, self._give_up)
         self.say(f"asking the program to save and stop ({why.words})")
         with ignoring("create the stop file", OSError):
             Path(self._variables["HPSLURM_STOP_FILE"]).touch()
 
     def tick(self) -> None:
+        if self.context.starter.uses_srun and self.status is None:
+            continue_if_stopped(self.pid)
         if self.watchdog.is_overdue:
             self.ask_to_stop(Stop.TIMEOUT, 0, self.context.job.grace)
         if not self.stop:
             with ignoring("read a trial's heartbeat", OSError):
                 self.watchdog.check_heartbeat(f"{self._variables['HPSLURM_STEPS']}/heartbeat")
-            if self.watchdog.is_hung:
-                self.stop = Stop.HANG
-                self.say("no output or heartbeat for its hang_timeout; taking its stacks, and killing it")
-                self.watchdog.abort(self.send, self._signal_group)
+            if self.pipe is not None:
+                self.watchdog.check_pipe(self.pipe)
+            if self.watchdog.is_hung and self.status is None:
+                self._end_hang()
         self.watchdog.run_timers()
+
+    def _end_hang(self) -> None:
+        if self.context.starter.uses_srun and self.context.job.is_held_up():  # Slurm can stop the steps alone
+            self.watchdog.note_output()
+            return
+        logger.info("trial %s has hung, and is killed", self.number)
+        self.stop = Stop.HANG
+        self.say("no output or heartbeat for its hang_timeout; taking its stacks, and killing it")
+        self.watchdog.abort(self.send, self._signal_group, self._give_up)
 
     def clean_up(self) -> None:
         """The next trial gets this one's GPUs."""
@@ -188,6 +208,9 @@ class Trial(Exits):
         )
         line.carry_counts(self.line)
         if verdict.exit_code != 0:
+            if self.stop:
+                self.progress.look()
+                line.steps = self.progress.steps
             line.cause = self._cause(verdict)
         return line
 
@@ -196,7 +219,9 @@ class Trial(Exits):
 
         stop = self.stop or (Stop.SIGNAL if self.was_signalled else None)
         kind, evidence, node = str(stop), "", None
-        if stop in (None, Stop.HANG):
+        if stop == Stop.TIME_LIMIT and (started_over := self.progress.started_over):
+            kind, evidence = "started_over", started_over
+        elif stop in (None, Stop.HANG):
             known = Known.of_run(self.run.record)._replace(state=State.FAILED, stop=stop, exit_code=verdict.exit_code)
             if first := verdict.culprit:
                 known = known._replace(rank=first.rank, node=first.node, failed_ranks=tuple(self.failed_ranks()))

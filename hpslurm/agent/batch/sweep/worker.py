@@ -7,50 +7,56 @@ import select
 import signal
 import time
 
+from ...core.clock import running_time
 from ...core.debug import ignoring
 from ...core.errors import HpslurmError
 from ...core.history import Queue
 from ...core.load import obstacle_to_starting
+from ...core.processes import signal_marked
 from ...core.secrets import secret_hider
-from ...core.slurm import QueuedJob
+from ...core.slurm import MissingCommandError, QueuedJob
 from ...core.states import State, Stop
 from ...core.storage.build_once import Waiter
 from ...core.storage.delivery import Delivery, places_of_trials
 from ...core.storage.environment import build_environment
+from ...core.store import RunDir
 from ...core.sweep import array
 from ...core.sweep.causes import MAX_LOSSES, retry_of
 from ...core.sweep.folder import SweepDir
 from ...core.sweep.journal import BEFORE, Journal, MetricsLine, TrialCause, TrialLine, WorkerLine, WorkerName
 from ...core.sweep.ledger import Phase
 from ...core.sweep.metrics import read_metrics
+from ...core.text import printable
+from .. import guard
 from ..notify import Notifier
 from ..own_job import OwnJob
 from ..successor import predecessor, replace_worker
 from .claims import Claims
 from .ending import finish_sweep, why_to_halt
+from .replacing import close_dead_workers, killed_workers, may_replace
 from .starter import Starter
 from .trial import Trial, WorkerContext
 
 logger = logging.getLogger(__name__)
 
-FROM_SUPERVISOR = signal.SIGUSR2  # the supervisor has had a SIGTERM
 _TICK_SECONDS = 0.5
-_LOST_CHECK_SECONDS = 30  # and one more for each worker, as all of them ask the same controller
+_LOST_CHECK_SECONDS = 10  # and one more for each worker, as all of them ask the same controller
 _WAIT_FOR_COMPLETING_SECONDS = 120
+_WAIT_FOR_CONTROLLER_SECONDS = 1800
 _OF_THE_TRIAL = (Stop.TIMEOUT, Stop.HANG)  # any other stop is the worker's, and no fault of the trial
-_WITH_SUCCESSOR = (Stop.TIME_LIMIT, Stop.PREEMPTED, Stop.BAD_NODE)
+_WITH_SUCCESSOR = (Stop.TIME_LIMIT, Stop.PREEMPTED, Stop.BAD_NODE, Stop.DIED)
 
 
 class Worker:
-    def __init__(self, sweep: SweepDir, name: str, command: list[str]) -> None:
-        self._sweep, self._run, self._supervisor = sweep, sweep.run, os.getppid()
-        self._job = OwnJob(self._run.record.resume.grace)
+    def __init__(self, sweep: SweepDir, job: OwnJob, name: str, command: list[str]) -> None:
+        self._sweep, self._run, self._job = sweep, sweep.run, job
+        self._hide_secrets = secret_hider(self._run.record.secrets)
         self._index = self._job.task
         self._poll, self._signals = select.poll(), set[int]()
         self._listen()
         self._journal = Journal(sweep.workers / name)
         starter = Starter(sweep, command, self._journal.folder)
-        self._context = WorkerContext(sweep, self._job, starter, self._poll, secret_hider(self._run.record.secrets))
+        self._context = WorkerContext(sweep, self._job, starter, self._poll)
         self._schedule = sweep.schedule()
         self._claims = Claims(sweep, self._schedule, name, self._index)
         self._trials: dict[int, Trial] = {}  # by slot
@@ -58,10 +64,12 @@ class Worker:
         self._bad_node: str | None = None
         self._is_halted = self._is_the_last = False
         self._started = 0
-        self._began = time.monotonic()
+        self._began = self._time_saved = running_time()
+        job.count_time_from(self._claims.ledger.seconds_of(self._index))
         self._ticked = self._hold_results_until = -math.inf
         self._lost_checked = -math.inf if self._claims.other_owners() else self._began
         self._idle_since: float | None = None
+        self._known_gone: set[int] = set()  # jobs that Slurm has forgotten
         self._delivery = Delivery(self._run, self._say) if self._run.record.delivers else None
 
     def _listen(self) -> None:
@@ -70,8 +78,13 @@ class Worker:
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         self._poll.register(self._wake, select.POLLIN)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR1, FROM_SUPERVISOR):
-            signal.signal(number, lambda number, _: self._signals.add(number))
+        for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR1, guard.RELAYED_TERM):
+            signal.signal(number, self._note_signal)
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signals.add(number)
+        if number == signal.SIGCONT:
+            running_time.skip_gap()
 
     def _record(self, line: TrialLine | WorkerLine) -> None:
         self._journal.add(line)
@@ -80,7 +93,7 @@ class Worker:
     def _say(self, text: str) -> None:
         """In the job's own log, which 'hpslurm logs' shows."""
         try:  # cheaper than `ignoring`, and this runs for each trial
-            os.write(1, f"[{self._context.starter.hosts[0]}] {' '.join(text.splitlines())}\n".encode(errors="replace"))
+            os.write(1, self._hide_secrets(f"[{self._context.starter.hosts[0]}] {printable(text)}\n".encode()))
         except OSError as error:
             logger.info("could not write the worker's log: %s", error)
 
@@ -91,7 +104,7 @@ class Worker:
         self._journal.sync()
         self._prepare()
         while self._trials or not self._may_leave() or self._has_flushed():
-            if time.monotonic() - self._ticked >= _TICK_SECONDS:
+            if running_time() - self._ticked >= _TICK_SECONDS:
                 self._tick()
             self._fill()
             if self._trials or self._idle_since:
@@ -101,6 +114,8 @@ class Worker:
     def _prepare(self) -> None:
         if (earlier := predecessor()) and self._run.is_cancelled(earlier):
             self._stop_all(Stop.CANCELLED, 0, 0)
+        elif why := self._job.why_it_stops():  # its signal may have come before this process listened
+            self._stop_all(why, 0, 0)
         elif obstacle := obstacle_to_starting(self._run):
             self._halt(obstacle)
         else:
@@ -111,7 +126,7 @@ class Worker:
 
     def _pause(self, seconds: float) -> None:
         time.sleep(seconds)
-        if self._is_told_to_stop() or self._run.is_cancelled(self._job.job_id):
+        if self._is_told_to_stop() or self._run.is_cancelled(self._job.job_id) or self._job.due_stop():
             raise InterruptedError
 
     def _build_environment(self) -> None:
@@ -184,22 +199,22 @@ class Worker:
         # Only now, so that a trial which has left at Slurm's signal is never taken for one that has finished.
         if self._signals:
             self._on_signals()
-        if time.monotonic() > self._hold_results_until:
+        if running_time() > self._hold_results_until:
             for trial in over:
                 self._finish(trial)
 
     def _on_signals(self) -> None:
         if self._signals == {signal.SIGCONT}:  # Slurm sends it to every process just before SIGTERM
-            self._hold_results_until = time.monotonic() + 0.5
+            self._hold_results_until = running_time() + 0.5
             self._ticked = -math.inf  # or this worker was frozen, and has been replaced
         elif signal.SIGUSR1 in self._signals:
             self._stop_all(Stop.TIME_LIMIT, self._job.lead, self._job.grace)
         else:
             why = self._job.why_it_stops()
             time.sleep(0.1)
-            # With proctrack/cgroup, Slurm signals only the supervisor and the tasks of steps.
+            # With proctrack/cgroup, Slurm signals only the batch script and the tasks of steps.
             slurm_signals_steps = why and self._context.starter.uses_srun
-            trials_got_it = slurm_signals_steps or {signal.SIGTERM, FROM_SUPERVISOR} <= self._signals
+            trials_got_it = slurm_signals_steps or {signal.SIGTERM, guard.RELAYED_TERM} <= self._signals
             for trial in self._trials.values():
                 trial.stop = trial.stop or (why or Stop.SIGNAL if trial.status is not None else None)
             self._stop_all(why or Stop.SIGNAL, None if trials_got_it else 0, self._job.grace)
@@ -217,14 +232,20 @@ class Worker:
             trial.ask_to_stop(why, lead, grace)
 
     def _tick(self) -> None:
-        self._ticked = time.monotonic()
+        self._ticked = running_time()
         self._journal.sync()
-        if self._journal.is_replaced or os.getppid() != self._supervisor:
-            self._abandon_trials()
+        if self._journal.is_replaced:
+            self._abandon_trials(Stop.REPLACED)
+        elif guard.is_gone():
+            self._abandon_trials(self._stop or Stop.DIED)
         if self._run.is_cancelled(self._job.job_id):
             self._stop_all(Stop.CANCELLED, 1, self._job.grace)
-        elif not self._stop and self._job.time_is_up():
-            self._stop_all(self._job.why_it_stops() or Stop.TIME_LIMIT, self._job.lead, self._job.last_grace)
+        elif not self._stop and (due := self._job.due_stop()):
+            if due.why == Stop.MAX_TIME:
+                self._halt("its resume.max_time is used up")
+            self._stop_all(*due)
+        if (most := self._run.record.resume.max_time) and self._ticked - self._time_saved > min(most / 20, 60):
+            self._save_time_used()
         self._read_schedule()
         for trial in self._trials.values():
             trial.is_over()  # one may have ended and left something that holds its output
@@ -233,16 +254,27 @@ class Worker:
             self._claims.refresh()
             self._lost_checked = self._ticked
             with ignoring("ask Slurm for the other workers", HpslurmError):
-                if self._claims.other_owners():
-                    self._claims.reopen_lost_trials(self._jobs)
+                if self._claims.other_owners() or self._schedule.workers > 1:
+                    self._replace_killed_workers(self._claims.reopen_lost_trials(self._jobs))
 
-    def _abandon_trials(self) -> None:
+    def _save_time_used(self) -> None:
+        self._time_saved = running_time()
+        self._record(WorkerLine(seconds=round(self._time_saved - self._began, 3)))
+
+    def _replace_killed_workers(self, jobs: list[QueuedJob]) -> None:
+        for index, name in killed_workers(self._claims.ledger, jobs):
+            # When the whole sweep is cancelled, some of its workers end before the others hear of it.
+            is_ending = self._is_halted or self._run.is_cancelled(self._job.job_id) or self._job.why_it_stops()
+            if not is_ending and may_replace(self._sweep, name):
+                self._say(replace_worker(self._run, self._job, index))
+
+    def _abandon_trials(self, why: Stop) -> None:
         """Its trials are, or soon will be, another worker's. Nothing more of them is recorded."""
         for trial in self._trials.values():
             trial.send(signal.SIGKILL)
             trial.close_log("this attempt gives way, as Slurm has given up its worker")
         self._trials.clear()
-        self._stop = Stop.REPLACED
+        self._stop = why
 
     def _read_schedule(self) -> bool:
         """Returns whether it has changed."""
@@ -259,8 +291,10 @@ class Worker:
         """With a second look for each worker that has not closed, as a trial must not be taken from one that lives."""
         queue, ledger = Queue.load(), self._claims.ledger
         listed = {job.own_id for job in queue.jobs_of(self._run, ledger.job_ids())}
-        for own_id in {WorkerName.parse(name).own_id for name in self._claims.other_owners()} - listed:
-            queue.look_again(own_id)
+        unclosed = {name for name, worker in ledger.workers.items() if not worker.closed}
+        for own_id in {WorkerName.parse(name).own_id for name in unclosed} - listed - self._known_gone:
+            if not queue.look_again(own_id):
+                self._known_gone.add(own_id)
         return queue.jobs_of(self._run, ledger.job_ids())
 
     def _finish(self, trial: Trial) -> None:
@@ -270,6 +304,7 @@ class Worker:
         line = trial.result(self._schedule.round)
         if line.cause:
             line.state = self._judge(trial, line, line.cause)
+            logger.info("attempt %s at trial %s is %s: %s", line.attempt, line.trial, line.state, line.cause.kind)
         is_final = line.state in (State.SUCCEEDED, State.FAILED)
         if is_final and (metrics := read_metrics(self._sweep.output_dir(trial.number), trial.say)):
             self._journal.add(MetricsLine(trial=trial.number, attempt=line.attempt, metrics=metrics))
@@ -279,7 +314,7 @@ class Worker:
             text += f": {line.cause.evidence or line.cause.kind}"
         trial.close_log(f"attempt {line.attempt} {text}" if line.cause else None)
         self._record(line)
-        given = " ".join([f"{name}={value[:40]}" for name, value in trial.parameters.items()])[:300]
+        given = " ".join([f"{name}={self._masked(value)[:40]}" for name, value in trial.parameters.items()])[:300]
         self._say(f"before {text}" if trial.number == BEFORE else f"trial {trial.number} ({given}) {text}")
         if line.cause or trial.number == BEFORE:
             phase = self._claims.ledger.phases[trial.number]
@@ -289,6 +324,10 @@ class Worker:
                 self._on_failure(trial.number)
             self._journal.sync()
 
+    def _masked(self, text: str) -> str:
+        """Before it is cut short, or the start of a secret would show."""
+        return os.fsdecode(self._hide_secrets(os.fsencode(text))) if self._run.record.secrets else text
+
     def _judge(self, trial: Trial, line: TrialLine, cause: TrialCause) -> State:
         """The state of an attempt that has not succeeded. It counts failures and losses in `line`."""
         # Slurm may signal a step before the worker, or take one of its nodes away.
@@ -296,9 +335,9 @@ class Worker:
             trial.stop = why
             self._stop_all(why, None, self._job.grace)
         if trial.stop and trial.stop not in _OF_THE_TRIAL:
-            is_early = trial.watchdog.began - self._began < (time.monotonic() - self._began) / 4
+            is_early = trial.watchdog.began - self._began < (running_time() - self._began) / 4
             had_all_time = is_early and trial.line.first
-            if trial.stop != Stop.TIME_LIMIT or not had_all_time or trial.has_saved:
+            if trial.stop != Stop.TIME_LIMIT or not had_all_time or trial.has_made_progress():
                 return State.INTERRUPTED
         elif retry_of(cause) == "elsewhere":
             self._bad_node = cause.node  # it would fail every trial that it is given
@@ -325,42 +364,51 @@ class Worker:
             return False
         if self._stop or self._is_halted:
             return True
-        self._idle_since = self._idle_since or time.monotonic()
+        self._idle_since = self._idle_since or running_time()
         self._journal.sync()
         self._claims.refresh()
-        if self._claims.awaits_before and time.monotonic() - self._lost_checked < 10:
+        if self._claims.awaits_before and running_time() - self._lost_checked < 10:
             return False
         return self._are_all_trials_taken() and not self._fill() and not self._trials
 
+    @property
+    def _seconds_idle(self) -> float:
+        return running_time() - (self._idle_since or 0)
+
     def _are_all_trials_taken(self) -> bool:
-        self._lost_checked = time.monotonic()
+        self._lost_checked = running_time()
         if not self._claims.ledger.unfinished:
             return True
         try:
             jobs = self._claims.reopen_lost_trials(self._jobs)
         except HpslurmError as error:
             logger.info("could not ask Slurm for the other workers: %s", error)
+            if isinstance(error, MissingCommandError) or self._seconds_idle > _WAIT_FOR_CONTROLLER_SECONDS:
+                return True
             time.sleep(2)  # nor can the node go to anyone else while the controller is away
             return False
         live = [job for job in jobs if job.own_id not in self._claims.ledger.finished_jobs()]
         self._is_the_last = not set(range(self._schedule.workers)) & array.worker_indexes(live)
         completing = {job.own_id for job in jobs if job.state == "COMPLETING"}
         holds_trials = any(WorkerName.parse(name).own_id in completing for name in self._claims.other_owners())
-        if holds_trials and time.monotonic() - (self._idle_since or 0) < _WAIT_FOR_COMPLETING_SECONDS:
+        if holds_trials and self._seconds_idle < _WAIT_FOR_COMPLETING_SECONDS:
             time.sleep(1)  # their trials are free once Slurm has ended them
             return False
         return not (self._claims.awaits_before and self._slots)
 
     def _leave(self) -> Stop:
         why = self._stop or Stop.DONE
+        if self._run.record.resume.max_time:
+            self._save_time_used()
         self._journal.sync()
         self._claims.refresh()
         is_open = self._claims.ledger.unfinished and not self._sweep.why_halted(self._schedule.round)
         if why in _WITH_SUCCESSOR and self._run.is_cancelled(self._job.job_id):
             why = Stop.CANCELLED
         elif why in _WITH_SUCCESSOR and is_open:
-            self._say(replace_worker(self._run, self._job, self._bad_node))
-        elif why in (*_WITH_SUCCESSOR, Stop.DONE) and not is_open:
+            if may_replace(self._sweep, self._journal.name):
+                self._say(replace_worker(self._run, self._job, self._index, self._bad_node))
+        elif why in (*_WITH_SUCCESSOR, Stop.DONE, Stop.MAX_TIME) and not is_open:
             why = Stop.DONE
             with ignoring("cancel the waiting workers", HpslurmError):
                 array.cancel_waiting(self._jobs())
@@ -373,3 +421,14 @@ class Worker:
         self._journal.close(why)
         notifier.finish()
         return why
+
+
+def work(run: RunDir, command: list[str]) -> int | None:
+    """Exits 0 whatever became of the trials, as the journals have that. None asks for another worker in this job."""
+    sweep, job = SweepDir(run), OwnJob(run.record.resume)
+    if guard.has_restarted() and close_dead_workers(sweep, job):
+        return 0
+    name = str(WorkerName(job.own_id, job.requeues, os.urandom(3).hex()))
+    why = Worker(sweep, job, name, command).work()
+    signal_marked(f"HPSLURM_WORKER={name}", signal.SIGKILL)
+    return None if why == Stop.SIGNAL else 0
