@@ -4,7 +4,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo test test-all test-slurm-24.11 lint benchmark setup bytecode system-packages ssm-plugin
+.PHONY: demo test test-all chaos test-slurm-24.11 lint benchmark setup bytecode system-packages ssm-plugin
 
 demo: setup  ## Train the example on two nodes of the sandbox
 	$(BIN)/hpslurm submit examples/ddp/train.yaml --cluster sandbox --follow
@@ -19,11 +19,14 @@ test-slurm-24.11: bytecode ssm-plugin $(VENV)/recipes-installed  ## All tests on
 	@scripts/install-system-packages $(PYTHON) patchelf
 	scripts/with-slurm-24.11 $(VENV)/slurm-24.11 $(PYTEST)
 
+chaos: bytecode  ## Inject 300 faults into runs with a known result
+	$(BIN)/python tests/chaos.py
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/shellcheck hpslurm/agent/node/*.sh lifecycle_scripts/*.sh scripts/* .ci/run
+	$(BIN)/shellcheck hpslurm/agent/*/*.sh lifecycle_scripts/*.sh scripts/* .ci/run
 
 benchmark: ssm-plugin  ## Time the commands, recovery, diagnosis and sweeps
 	@scripts/install-system-packages $(PYTHON) parallel strace

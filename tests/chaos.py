@@ -1,0 +1,255 @@
+"""Inject seeded faults into runs with a known result, on real Slurm. `make chaos` runs this.
+
+Each run is checked for a wrong verdict, a doubled attempt, a stuck job and a leftover process.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from pathlib import Path
+from typing import NamedTuple
+
+from breaking import Controller, Disk, at_once, processes
+from lab import REPOSITORY, Lab, wait_for
+from programs.counter import STEPS, trained
+
+HANG_TIMEOUT = 6
+TRIALS = 6
+SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "terminate": signal.SIGTERM}
+OF_THE_CLUSTER = ("requeue", "node crash", "controller restart", "full disk", "suspension", "rival clients")
+# The processes of each kind of run. A fault in the user's own script, or in what it starts, is that script's failure.
+TARGETS = {
+    "job": ("batch script", "agent", "srun", "task shell", "program"),
+    "torchrun job": ("launcher", "rank wrapper"),
+    "sweep": ("batch script", "agent", "program"),
+    "script": ("agent",),
+}
+
+
+class Fault(NamedTuple):
+    kind: str
+    target: str | None = None
+    moment: str = "at work"  # or "at the start", or "at the end"
+
+    def __str__(self):
+        return " ".join(filter(None, self))
+
+
+def faults_of(shape):
+    signals = [Fault(kind, target) for kind in SIGNALS for target in TARGETS[shape]]
+    return signals + [Fault(kind) for kind in OF_THE_CLUSTER]
+
+
+class Plan(NamedTuple):
+    seed: int
+    shape: str
+    exit_status: int  # of the program, or of one trial
+    faults: list[Fault]
+
+    def __str__(self):
+        ending = "fails" if self.exit_status else "succeeds"
+        return f"seed {self.seed}, a {self.shape} that {ending}: {'; '.join(map(str, self.faults))}"
+
+
+def draw(seed):
+    chance = random.Random(seed)
+    shape = chance.choices(list(TARGETS), weights=(8, 2, 7, 2))[0]
+    faults = chance.choices(faults_of(shape), k=chance.randint(1, 3))
+    for index, moment in ((0, "at the start"), (-1, "at the end")):
+        if chance.random() < 0.3 and faults[index].kind not in ("requeue", "node crash", "rival clients"):
+            faults[index] = faults[index]._replace(moment=moment)
+    return Plan(seed, shape, 3 if chance.random() < 0.2 else 0, faults)
+
+
+class Experiment:
+    """One run on a sandbox of its own."""
+
+    def __init__(self, lab, plan):
+        self.lab, self.plan, self.chance = lab, plan, random.Random(plan.seed)
+        self.notes = lab.folder / "notes"
+        self.notes.mkdir()
+        self.injected = []
+        is_sweep = plan.shape == "sweep"
+        self.names = [f"{trial}-0" for trial in range(TRIALS)] if is_sweep else ["rank-0", "rank-1"]
+        self.working = 4 if is_sweep else 2
+
+    def carry_out(self):
+        """Raises AssertionError if the run does not survive."""
+        self.lab.hpslurm("sandbox", "up", "--slurm-conf=KillWait=3")
+        self.disk, self.controller = Disk(self.lab), Controller(self.lab)
+        with contextlib.closing(self.controller):
+            self.run = self._submit()
+            for fault in self.plan.faults:
+                self._await_moment(fault)
+                if self._inject(fault):
+                    self.injected.append(fault)
+            if self.plan.faults[-1].moment != "at the end":
+                self._await_work()
+            (self.notes / "go").touch()
+            self._check(self.lab.json("wait", self.run["run"], "--timeout=150", status=None))
+
+    def _submit(self):
+        lab, plan = self.lab, self.plan
+        shutil.copy(REPOSITORY / "tests/programs/counter.py", lab.project)
+        place = lab.folder / "checkpoints"  # the program's own disk has room
+        keys = {"checkpoint_dir": str(place), "resume": {"hang_timeout": f"{HANG_TIMEOUT}s", "grace": "3s"}}
+        start = f"counter.py ${{HPSLURM_CHECKPOINT_DIR}} {self.notes}"
+        if plan.shape == "script":
+            line = f"srun {sys.executable} counter.py {place} {self.notes} rank {plan.exit_status}"
+            return lab.json("submit", lab.batch_script(f"#SBATCH --nodes=2\n{line}"))
+        if plan.shape == "sweep":
+            lab.write("trials.csv", "n,end\n" + "".join(f"{n},{0 if n else plan.exit_status}\n" for n in range(TRIALS)))
+            sweep = {"trials": "trials.csv", "parallel": self.working, "retries": 3}
+            return lab.submit(command=f"{start} ${{n}} ${{end}}", launcher="none", cpus_per_node=4, sweep=sweep, **keys)
+        if plan.shape == "torchrun job":
+            keys["resume"]["hang_timeout"] = "25s"  # torchrun is silent while it loads
+        launcher = "torchrun" if plan.shape == "torchrun job" else "srun"
+        return lab.submit(command=f"{start} rank {plan.exit_status}", launcher=launcher, nodes=2, **keys)
+
+    def _steps(self):
+        return Counter({file.stem: int(file.read_text()) for file in self.notes.glob("*.step")})
+
+    def _await_work(self):
+        """Until as many programs as there should be have each made new steps."""
+        before, asked = self._steps(), [time.monotonic()]
+
+        def is_working():
+            if time.monotonic() - asked[0] > 5:
+                asked[0], status = time.monotonic(), self.lab.json("status", self.run["run"])
+                assert status["state"] in ("pending", "running"), (
+                    f"wrong verdict: {status['state']}, {status['reason']}"
+                )
+            return sum(steps >= 3 for steps in (self._steps() - before).values()) >= self.working
+
+        wait_for(is_working, "the run to go on: it is stuck")
+
+    def _await_moment(self, fault):
+        if fault.moment == "at the start":
+            wait_for(lambda: processes(self.run, fault.target), "the job to start")
+        else:
+            self._await_work()
+        if fault.moment == "at the end":
+            (self.notes / "go").touch()
+        time.sleep(self.chance.uniform(0, 0.25))  # part of the draw, and no wait for anything
+
+    def _inject(self, fault):
+        """Returns False if the fault has missed, as its target had ended."""
+        lab, chance = self.lab, self.chance
+        if fault.target:
+            return self._signal(fault.target, SIGNALS[fault.kind])
+        running = lab.slurm("squeue", "--noheader", "--states=running", "--format=%i %N").splitlines()
+        if not running:
+            return False
+        job, nodes = chance.choice(sorted(running)).split()
+        if fault.kind == "requeue":
+            lab.slurm("scontrol", "requeue", job)
+        elif fault.kind == "node crash":
+            node = chance.choice(lab.slurm("scontrol", "show", "hostnames", nodes).split())
+            lab.hpslurm("sandbox", "fail-node", node)
+            wait_for(lambda: "COMPLETING" not in lab.slurm("squeue", "--format=%T"), "Slurm to give the job up")
+            lab.hpslurm("sandbox", "restore-node", node)
+        elif fault.kind == "controller restart":
+            with self.controller.away():
+                if fault.moment == "at work" and self.plan.shape != "script" and chance.random() < 0.7:
+                    self._signal("program", signal.SIGKILL)
+                time.sleep(chance.uniform(0, 12))
+        elif fault.kind == "full disk":
+            with self.disk.full():
+                time.sleep(chance.uniform(2, HANG_TIMEOUT + 2))
+        elif fault.kind == "suspension":
+            return self._suspend(job)
+        else:
+            lab.hpslurm("cancel", self.run["run"])
+            winners = [each for each in at_once(lab, *[("resume", self.run["run"])] * 3) if each.returncode == 0]
+            assert len(winners) == 1, f"doubled: {len(winners)} clients resumed the run"
+        return True
+
+    def _signal(self, role, number):
+        with contextlib.suppress(IndexError, ProcessLookupError):
+            os.kill(self.chance.choice(processes(self.run, role)), number)
+            return True
+        return False
+
+    def _suspend(self, job):
+        if subprocess.run(["scontrol", "suspend", job], env=self.lab.env | self.lab.slurm_variables()).returncode:
+            return False
+        time.sleep(HANG_TIMEOUT + 4)
+        if "SUSPENDED" in self.lab.slurm("squeue", "--format=%T"):  # else it has ended in its last two seconds
+            self.lab.slurm("scontrol", "resume", job)
+        return True
+
+    def _check(self, status):
+        assert status["state"] not in ("pending", "running"), f"stuck: {status['reason']}"
+        expected = "failed" if self.plan.exit_status else "succeeded"
+        assert status["state"] == expected, f"wrong verdict: {status['state']}, {status['reason']}"
+        if status["sweep"]:
+            assert status["sweep"]["succeeded"] == TRIALS - bool(self.plan.exit_status), "wrong verdict of a trial"
+        for name in self.names if expected == "succeeded" or status["sweep"] else ():
+            result = self.notes / f"{name}.result"
+            assert result.exists(), f"wrong verdict: {name} has not finished"
+            assert result.read_text() == reduce(trained, range(1, STEPS + 1), name), f"wrong weights of {name}"
+        assert not (self.notes / "doubled").exists(), "doubled: two attempts worked at once"
+        if all(fault.kind in ("full disk", "suspension") for fault in self.plan.faults) and expected == "succeeded":
+            trials = self.lab.json("sweep results") if status["sweep"] else [{"attempts": len(status["attempts"])}]
+            assert {each["attempts"] for each in trials} == {1}, "a healthy program was started again"
+        wait_for(lambda: not self.lab.slurm("squeue", "--noheader"), "the queue to empty: a job is stuck")
+        wait_for(lambda: not processes(self.run), "a leftover process to end")
+
+
+def try_plan(plan, folder):
+    """Returns the faults that were injected, and what went wrong. A failed run's folder is kept."""
+    (place := folder / str(plan.seed)).mkdir()
+    lab, problem = Lab(place, place / "home"), None
+    experiment = Experiment(lab, plan)
+    try:
+        experiment.carry_out()
+    except AssertionError as error:
+        problem = f"{error} (see {place})"
+    finally:
+        lab.hpslurm("sandbox", "down")
+    print(f"{'FAILED' if problem else 'ok':6} {plan}" + (f"\n       {problem}" if problem else ""), flush=True)
+    if not problem:
+        shutil.rmtree(place)
+    return experiment.injected, problem
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=300, help="how many to inject")
+    parser.add_argument("--seed", type=int, default=1, help="of the first run; each further run takes the next")
+    parser.add_argument("--at-once", type=int, default=4, help="how many runs, each on a sandbox of its own")
+    options = parser.parse_args()
+    folder, seeds = Path(tempfile.mkdtemp(prefix="chaos-")), itertools.count(options.seed)
+    injected, survived, problems = Counter(), Counter(), []
+
+    def work():
+        while injected.total() < options.faults:
+            faults, problem = try_plan(draw(next(seeds)), folder)
+            injected.update(fault.kind for fault in faults)
+            survived.update(fault.kind for fault in faults if not problem)
+            problems.extend(filter(None, [problem]))
+
+    with ThreadPoolExecutor(options.at_once) as pool:
+        for future in [pool.submit(work) for _ in range(options.at_once)]:
+            future.result()
+    for kind, count in sorted(injected.items()):
+        print(f"{kind:20} {survived[kind]:4} of {count}")
+    print(f"{survived.total()} of {injected.total()} faults were survived, in {next(seeds) - options.seed} runs.")
+    if not problems:
+        folder.rmdir()
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
