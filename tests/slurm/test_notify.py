@@ -97,3 +97,14 @@ def test_notices_that_fail_or_hang_harm_nothing(lab, webhook):
 )
 def test_mistakes(lab, keys, message):
     assert message in lab.hpslurm("submit", lab.job(command="true", **keys), status=2).stderr
+
+
+@pytest.mark.parametrize("keys", [{}, {"sweep": {"grid": {"n": ["\x1b[2Jred\n", f"{'x' * 36}s3cr3t-t0ken"]}}}])
+def test_no_log_gets_a_secret_from_a_notice_or_a_control_character_from_a_parameter(lab, keys):
+    lab.env["TOKEN"] = "s3cr3t-t0ken"
+    command = 'printf "out ${TOKEN:0:4}"; sleep 0.1; echo "${TOKEN:4}"; echo "err $TOKEN" >&2; sleep 600 & exit 1'
+    run = lab.finish(script='echo "$TOKEN ${n-}" >/dev/null', secrets=["TOKEN"], notify={"command": command}, **keys)
+    wait_for(lambda: not lab.slurm("squeue", "--noheader"), "the job to leave")
+    logs = "".join(path.read_text() for path in Path(run["run_dir"]).rglob("*log") if path.is_file())
+    assert ("out ***\nerr ***\n" in logs, "s3cr" in logs, "\x1b" in logs) == (True, False, False)
+    assert not keys or "(n=\\x1b[2Jred\\n)" in logs
