@@ -32,7 +32,7 @@ def test_the_supervisor_logs_its_decisions_and_what_it_ignores(lab):
     )
     run = lab.finish(script='[ "$HPSLURM_ATTEMPT" = 2 ] || exit 3', secrets=["TOKEN"])
     log = debug_log(run)
-    assert f"could not ask Slurm about job {run['job_id']}: no, ***" in log
+    assert f"Slurm does not show job {run['job_id']}: no, ***" in log
     assert "the policy says restart: restart 1 of 3" in log and "attempt 2 succeeded" in log
     assert SECRET not in log
 

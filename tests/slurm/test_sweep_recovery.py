@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from breaking import processes
 from lab import NODES, wait_for
 from sweeping import AWAITS_GO, await_starts, counts, go, is_running, parent_of, start_counts, starts, sweep_of
 
@@ -56,18 +57,9 @@ def test_workers_that_are_killed_at_any_moment_lose_no_trial(lab):
     run = sweep_of(lab, "", 6000, sweep={"parallel": 20})
     for count in (500, 1500, 2500):
         await_starts(run, count)
-        node = starts(run)[-1][2]
-        for file in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                variables, pid = file.read_bytes().decode(errors="replace").split("\0"), int(file.parent.name)
-                is_agent = b"\0work\0" in file.with_name("cmdline").read_bytes()
-                own = {f"HPSLURM_RUN_DIR={run['run_dir']}", f"SLURMD_NODENAME={node}"}
-                if (
-                    is_agent
-                    and own <= set(variables)
-                    and b"\0work\0" in Path(f"/proc/{parent_of(pid)}/cmdline").read_bytes()
-                ):
-                    os.kill(pid, signal.SIGKILL)
+        for pid in processes(run, "agent")[-1:]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
     assert counts(lab.json("wait")) == {"succeeded": 6000}
     assert journal_results(run) == dict.fromkeys(range(6000), 1)
     assert 6000 <= len(starts(run)) <= 6000 + 3 * 5

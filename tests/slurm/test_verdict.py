@@ -1,12 +1,13 @@
 """A run has succeeded only if its program exited 0 everywhere, and nobody had asked it to stop."""
 
+import itertools
 import os
 import re
 import signal
 import time
-from pathlib import Path
 
 import pytest
+from breaking import processes
 from lab import NODES, wait_for
 
 SAVES_AND_EXITS_ZERO = """
@@ -116,21 +117,14 @@ def test_a_waiting_run_says_why_and_can_be_cancelled(lab):
     assert "already ended" in lab.hpslurm("cancel", "second").stderr
 
 
-def test_a_killed_supervisor_is_a_failure(lab):
-    run = lab.submit(script="echo ready; sleep 600", template=lab.write("t.j2", NOTES_ITS_PID).name)
-    lab.await_log(run, "ready")
-    os.kill(int(Path(run["run_dir"], "pid").read_text()), signal.SIGKILL)
+def test_a_supervisor_that_is_killed_with_its_batch_script_is_a_failure(lab):
+    """proctrack/cgroup does that when the batch script dies."""
+    run = lab.start_waiting()
+    victims = [*processes(run, "batch script"), *processes(run, "agent")]
+    for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), victims):
+        os.kill(pid, number)
     status = lab.json("wait", status=1)
     assert (status["state"], status["attempts"][0]["state"]) == ("failed", "failed")
-
-
-NOTES_ITS_PID = """
-{% extends "job.sbatch.j2" %}
-{% block batch %}
-echo $$ > pid
-{{ super() }}
-{% endblock %}
-"""
 
 
 def test_slurms_completed_alone_is_not_a_success(lab):

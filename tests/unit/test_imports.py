@@ -68,7 +68,7 @@ def test_the_agents_folders_import_only_core():
     of_the_agent = {
         pair for pair in pairs if pair[0] in ("core", "head", "batch", "node", "main") and pair[0] != pair[1]
     }
-    assert of_the_agent == {("head", "core"), ("batch", "core"), ("node", "core"), ("main", "core")}
+    assert of_the_agent == {("head", "core"), ("batch", "core"), ("node", "core")}
 
 
 def test_the_agent_can_start_before_the_heavy_libraries_load():

@@ -55,7 +55,9 @@ def write_json(path: Path, value: Record | Json) -> None:
 
 
 def damaged(path: Path | str, how: object) -> DamagedError:
-    return DamagedError(f"{path} is damaged ({how}). Restore it, or remove the run with 'hpslurm delete'.")
+    run = next(filter(RUN_ID.fullmatch, re.split("[/ ]", str(path))), None)
+    fix = f"remove the run with 'hpslurm delete {run}'" if run else "remove its folder"
+    return DamagedError(f"{path} is damaged ({how}). Restore it, or {fix}.")
 
 
 def read_json(path: Path | str) -> Json:
