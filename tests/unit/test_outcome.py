@@ -129,6 +129,8 @@ CASES = {
     "has warnings": (
         history(RUNNING.replace(warnings={"stalled": "is silent", "degraded": "uses TCP"}), job("RUNNING")),
         WORKS._replace(warnings=("is silent", "uses TCP"))),
+    "a lasting warning outlives the job": (
+        history(SUCCEEDED.replace(lasting_warnings=["had a step"])), SUCCESS._replace(warnings=("had a step",))),
     "is between two attempts": (history(RESTARTED, job("RUNNING")), WORKS),
     "the stop of an ended attempt is over": (history(RESTARTED.replace(stop=Stop.HANG), job("RUNNING")), WORKS),
     **{f"is stopping for {stop}": (

@@ -85,7 +85,9 @@ def _of_ended_job(history: History) -> Outcome:
     if not history.has_started:
         results.append(_without_a_result(history, has_started=False))
     worst = min(results, key=lambda result: _WORST_FIRST.index(result.state))
-    return worst._replace(slurm_state=next((each.slurm_state for each in results if each.slurm_state), None))
+    warnings = dict.fromkeys(text for attempt in history.last_attempts for text in attempt.lasting_warnings)
+    slurm_state = next((each.slurm_state for each in results if each.slurm_state), None)
+    return worst._replace(warnings=tuple(warnings), slurm_state=slurm_state)
 
 
 def _of_attempt(attempt: AttemptRecord, history: History) -> Outcome:

@@ -212,6 +212,7 @@ class AttemptRecord(Record):
     steps: Steps | None = None
     has_advanced: bool = True  # false if it got to no higher step, whatever it wrote
     started_over: str | None = None  # the evidence that it began again although there were checkpoints
+    lasting_warnings: Sequence[str] = ()  # `warnings` hold only while it runs
     saved_at: str | None = None  # not stored: `status` works it out
 
     @property
