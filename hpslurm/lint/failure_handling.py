@@ -1,4 +1,4 @@
-"""What someone's own script does when an srun fails, as far as its text shows. In doubt, it does nothing."""
+"""What someone's own script does when an srun fails, as far as its text shows. Such guesses only warn."""
 
 import re
 from collections.abc import Iterator
@@ -78,9 +78,6 @@ class FailureHandling:
             if runs_srun or is_given_srun or functions & set(each.text.split()[:3]):
                 self._steps.append(at)
                 functions.add(each.function)
-        self._has_errexit = script.stops_at_errors() and not re.search(r"\bset +\+\w*e", script.code)
-        self._has_pipefail = "pipefail" in script.code
-        self._hides_steps = bool(re.search(r"""(\w=|eval |-c )\(?["']srun\s""", script.code))
         self._waits_in_a_trap = bool(re.search(r"\btrap .*\bwait\b", script.code))
 
     def _after(self, at: int, most: int = 40) -> list[Command]:
@@ -95,12 +92,6 @@ class FailureHandling:
         following = "".join(f"{each.opener}{each.text} {each.operator} " for each in self._after(at))
         return bool(step.loops and _RETRIES.match(f"{tested[0] if tested else ''}STEP {step.operator} {following}"))
 
-    def _has_fallback(self, at: int) -> bool:
-        return self._commands[at].operator == "||" and at + 1 in self._steps
-
-    def _is_waived(self, at: int) -> bool:
-        return self._commands[at].operator == "||" and [each.text for each in self._after(at, 1)] in (["true"], [":"])
-
     def _gives_up(self, at: int) -> bool:
         """It ends with an error after the last try, or never stops trying."""
         step, after = self._commands[at], self._after(at)
@@ -112,42 +103,6 @@ class FailureHandling:
         ends_with_its_status = step.loops == 1 and [each.text for each in after] == ["break", "done"]
         exits = any(_GIVES_UP.match(each.text) and before.operator != "||" for before, each in near)
         return ends_with_its_status or exits
-
-    def _is_checked(self, at: int) -> bool:
-        """Its failure is waived, or reaches the status of the script or of its function."""
-        step, after = self._commands[at], self._after(at)
-        if self._is_waived(at) or re.search(r"[(`]srun\b.*\bhostname\b", step.text):
-            return True
-        if step.operator == "&" or ("|" in step.text and not self._has_pipefail):
-            return False
-        if self._is_retried(at):
-            return self._gives_up(at)
-        if step.operator == "||":
-            instead = [each.text for each in after[:3] if each.line == step.line]
-            exits = instead[:1] in (["exit"], ["exit $?"]) or any(map(_GIVES_UP.match, instead))
-            return exits or self._has_fallback(at)
-        if step.operator == "&&" or _IS_TESTED.match(step.text):
-            return False
-        is_last = not step.loops and all(each.text in ("}", "fi") for each in after)
-        return is_last or (self._has_errexit and not step.function)
-
-    def retries(self) -> bool:
-        return any(self._is_retried(at) or self._has_fallback(at) for at in self._steps)
-
-    def answers_for_its_steps(self) -> bool:
-        """It expects a step to fail, and none fails unheeded. Then its own status is its result."""
-        expects = self.retries() or any(map(self._is_waived, self._steps))
-        return expects and not self._hides_steps and all(map(self._is_checked, self._steps))
-
-    def steps_beside_the_tries(self) -> int | None:
-        """Where one step is tried again and each other runs once, a job's count of steps gives the tries."""
-        tried = [at for at in self._steps if self._is_retried(at) or self._has_fallback(at)]
-        if len(tried) != 1 or self._hides_steps:
-            return None
-        loops = {tried[0]: 1} if self._is_retried(tried[0]) else {tried[0]: 0, tried[0] + 1: 0}
-        steps = {at: self._commands[at] for at in self._steps}
-        is_plain = all(step.loops == loops.get(at, 0) and not step.function for at, step in steps.items())
-        return len(self._steps) - len(loops) if is_plain else None
 
     def retry_without_an_end(self) -> int | None:
         """The line of an srun whose every try may fail while the script goes on."""

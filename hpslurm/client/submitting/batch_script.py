@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ...agent.core.errors import InputError
 from ...agent.head.requests import CheckRoot
-from ...lint.failure_handling import FailureHandling
 from ...lint.rules import lint_text
 from ...render import batch_script
 from ...render.batch_script import BatchScript
@@ -73,9 +72,9 @@ def script_submission(
     code, run_id = snapshot.take(job), new_run_id(name, facts, for_real)
     record = build_record(job, code, _request(script, file.name))
     record.nodes, record.arguments = script.count("--nodes") or 1, list(arguments)
-    handling = FailureHandling(script)
-    record.expects_failed_steps, record.retries_steps = handling.answers_for_its_steps(), handling.retries()
-    record.steps_beside_tries, record.abandons_step_at = handling.steps_beside_the_tries(), handling.abandoned_step()
+    # Only an earlier release's agent reads these, but a stored field is never dropped.
+    record.expects_failed_steps = record.retries_steps = False
+    record.steps_beside_tries = record.abandons_step_at = None
     return Submission(
         run_id=run_id,
         job=job,
