@@ -29,7 +29,7 @@ _IS_NO_WORK = re.compile(r"(echo|printf|date|exit|sleep|disown|squeue|sacct|scon
 def make_folder() -> Path | None:
     """None on a full disk, where the script runs unwatched."""
     with ignoring("make a folder for bash's reports", OSError):
-        folder = Path(tempfile.mkdtemp(prefix="hpslurm-", dir="/tmp"))  # TMPDIR may be shared storage
+        folder = Path(tempfile.mkdtemp(prefix="hpslurm-reports-", dir="/tmp"))  # TMPDIR may be shared storage
         try:
             shutil.copyfile(_HOOK, folder / _HOOK.name)
             (folder / "reports").touch()
