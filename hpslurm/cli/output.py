@@ -55,4 +55,4 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 def fields(rows: Iterable[tuple[str, object]], stream: TextIO | None = None) -> None:
     for label, value in rows:
         if value is not None:
-            print(f"  {label:<12}{value}", file=stream)
+            print(f"  {label:<12}" + "\n".join(map(printable, str(value).split("\n"))), file=stream)
