@@ -167,9 +167,14 @@ def wrapped(script: BatchScript, name: str, run_dir: str, run_id: str, python: s
 {directives}
 set -e
 export HPSLURM_RUN_DIR={quote(run_dir)}
+source "$HPSLURM_RUN_DIR/support/guard.sh"
+source "$HPSLURM_RUN_DIR/support/own_script.sh"
 script=$HPSLURM_RUN_DIR/steps/script-$SLURM_JOB_ID
-cat >"$script" <<'{label}'
+write_script() {{
+  cat >"$script" <<'{label}'
 {text}
 {label}
-exec {quote(python)} -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" run-script "$script"
+}}
+persistently write_script
+keep_alive {quote(python)} -I -S -X utf8 "$HPSLURM_RUN_DIR/support/agent" run-script "$script"
 """

@@ -1,11 +1,14 @@
 """Someone's own sbatch script runs as it is, as a tracked run."""
 
+import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
+from breaking import processes
 from lab import NODES, REPOSITORY, STAND_INS, WAITING_SCRIPT
 
 
@@ -104,3 +107,13 @@ def test_a_dry_run_and_a_refusal_leave_nothing(lab):
         said = lab.hpslurm("submit", lab.batch_script("#SBATCH -p nowhere\ntrue"), *options, status=1).stderr
         assert "Slurm refuses the script" in said and "The cluster has:" in said
     assert lab.json("list") == [] and not lab.slurm("squeue", "--noheader")
+
+
+def test_a_script_outlives_its_agent_and_keeps_its_verdict(lab):
+    run = lab.json("submit", lab.batch_script(f"srun sh -c 'exit 3'\n{WAITING_SCRIPT}"))
+    lab.await_log(run, "ready")
+    os.kill(*processes(run, "agent"), signal.SIGKILL)
+    lab.release(run)
+    run = lab.json("wait", status=1)
+    assert (len(run["attempts"]), run["cause"]["evidence"].endswith("Exited with exit code 3")) == (1, True)
+    assert [lab.log(run).count(text) for text in ("] ready", "] went on")] == [1, 1]

@@ -28,8 +28,15 @@ _LINES_LOST = b"\n[hpslurm] lines are missing here, as the log could not be writ
 
 
 class Attempt(Exits):
-    def __init__(self, run: RunDir, job: OwnJob, predecessor: int | None = None, queued_at: int | None = None) -> None:
-        """Take the next number, unless another job of this run is at work."""
+    def __init__(
+        self,
+        run: RunDir,
+        job: OwnJob,
+        predecessor: int | None = None,
+        queued_at: int | None = None,
+        adopted: AttemptRecord | None = None,
+    ) -> None:
+        """Take the next number, unless another job of this run is at work. Or go on with the `adopted` attempt."""
         super().__init__(run)
         self._own_jobs = {job.job_id, predecessor}
         earlier = [each for each in run.attempt_records() if not job.is_array or each.own_id == job.own_id]
@@ -38,7 +45,15 @@ class Attempt(Exits):
         steps = earlier[-1].steps if earlier else None
         is_first = not any(each.job_id in self._own_jobs for each in earlier)
         self._progress = Progress(run.checkpoint_dir, run.record.ranks, steps, is_first)
-        self.record = AttemptRecord(
+        self.record = adopted or self._new_record(job, queued_at)
+        self.folder = run.attempt(adopted.number) if adopted else persistently(self._claim)
+        self._log = persistently(lambda: os.open(self.folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+        self._reserve = Reserve(self.folder.record_file, 32_768 + 64 * run.record.nodes + 16 * run.record.ranks)
+        self._log_is_failing = False
+        logger.info("attempt %s begins", self.record.number)
+
+    def _new_record(self, job: OwnJob, queued_at: int | None) -> AttemptRecord:
+        return AttemptRecord(
             number=1,
             job_id=job.job_id,
             own_id=job.own_id,
@@ -59,11 +74,6 @@ class Attempt(Exits):
             warnings={},
             steps=self._progress.steps,
         )
-        self.folder = persistently(self._claim)
-        self._log = persistently(lambda: os.open(self.folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
-        self._reserve = Reserve(self.folder.record_file, 32_768 + 64 * run.record.nodes + 16 * run.record.ranks)
-        self._log_is_failing = False
-        logger.info("attempt %s begins", self.record.number)
 
     def _claim(self) -> AttemptDir:
         draft, record = AttemptDir(self.run.attempts_folder / f".{os.urandom(4).hex()}"), self.record
@@ -107,9 +117,6 @@ class Attempt(Exits):
     def say(self, text: str) -> None:
         logger.info("%s", text)
         super().say(text)
-
-    def save(self) -> None:
-        persistently(lambda: write_json(self.folder.record_file, self.record))
 
     def try_to_save(self) -> None:
         """For a change that is not worth the training, should the disk be full."""

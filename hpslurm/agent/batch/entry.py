@@ -59,6 +59,6 @@ def run_job_command(name: str, arguments: list[str]) -> int:
     except Exception:
         _complain(traceback.format_exc(), run)
     if status is not None:
-        guard.report(status)
+        guard.call("hpslurm_finish", str(status))
     guard.wake()
     return 1 if status is None else int(status)

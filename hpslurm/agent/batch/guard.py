@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import time
 
 from ..core.debug import ignoring
-from ..core.processes import marked, signal_marked
+from ..core.processes import marked, signal_marked, write_all
 
 RELAYED_TERM = signal.SIGUSR2  # the guard has had a SIGTERM
-_REPORT = 3  # the guard's pipe
+_COMMANDS = 3  # the guard's pipe
 _MARK = os.environ.get("HPSLURM_GUARD", "")  # empty under a template that starts the agent by itself
+PID = int(_MARK.partition("-")[0] or 0)
 _LEFTOVERS_SECONDS = 3
 
 
@@ -22,7 +24,7 @@ def has_restarted() -> bool:
 def take_over() -> None:
     """End what a dead agent has left running. srun needs a SIGTERM, at which it ends its tasks on the other nodes."""
     if _MARK:
-        os.set_inheritable(_REPORT, False)
+        os.set_inheritable(_COMMANDS, False)
     if has_restarted():
         mark, deadline = f"HPSLURM_GUARD={_MARK}", time.monotonic() + _LEFTOVERS_SECONDS
         signal_marked(mark, signal.SIGTERM)
@@ -32,29 +34,25 @@ def take_over() -> None:
         signal_marked(mark, signal.SIGKILL)
 
 
-def _signal(number: int) -> None:
-    os.kill(int(_MARK.partition("-")[0]), number)
-
-
 def is_gone() -> bool:
     """Slurm ends a job whose batch script was killed. Under proctrack/cgroup, it kills the agent at once."""
     try:
         if _MARK:
-            _signal(0)
+            os.kill(PID, 0)
     except ProcessLookupError:
         return True
     return False
 
 
-def report(status: int) -> None:
-    """The guard then exits with this status."""
+def call(*words: str) -> None:
+    """Have the guard run one of its functions."""
     if _MARK:
-        with ignoring("report to the batch script", OSError):
-            os.write(_REPORT, str(status).encode())
+        with ignoring("reach the batch script", OSError):
+            write_all(_COMMANDS, os.fsencode(shlex.join(words)) + b"\0")
 
 
 def wake() -> None:
     """A batch script that someone has stopped would hold the nodes for ever."""
     if _MARK:
         with contextlib.suppress(ProcessLookupError):
-            _signal(signal.SIGCONT)
+            os.kill(PID, signal.SIGCONT)

@@ -35,26 +35,48 @@ hpslurm_wake_agent() {
   fi
 }
 
+# The agent calls this with the job's exit status.
+hpslurm_finish() {
+  hpslurm_status=$1
+}
+
+hpslurm_tick_seconds=1
+hpslurm_tick() {
+  hpslurm_wake_agent
+}
+
+# The agent writes commands into a pipe, which closes when it ends.
+hpslurm_obey_agent() {
+  local command='' part
+  while :; do
+    if IFS='' read -r -d '' -t "$hpslurm_tick_seconds" -u "$1" part; then
+      eval "$command$part"
+      command=
+    elif (($? > 128)); then # the time is up, perhaps within a command
+      command+=$part
+      hpslurm_tick
+    else
+      return
+    fi
+  done
+}
+
 # keep_alive COMMAND...: run the agent, and exit with the status that it reports. If it dies first, start it again.
 keep_alive() {
-  local mark=$$-$RANDOM$RANDOM deaths=0 quick_deaths=0 began output report status part hpslurm_was_stopped=
+  local mark=$$-$RANDOM$RANDOM deaths=0 quick_deaths=0 began output commands hpslurm_status='' hpslurm_was_stopped=''
   set +e
   exec {output}>&1
   while :; do
-    began=$SECONDS status=
-    exec {report}< <(
+    began=$SECONDS
+    exec {commands}< <(
       trap - INT QUIT
-      HPSLURM_GUARD=$mark HPSLURM_DEATHS=$deaths exec "$@" 3>&1 >&"$output" {output}>&-
+      HPSLURM_GUARD=$mark HPSLURM_DEATHS=$deaths exec "$@" 3>&1 >&"$output" {output}>&- 6>&-
     )
     hpslurm_agent=$!
-    # The pipe closes when the agent ends. A status above 128 means that a second has passed.
-    until read -r -d '' -t 1 -u "$report" part || (($? < 128)); do
-      status+=$part
-      hpslurm_wake_agent
-    done
-    hpslurm_agent='' status+=$part
-    exec {report}<&-
-    [[ ! $status ]] || exit "$status"
+    hpslurm_obey_agent "$commands"
+    hpslurm_agent=
+    exec {commands}<&-
+    [[ ! $hpslurm_status ]] || exit "$hpslurm_status"
     ((deaths++, SECONDS - began < 600 || (quick_deaths = 0)))
     if ((++quick_deaths == 10)); then
       echo "hpslurm: its agent has died $quick_deaths times, so the job ends" >&2

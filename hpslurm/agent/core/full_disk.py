@@ -40,7 +40,8 @@ class Reserve:
     def __init__(self, path: Path, size: int) -> None:
         self._path, self._spare = path, path.with_name(f".{path.name}.reserve")
         with ignoring("set room aside for the verdict", OSError):
-            self._spare.write_bytes(b" " * size)
+            if not self._spare.exists():
+                self._spare.write_bytes(b" " * size)
 
     def write(self, record: Record) -> None:
         persistently(lambda: self._write(record))

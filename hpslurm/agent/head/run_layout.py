@@ -9,6 +9,9 @@ from ..core.store import INSTALLATION, Root, RunDir, write_json, write_text
 from .requests import JobFiles
 
 _BYTECODE = shutil.ignore_patterns("__pycache__")
+_SUPPORT_FILES = (
+    "node/step.sh", "node/rank.py", "node/checks.sh", "node/pairs.py", "batch/guard.sh", "batch/own_script.sh",
+)  # fmt: skip
 
 
 def create_run(run: RunDir, root: Root, record: RunRecord) -> None:
@@ -16,7 +19,7 @@ def create_run(run: RunDir, root: Root, record: RunRecord) -> None:
     for folder in folders:
         folder.mkdir()
     # Copies, because a container sees the run directory and nothing else of ours.
-    for name in ("node/step.sh", "node/rank.py", "node/checks.sh", "node/pairs.py", "batch/guard.sh"):
+    for name in _SUPPORT_FILES:
         shutil.copyfile(INSTALLATION / "hpslurm_agent" / name, run.support / os.path.basename(name))
     # With no __init__.py, so that an installed hpslurm wins over it.
     (run.support / "python/hpslurm").mkdir(parents=True)
