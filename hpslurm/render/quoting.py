@@ -47,8 +47,8 @@ def directive_word(text: str) -> str:
 def here_document(text: str, label: str) -> str:
     """Bash that runs the user's bash in the current shell. Its mistakes cannot spill into the script around it."""
     text = text.replace("\r\n", "\n").rstrip("\n")
-    while label in text:
-        label += "_"
+    if taken := re.findall(rf"{label}_*", text):
+        label = max(taken, key=len) + "_"
     return f"source /dev/fd/3 3<<'{label}'\n{text}\n{label}"
 
 

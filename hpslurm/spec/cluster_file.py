@@ -16,7 +16,7 @@ from ..agent.core.hyperpod import CLUSTER_NAME, REGION
 from . import convert, document, instances, units
 from .cluster import DEEP_HEALTH_CHECKS, FIRST_UID, LAST_UID, ClusterFile, FileSystem, Group, User, Weka
 from .convert import Converter, fields_of
-from .findings import BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
+from .findings import MANY_MISTAKES, BadValueError, Finding, JobError, in_reading_order, raise_errors, shown
 from .job import BUCKET
 from .text import read_text
 
@@ -62,11 +62,13 @@ def load_cluster(path: str | os.PathLike[str]) -> ClusterFile:
     except BadValueError as bad:
         fix = "'hpslurm cluster init' writes a cluster file."
         raise JobError([Finding("yaml", "error", bad.problem, fix, tree.place)]) from None
+    if len(converter.findings) > MANY_MISTAKES:
+        raise JobError(in_reading_order(converter.findings))
     cluster = msgspec.convert(convert.given(values) | {"places": converter.places | {"": str(path)}}, ClusterFile)
     _normalize(cluster, file.parent)
     further = [
         Finding(key.partition(".")[0], "error", f"{key}: {problem}", fix, cluster.place(key))
-        for key, problem, fix in _mistakes(cluster, file.parent)
+        for key, problem, fix in itertools.islice(_mistakes(cluster, file.parent), 10 * MANY_MISTAKES)
         if not _follows_from(key, converter.unreadable)
     ]
     raise_errors(in_reading_order(converter.findings + further))
@@ -127,11 +129,13 @@ def _mistakes(cluster: ClusterFile, folder: Path) -> Iterator[Mistake]:
         if inner.startswith(f"{outer}/") or (inner == outer and one < other):
             clash = "the same mount point as" if inner == outer else "its mount point inside that of"
             yield f"storage.{other}", f"has {clash} {one}, {outer}.", "Give one of them another mount."
+    taken: set[object] = set()
     for index, user in enumerate(cluster.users):
         yield from _user(f"users.{index}", user, folder)
         for what in ("name", "uid"):
-            if (value := getattr(user, what)) and value in [getattr(each, what) for each in cluster.users[:index]]:
+            if (value := getattr(user, what)) and value in taken:
                 yield f"users.{index}.{what}", f"{value} is an earlier user's too.", "Give each user their own."
+            taken.add(value)
     yield from _lifecycle(cluster)
     yield from _tags(cluster.tags)
 
@@ -219,10 +223,10 @@ def _weka(cluster: ClusterFile, weka: Weka) -> Iterator[Mistake]:
         yield key, "its backends cannot be in a VPC that is yet to be made.", "Give their subnet as network.subnet."
     if cluster.lifecycle.directory:
         yield key, "is for hpslurm's own scripts, which lifecycle.directory replaces.", "Remove one of the two."
+    types = {cluster.groups[name].instance_type for name in cluster.groups_of("compute")}
     for kind, layout in weka.dpdk.items():
         place, known = f"{key}.dpdk.{kind}", instances.find(kind)
-        groups = [cluster.groups[name] for name in cluster.groups_of("compute")]
-        if instances.full_name(kind) not in [group.instance_type for group in groups]:
+        if instances.full_name(kind) not in types:
             yield place, "no compute group has this type.", "Name an instance type, such as ml.p5e.48xlarge."
         if not len(layout.cores) == len(set(layout.cores)) == len(layout.nics) == len(set(layout.nics)):
             fix = "Give as many different nics as cores; for UDP, neither."

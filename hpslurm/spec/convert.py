@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from msgspec import Meta, Struct
 
 from .document import Node, Pairs
-from .findings import BadValueError, Finding, closest, shown
+from .findings import MANY_MISTAKES, BadValueError, Finding, closest, shown
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # What people write who come from sbatch or other launchers, where no spelling is close enough to guess.
@@ -78,6 +78,8 @@ class Converter:
         return values
 
     def _spelling(self, name: str, fields: dict[str, Any]) -> str:
+        if len(self.findings) >= MANY_MISTAKES:  # a guess is slow, and this is hardly the right file
+            return "Remove it."
         other = _OTHER_NAMES.get(name, "")
         meant = other if other.partition(".")[0] in fields else closest(name, fields)
         if not meant:

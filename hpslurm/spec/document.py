@@ -11,10 +11,11 @@ from .findings import Finding, JobError
 MAX_VALUES = 50_000
 MAX_CHARACTERS = 4 << 20
 MAX_LEVELS = 20
+MAX_KEY_CHARACTERS = 1024  # YAML's own limit, for a key without a ? before it
 NULLS = ("null", "Null", "NULL", "~")
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.-]+:? *)?\xa0", re.MULTILINE)
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.][\w.-]*:? *|(?<=-): *)?\xa0", re.MULTILINE)
 
 
 class Node(NamedTuple):
@@ -41,12 +42,12 @@ def _refusal(place: str, problem: str, fix: str) -> JobError:
     return JobError([Finding("yaml", "error", problem, fix, place)])
 
 
-def parse(text: str, source: str) -> Node:
-    if found := _NO_BREAK_SPACE.search(text):
+def parse(text: str, source: str, most_values: int = MAX_VALUES) -> Node:
+    if "\xa0" in text and (found := _NO_BREAK_SPACE.search(text)):
         place = f"{source}:{text.count(chr(10), 0, found.end()) + 1}"
         raise _refusal(place, "this line has a no-break space, as web pages do.", "Retype its spaces.")
     try:
-        documents = _Builder(source, text).documents()
+        documents = _Builder(source, text, most_values).documents()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, source) from None
     except (yaml.reader.ReaderError, UnicodeError):
@@ -78,8 +79,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> JobErr
 class _Builder:
     """Counts an alias as all that it stands for, so that an alias bomb is refused before it is expanded."""
 
-    def __init__(self, source: str, text: str) -> None:
-        self._source = source
+    def __init__(self, source: str, text: str, most_values: int) -> None:
+        self._source, self._most_values = source, most_values
         self._lines = text.split("\n")
         self._events: Iterator[Any] = yaml.parse(text, _LOADER)
         self._anchors: dict[str, tuple[Node, int, int]] = {}
@@ -91,8 +92,8 @@ class _Builder:
     def _count(self, values: int, characters: int, place: str) -> None:
         self._values += values
         self._characters += characters
-        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            problem = f"with its aliases, the file has more than {MAX_VALUES:,} values or 4 MiB of text."
+        if self._values > self._most_values or self._characters > MAX_CHARACTERS:
+            problem = f"with its aliases, the file has more than {self._most_values:,} values or 4 MiB of text."
             raise _refusal(place, problem, "Keep data in a file of its own.")
 
     def _cut_off(self, scalar: Any) -> str:
@@ -133,6 +134,8 @@ def _pairs(children: list[Node]) -> Pairs:
     """Applies YAML's merge key, `<<`."""
     own, merged = [], []
     for key, value in zip(children[::2], children[1::2], strict=True):
+        if isinstance(key.value, str) and len(key.value) > MAX_KEY_CHARACTERS:  # each value under it is named by it
+            raise _refusal(key.place, f"a key is longer than {MAX_KEY_CHARACTERS:,} characters.", "Shorten it.")
         sources = [each.value for each in value.value] if isinstance(value.value, list) else [value.value]
         if key.value == "<<" and all(isinstance(source, Pairs) for source in sources):
             merged += [pair for source in sources if isinstance(source, Pairs) for pair in source.items]

@@ -54,7 +54,7 @@ def _added(text: str, mapping: yaml.MappingNode, path: list[str], value: object)
         return f"{text[:at]}{', ' if mapping.value else ''}{entry}{text[at:]}"
     indent = " " * mapping.value[0][0].start_mark.column
     # Where the key stands as a comment, it takes that line, and keeps the words beside it.
-    hint = re.compile(rf"^{indent}# {re.escape(path[0])}:[^#\n]*?( +# .*)?$", re.MULTILINE)
+    hint = re.compile(rf"^{indent}# {re.escape(path[0])}:[^#\n]*?((?<! ) +# .*)?$", re.MULTILINE)
     if not path[1:] and (found := hint.search(text, mapping.start_mark.index - len(indent), mapping.end_mark.index)):
         width = len(found[0]) - len((found[1] or "").lstrip()) - len(indent) - 2
         line = f"{entry:<{width}}  {found[1].lstrip()}" if found[1] else entry

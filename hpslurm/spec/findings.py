@@ -8,6 +8,8 @@ import msgspec
 
 from ..agent.core.errors import InputError
 
+MANY_MISTAKES = 100  # past so many, a check that is slow for each one stops
+
 
 class Finding(msgspec.Struct, frozen=True):
     check: str

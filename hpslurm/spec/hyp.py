@@ -7,15 +7,14 @@ import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import yaml
-
 from ..agent.core.errors import InputError
 from ..recipes.parameters import OTHER_NAMES, TECHNIQUES, parameters_of
 from . import document, units
 from .convert import fields_of
 from .editing import as_yaml, plain
-from .findings import Finding, in_reading_order, shown
+from .findings import Finding, JobError, in_reading_order, shown
 from .job import Job
+from .words import LONGEST_WORD_BYTES
 
 _SAME_AS_REQUEST = "On Slurm the request is the limit"
 _NO_GROWTH = ("", "A Slurm job keeps its size")
@@ -68,14 +67,16 @@ _SECRET = re.compile(r"(.*_)?(TOKEN|PASSWORD|SECRET|(API)?KEY|ACCESS_KEY_ID)")
 def _unquoted(value: object) -> object:
     """`hyp configure` may leave a list or a mapping as JSON in a string."""
     if isinstance(value, str) and value.startswith(("[", "{")):
-        with contextlib.suppress(yaml.YAMLError):
-            return yaml.load(value, yaml.BaseLoader)
+        with contextlib.suppress(JobError):  # only aliases could make it more values than it has characters
+            return plain(document.parse(value, "", min(len(value), document.MAX_VALUES)))
     return value
 
 
 def _words(value: Any) -> list[str]:
     if not isinstance(value, str):
         return [str(word) for word in value or ()]
+    if len(value) > LONGEST_WORD_BYTES:
+        raise InputError(f"command: it is longer than {LONGEST_WORD_BYTES:,} characters. Write it as a list of words.")
     try:
         return shlex.split(value)
     except ValueError:
@@ -98,9 +99,8 @@ def _launcher_options(words: list[str]) -> Iterator[list[str]]:
 def _program(words: list[str], job: dict[str, Any]) -> Iterator[str]:
     """Yields what is left out."""
     if len(words) == 3 and re.fullmatch(r"(.*/)?(ba)?sh", words[0]) and re.fullmatch(r"-\w*c", words[1]):
-        job["script"] = words[2]
-        for name in [*job.get("env", ()), *job.get("secrets", ())]:  # any other is a command for bash
-            job["script"] = job["script"].replace(f"$({name})", f"${{{name}}}")
+        names = {*job.get("env", ()), *job.get("secrets", ())}  # any other is a command for bash
+        job["script"] = re.sub(r"\$\(([^$()]+)\)", lambda at: f"${{{at[1]}}}" if at[1] in names else at[0], words[2])
         if re.search("|".join(_LAUNCHERS), words[2]):
             yield "Give the script's launcher --nnodes=$NNODES and $MASTER_ADDR:$MASTER_PORT, or use `command`"
         return
@@ -163,7 +163,8 @@ def _pytorch_job(config: dict[str, Any], job: dict[str, Any]) -> Iterator[tuple[
         key, note = PARAMETERS.get(name.replace("efa_interfaces", "efa"), _UNKNOWN)
         if name == "environment" and isinstance(value, dict):
             secrets = job["secrets"] = [each for each in value if _SECRET.fullmatch(each)]
-            job["env"] = {each: _with_variables(str(text)) for each, text in value.items() if each not in secrets}
+            others = (each for each in value if not _SECRET.fullmatch(each))
+            job["env"] = {each: _with_variables(str(value[each])) for each in others}
             yield from ((name, f"Export {each} before you submit, as it is now under `secrets`") for each in secrets)
         elif not key:
             is_as_requested = name.endswith("_limit") and value == config.get(name.removesuffix("_limit"))

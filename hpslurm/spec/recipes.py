@@ -12,7 +12,7 @@ from ..agent.core.sweep.trials import Trials
 from ..recipes import parameters
 from ..recipes.parameters import FROM_EARLIER_RUN, JUDGED, REINFORCED, TECHNIQUES, RecipeError, parameters_of
 from . import words
-from .findings import BadValueError, Finding, closest, shown
+from .findings import MANY_MISTAKES, BadValueError, Finding, closest, shown
 from .job import Job, Python
 from .requirements import requirements_of
 
@@ -69,11 +69,11 @@ def errors(job: Job) -> Iterator[Finding]:
         key, fix = "recipe.technique", f"Use one of {', '.join(TECHNIQUES)}."
         yield job.error(key, f"{shown(technique)} is not a technique.", fix) if technique else job.missing(key, fix)
         return
-    table, found = parameters_of(technique), []
+    table, found = parameters_of(technique), list[Finding]()
     for name, text in _texts(job).items():
         if name not in table:
             elsewhere = next((each for each in parameters.PARAMETERS if each.name == name), None)
-            near = closest(name, table)
+            near = closest(name, table) if len(found) < MANY_MISTAKES else None
             fix = f"Did you mean {near}?" if near and not elsewhere else f"See 'hpslurm recipes {technique}'."
             found.append(job.error(f"recipe.{name}", f"is not for {technique}." if elsewhere else "unknown key.", fix))
             continue

@@ -19,7 +19,9 @@ _OWN_VARIABLES = (
     r"|HPSLURM_(GUARD|TAG|TASK|STAGE|STEPS|TRIAL|WORKER|FIRST_PORT|WORDS?(_\d+)?)"
 )
 _NESTED_SRUN = r"(?m)^[ \t]*(exec |time )?(\S*/)?srun\s(?!.*--(overlap|jobid|help|version))"
-LAUNCHERS = re.compile(r"(\S*/)?(torchrun|deepspeed|accelerate launch|python\S* -m torch\.distributed\.\w+|srun)( |$)")
+LAUNCHERS = re.compile(
+    r"(\S*/)?(torchrun|deepspeed|accelerate launch|python[^\s/]* -m torch\.distributed\.\w+|srun)( |$)"
+)
 
 
 def is_reserved(name: str) -> bool:
@@ -84,7 +86,7 @@ def _launcher(job: Job) -> Iterator[Finding]:
 
 
 def _variables(job: Job) -> Iterator[Finding]:
-    named = [(f"env.{name}", name) for name in job.env]
+    named, secrets = [(f"env.{name}", name) for name in job.env], set(job.secrets)
     for key, name in named + [(f"secrets.{index}", name) for index, name in enumerate(job.secrets)]:
         if not words.NAME.fullmatch(name):
             # Not echoed in full: under 'secrets' it may be NAME=value.
@@ -94,7 +96,7 @@ def _variables(job: Job) -> Iterator[Finding]:
             yield job.error(key, f"hpslurm sets {name} itself.", "Remove it.")
         elif re.fullmatch(_BASH_VARIABLES, name):
             yield job.error(key, f"{name} belongs to bash.", "Use another name.")
-        elif key.startswith("env") and name in job.secrets:
+        elif key.startswith("env") and name in secrets:
             yield job.error(key, "is also in 'secrets'.", "Remove it here, and export it before you submit.")
 
 

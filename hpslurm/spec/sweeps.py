@@ -11,9 +11,8 @@ from ..agent.core.sweep.trials import RandomSamples, Trials, TrialsDefinition
 from . import recipes, rules, trial_files, words
 from .findings import BadValueError, Finding, JobError, closest, raise_errors, shown
 from .job import Distribution, Job, Sweep
-from .trial_files import Table
+from .trial_files import MAX_TRIALS, Table
 
-MAX_TRIALS = 1_000_000
 _HAS_A_DEFAULT = re.compile(
     "PYTHON(UNBUFFERED|FAULTHANDLER)|OMP_NUM_THREADS|NCCL_(DEBUG|SOCKET_IFNAME)|TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
     "|FI_(PROVIDER|EFA_(USE_HUGE_PAGE|USE_DEVICE_RDMA|FORK_SAFE))|CUDA_VISIBLE_DEVICES"
@@ -25,16 +24,17 @@ _OF_THE_SYSTEM = re.compile(r"PATH|HOME|USER|SHELL|TMPDIR|PYTHONPATH|CUDA_VISIBL
 def _used_variables(job: Job) -> list[str]:
     given = [*rules.arguments_of(job), *map(words.parse, job.env.values()), *recipes.recipe_words(job)]
     bash = " ".join(filter(None, (job.script, job.setup)))
-    bash += "".join(re.sub(r"\b", "$", sum_) for sum_ in re.findall(r"\(\((.*?)\)\)", bash))  # these need no $
+    sums = (text for text, closed in re.findall(r"(?m)\(\((.*?)(\)\)|$)", bash) if closed)
+    bash += "".join(re.sub(r"\b", "$", text) for text in sums)  # these need no $
     return [*words.variables(*given), *re.findall(rf"\$\{{?({words.NAME.pattern})", bash)]
 
 
 def _listed(job: Job, sweep: Sweep) -> Table:
     try:
         if isinstance(sweep.trials, str):
-            return trial_files.read(Path(sweep.trials), _used_variables(job), sweep.decimal_comma)
+            return trial_files.read(Path(sweep.trials), set(_used_variables(job)), sweep.decimal_comma)
         rows = ((job.places.get(f"sweep.trials.{at}", f"trial {at}"), row) for at, row in enumerate(sweep.trials))
-        return trial_files.table_of(rows, job.places.get("sweep.trials", "")) if sweep.trials else Table([], [])
+        return trial_files.table_of(rows, job.places.get("sweep.trials", "")) if sweep.trials else Table()
     except JobError:
         raise
     except InputError as error:
@@ -60,7 +60,8 @@ def _distribution(given: Distribution | list[str]) -> dict[str, list[str] | list
 
 
 def _name_errors(job: Job, names: list[tuple[str, str]]) -> Iterator[Finding]:
-    for at, (key, name) in enumerate(names):
+    taken = {*job.env, *job.secret_names()}
+    for key, name in names:
         if not words.NAME.fullmatch(name):
             fix = "Use letters, digits and _, with no digit first."
             yield job.error(key, f"{shown(name)} cannot be a variable.", fix)
@@ -69,19 +70,17 @@ def _name_errors(job: Job, names: list[tuple[str, str]]) -> Iterator[Finding]:
         elif _HAS_A_DEFAULT.fullmatch(name):
             fix = f"Call the parameter {name.lower()}, and write env: {{{name}: ${name.lower()}}}."
             yield job.error(key, f"hpslurm gives {name} a default, which would replace the parameter.", fix)
-        elif name in (*job.env, *job.secret_names(), *(other for _, other in names[:at])):
+        elif name in taken:
             yield job.error(key, f"{name} is set twice in this job.", "Keep one.")
+        taken.add(name)
 
 
-def _limit_errors(job: Job, sweep: Sweep, table: Table, rows: str) -> Iterator[Finding]:
-    sizes = [len(table.rows) or 1, sweep.random.count if sweep.random else 1, *map(len, sweep.grid.values())]
+def _limit_errors(job: Job, sweep: Sweep, table: Table) -> Iterator[Finding]:
+    sizes = [table.count or 1, sweep.random.count if sweep.random else 1, *map(len, sweep.grid.values())]
     if (total := math.prod(sizes)) > MAX_TRIALS:
         count = f"{total:,}" if total < 10**30 else "over 10^30"
         yield job.error("sweep", f"has {count} trials, and the limit is {MAX_TRIALS:,}.", "Split it, or use 'random'.")
-    if "\\u0000" in rows and any("\0" in value for row in table.rows for value in row):
-        yield job.error("sweep.trials", "a value holds a NUL character, which no program can be given.", "Remove it.")
-    values = (value for row in (*table.rows, *sweep.grid.values()) for value in row if len(value) > 20_000)
-    if any(len(value.encode(errors="replace")) > words.LONGEST_WORD_BYTES for value in values):
+    if any(words.is_too_long(value) for values in sweep.grid.values() for value in values):
         yield job.error("sweep", f"a value is longer than {words.LONGEST_WORD_BYTES:,} bytes.", "Pass it in a file.")
 
 
@@ -100,17 +99,16 @@ def trials_of(job: Job) -> Trials:
             except BadValueError as bad:
                 errors.append(job.error(names[-1][0], bad.problem, bad.fix))
     names += [(f"sweep.grid.{name}", name) for name in sweep.grid]
-    rows = "".join([f"{json.dumps(row)}\n" for row in table.rows])
-    raise_errors([*errors, *_name_errors(job, names), *_limit_errors(job, sweep, table, rows)])
-    definition = TrialsDefinition(names=table.names, rows=len(table.rows), random=random, grid=sweep.grid)
-    return Trials(definition, rows.encode())
+    raise_errors([*errors, *_name_errors(job, names), *_limit_errors(job, sweep, table)])
+    definition = TrialsDefinition(names=table.names, rows=table.count, random=random, grid=sweep.grid)
+    return Trials(definition, bytes(table.lines))
 
 
 def warnings(job: Job, trials: Trials) -> Iterator[Finding]:
     assert job.sweep
-    used = _used_variables(job)
+    used, known = dict.fromkeys(_used_variables(job)), {*trials.names, *job.env}
     if unused := [name for name in trials.names if name not in used]:
-        undefined = [name for name in used if name not in (*trials.names, *job.env) and not rules.is_reserved(name)]
+        undefined = [name for name in used if name not in known and not rules.is_reserved(name)]
         fix = f"Add ${{{unused[0]}}} to the command, unless the program reads it from its environment."
         if near := closest(unused[0], undefined):
             fix = f"Is ${near} meant for it?"

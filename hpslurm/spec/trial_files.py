@@ -3,10 +3,10 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from ..agent.core.errors import InputError
 from . import document, words
@@ -14,7 +14,10 @@ from .convert import Converter
 from .findings import BadValueError, raise_errors, shown
 from .text import read_text
 
-MAX_BYTES = 64 << 20
+MAX_TRIALS, MAX_PARAMETERS = 1_000_000, 10_000
+MAX_BYTES, _MAX_YAML_BYTES = 64 << 20, 8 << 20
+_MAX_CSV_LINES = 2 * MAX_TRIALS + 100  # some programs leave every other line empty
+_LONGEST_TRIAL = 2 << 20  # in characters. Linux passes a program no more than about this
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_THE_HEADER = 20
 # 0,001 and 1,000 are numbers to a spreadsheet, and something else to a program.
@@ -27,21 +30,42 @@ _CELL_ERROR = re.compile(r"#(N/A|REF!|DIV/0!|VALUE!|NAME\?|NUM!|NULL!|##+)")
 Row = tuple[str, dict[str, str]]  # where it was written, and its values
 
 
-class Table(NamedTuple):
-    names: list[str]
-    rows: list[list[str]]
+class Table:
+    """Each trial becomes a line of JSON at once, as a list of texts would take ten times the memory."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.lines, self.count = bytearray(), 0
+
+    def add(self, values: list[str], place: str) -> None:
+        if self.count == MAX_TRIALS:
+            raise InputError(f"{place}: there are more than {MAX_TRIALS:,} trials, which is the limit. Split them.")
+        _check_width(len(values), place)
+        line = json.dumps(values)
+        if "\\u0000" in line and any("\0" in value for value in values):
+            raise InputError(f"{place}: a value holds a NUL character, which no program can be given. Remove it.")
+        if len(line) > words.LONGEST_WORD_BYTES and any(map(words.is_too_long, values)):
+            raise InputError(f"{place}: a value is longer than {words.LONGEST_WORD_BYTES:,} bytes. Pass it in a file.")
+        self.lines += f"{line}\n".encode()
+        self.count += 1
+
+
+def _check_width(parameters: int, place: str) -> None:
+    if parameters > MAX_PARAMETERS:
+        problem = f"there are {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}."
+        raise InputError(f"{place}: {problem} Give each trial a row of its own, and pass data in a file.")
 
 
 def table_of(rows: Iterator[Row], source: str) -> Table:
     """Every trial must have the same parameters."""
-    table = Table([], [])
+    table = Table()
     for place, values in rows:
-        if not table.rows:
-            table.names.extend(values)
+        if not table.count:
+            table.names = list(values)
         if odd := values.keys() ^ table.names:
             problem = f"has {min(odd)}, which the first lacks" if min(odd) in values else f"has no {min(odd)}"
             raise InputError(f'{place}: this trial {problem}. Give every trial every parameter, if only as "".')
-        table.rows.append([values[name] for name in table.names])
+        table.add([values[name] for name in table.names], place)
     if not table.names:
         raise InputError(f"{source}: there is no trial in it. Add one.")
     return table
@@ -52,10 +76,11 @@ def read(path: Path, used: Collection[str], decimal_comma: bool | None) -> Table
     kind = path.suffix.lower()
     if kind in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path}: this is a spreadsheet's own format. Save it as CSV.")
-    text = read_text(path, MAX_BYTES)
+    is_yaml = kind in (".yaml", ".yml")
+    text = read_text(path, _MAX_YAML_BYTES if is_yaml else MAX_BYTES)
     if "\0" in text:
         raise InputError(f"{path}:{text.count(chr(10), 0, text.index(chr(0))) + 1}: this is not text. Save it as CSV.")
-    if kind in (".yaml", ".yml"):
+    if is_yaml:
         return table_of(_yaml_rows(text, str(path)), str(path))
     if kind in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "[{")):
         return table_of(_json_rows(text, str(path)), str(path))
@@ -81,23 +106,76 @@ def _once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return values
 
 
-def _json_rows(text: str, source: str) -> Iterator[Row]:
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_once_each)
-    start, line = 0, 1
-    while start_of_value := _NOT_SPACE.search(text, start):
-        line += text.count("\n", start, start_of_value.start())
+class _JsonReader:
+    """Decodes one trial at a time, and sees only so much of the text: a whole list could take gigabytes."""
+
+    def __init__(self, text: str, source: str) -> None:
+        self._decoder = json.JSONDecoder(
+            parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_once_each
+        )
+        self._text, self._source = text, source
+        self._window, self._window_start = text[: 2 * _LONGEST_TRIAL], 0
+        self._at, self._line = 0, 1
+
+    @property
+    def place(self) -> str:
+        return f"{self._source}:{self._line}"
+
+    def _move_to(self, index: int) -> None:
+        self._line += self._text.count("\n", self._at, index)
+        self._at = index
+
+    def _refusal(self, problem: object) -> InputError:
+        return InputError(f"{self.place}: this is not JSON ({problem}). Mend it.")
+
+    def peek(self) -> str:
+        """Skips spaces, and returns the next character, or nothing at the end."""
+        found = _NOT_SPACE.search(self._text, self._at)
+        self._move_to(found.start() if found else len(self._text))
+        return found[0] if found else ""
+
+    def _takes(self, symbol: str) -> bool:
+        if is_next := self.peek() == symbol:
+            self._at += 1
+        return is_next
+
+    def value(self) -> object:
+        self.peek()
+        if self._at - self._window_start > _LONGEST_TRIAL:
+            self._window, self._window_start = self._text[self._at : self._at + 2 * _LONGEST_TRIAL], self._at
         try:
-            value, start = decoder.raw_decode(text, start_of_value.start())
+            value, end = self._decoder.raw_decode(self._window, self._at - self._window_start)
+        except json.JSONDecodeError as error:
+            is_cut = self._window_start + len(self._window) < len(self._text)
+            self._move_to(self._window_start + error.pos)
+            raise self._refusal(error.msg + (", or a trial is over 2 MiB long" if is_cut else "")) from None
         except (ValueError, RecursionError) as error:
-            problem, line = getattr(error, "msg", error), getattr(error, "lineno", line)
-            raise InputError(f"{source}:{line}: this is not JSON ({problem}). Mend it.") from None
-        for number, item in enumerate(value if isinstance(value, list) else [value], 1):
-            place = f"{source}:{line}" + (f", item {number}" if isinstance(value, list) else "")
+            raise self._refusal(error) from None
+        self._move_to(self._window_start + end)
+        return value
+
+    def items(self) -> Iterator[object]:
+        """Of the list that begins here."""
+        self._takes("[")
+        if self._takes("]"):
+            return
+        yield self.value()
+        while self._takes(","):
+            yield self.value()
+        if not self._takes("]"):
+            raise self._refusal("Expecting ',' delimiter")
+
+
+def _json_rows(text: str, source: str) -> Iterator[Row]:
+    reader = _JsonReader(text, source)
+    while first := reader.peek():
+        start = reader.place
+        for number, item in enumerate(reader.items() if first == "[" else [reader.value()], 1):
+            place = f"{start}, item {number}" if first == "[" else start
             if not isinstance(item, dict) or any(isinstance(each, list | dict) for each in item.values()):
                 problem = 'a trial is an object of plain values, such as {"lr": 1e-4}.'
                 raise InputError(f"{place}: {problem} Quote a list.")
             yield place, {name: each if isinstance(each, str) else json.dumps(each) for name, each in item.items()}
-        line += text.count("\n", start_of_value.start(), start)
 
 
 def _name(cell: str) -> str:
@@ -111,8 +189,8 @@ def _find_header(lines: list[str], source: str, used: Collection[str]) -> tuple[
     for index, line in islice(((at, each) for at, each in enumerate(lines) if each.strip()), _LINES_ABOVE_THE_HEADER):
         for delimiter in stated[1] if stated else _DELIMITERS:
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            names = list(filter(None, map(_name, cells)))
-            merit = (len(set(names).intersection(used)), len(names), line.count(delimiter))
+            names = list(filter(None, map(_name, filter(None, cells))))
+            merit = (sum(name in used for name in set(names)), len(names), line.count(delimiter))
             readings += [(merit, index, delimiter)] if names and not (stated and not index) else []
     if not readings:
         raise InputError(f"{source}: there is no trial in it. Write a line of names, then a line for each trial.")
@@ -122,34 +200,55 @@ def _find_header(lines: list[str], source: str, used: Collection[str]) -> tuple[
 
 
 def _csv_table(text: str, source: str, used: Collection[str], decimal_comma: bool | None) -> Table:
+    if (count := text.count("\n")) > _MAX_CSV_LINES:
+        raise InputError(f"{source}: it has {count:,} lines, and the limit is {MAX_TRIALS:,} trials. Split it.")
     lines = text.split("\n")
     start, delimiter = _find_header(lines, source, used)
-    rest = (f"{line}\n" for line in lines[start:])
-    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
-    last = start
-    try:
-        header = [_name(cell) for cell in next(reader)]
-        columns = [at for at, name in enumerate(header) if name]
-        table = Table([header[at] for at in columns], [])
-        for name in table.names:
-            if not words.NAME.fullmatch(name) or table.names.count(name) > 1:
-                fix = "The first line of the table must name each column once, in letters, digits and _."
-                raise InputError(f"{source}:{start + 1}: {shown(name)} cannot name a parameter. {fix}")
-        last = start + reader.line_num
-        for cells in reader:
-            first, last = last, start + reader.line_num
-            if any(cell != cell.strip() for cell in cells):  # spaces count only inside quotes
-                raw = "\n".join(lines[first:last])
-                cells = [cell if f'"{cell.replace(chr(34), chr(34) * 2)}"' in raw else cell.strip() for cell in cells]
-            if not table.rows and any(cells) and all(map(_UNIT.fullmatch, cells)) and {*cells} & _BLANK:
-                raise InputError(f"{source}:{first + 1}: this looks like a line of units. Remove it.")
-            if any(cells):
-                table.rows.append(_row(cells, header, columns, f"{source}:{first + 1}", decimal_comma))
-    except csv.Error as error:
-        raise InputError(f"{source}:{last + 1}: this is not CSV ({error}). Check its quotes.") from None
-    if not table.rows:
+    rows = _csv_rows(lines, start, delimiter, source)
+    place, cells = next(rows)
+    _check_width(len(cells) - cells.count(""), place)
+    header = [cell and _name(cell) for cell in cells]
+    columns = [at for at, name in enumerate(header) if name]
+    table = Table()
+    table.names = [header[at] for at in columns]
+    for name, times in Counter(table.names).items():
+        if not words.NAME.fullmatch(name) or times > 1:
+            fix = "The first line of the table must name each column once, in letters, digits and _."
+            raise InputError(f"{place}: {shown(name)} cannot name a parameter. {fix}")
+    for place, cells in rows:
+        if not table.count and any(cells) and all(map(_UNIT.fullmatch, cells)) and {*cells} & _BLANK:
+            raise InputError(f"{place}: this looks like a line of units. Remove it.")
+        if any(cells):
+            table.add(_row(cells, header, columns, place, decimal_comma), place)
+    if not table.count:
         raise InputError(f"{source}: there is no trial under its header. Add one.")
     return table
+
+
+def _csv_rows(lines: list[str], start: int, delimiter: str, source: str) -> Iterator[tuple[str, list[str]]]:
+    """Each with its place. Spaces around a cell count only inside quotes."""
+    first, length = start, 0  # of the row that is being read
+
+    def measured() -> Iterator[str]:
+        nonlocal length
+        for line in islice(lines, start, None):
+            if (length := length + len(line)) > _LONGEST_TRIAL:
+                raise InputError(f"{source}:{first + 1}: this row is over 2 MiB long. Pass data in a file.")
+            yield f"{line}\n"
+
+    gap = "" if delimiter.isspace() else " *"
+    in_quotes = re.compile(rf'(?:^|{re.escape(delimiter)}){gap}"([^"]*(?:""[^"]*)*)"')
+    reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
+    try:
+        for cells in reader:
+            last = start + reader.line_num
+            if cells != list(map(str.strip, cells)):
+                quoted = {each.replace('""', '"') for each in in_quotes.findall("\n".join(lines[first:last]))}
+                cells = [cell if cell in quoted else cell.strip() for cell in cells]
+            yield f"{source}:{first + 1}", cells
+            first, length = last, 0
+    except csv.Error as error:
+        raise InputError(f"{source}:{first + 1}: this is not CSV ({error}). Check its quotes.") from None
 
 
 def _row(cells: list[str], header: list[str], columns: list[int], place: str, decimal_comma: bool | None) -> list[str]:
@@ -157,7 +256,7 @@ def _row(cells: list[str], header: list[str], columns: list[int], place: str, de
         fix = "Give each column a value, and put one that holds the delimiter in quotes."
         raise InputError(f"{place}: its cells do not fit the {len(columns)} named columns. {fix}")
     values = [cells[at] for at in columns]
-    if [_name(value) for value in values] == [header[at] for at in columns]:
+    if all(_name(cells[at]) == header[at] for at in columns):
         raise InputError(f"{place}: the header is repeated here. Remove this line.")
     if re.fullmatch(r"(grand |sub)?total:?|summe?:?", next(filter(None, values)), re.IGNORECASE) and not all(values):
         raise InputError(f"{place}: this looks like a line of totals. Remove it.")

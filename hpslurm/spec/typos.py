@@ -8,7 +8,7 @@ from contextlib import suppress
 from . import instances, units, words
 from .findings import Finding, closest
 from .job import Job
-from .requirements import URL_WITH_PASSWORD
+from .requirements import has_url_with_password
 from .rules import LAUNCHERS, launcher_of
 
 _SECRET_NAME = r"(.*_)?(TOKEN|PASSWORD|SECRET|API_?KEY|(ACCESS|SECRET|PRIVATE)_KEY(_ID)?)"
@@ -33,7 +33,7 @@ def _likely_mistakes(job: Job) -> Iterator[Finding]:
         yield job.warning("time", problem, f"Hours are {job.time}:00.")
     for name, text in job.env.items():
         is_key = re.fullmatch(_SECRET_NAME, name) and len(text) >= 8 and not words.variables(words.parse(text))
-        if is_key or re.search(URL_WITH_PASSWORD, text):
+        if is_key or has_url_with_password(text):
             yield job.warning(
                 f"env.{name}", "looks like a secret, and will be written into the script.", "Use 'secrets'."
             )

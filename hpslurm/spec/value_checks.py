@@ -40,12 +40,27 @@ def _some_time(text: str) -> None:
         raise BadValueError(f"{shown(text)} is less than a second.", "Write a time such as 10m, or remove the line.")
 
 
-def _node_list(text: str) -> None:
+def _node_count(text: str) -> int:
     _single_name(text.replace(", ", ","))
     try:
-        hostlist.expand(text)
+        return len(hostlist.expand(text))
     except ValueError as error:
         raise BadValueError(f"{shown(text)} is not a list of nodes: {error}.", "Write node-[1-3],node-7.") from None
+
+
+def _excluded_nodes(job: Job) -> Iterator[Finding]:
+    """It stops early, as a few characters can name very many nodes."""
+    nodes = mistakes = 0
+    for index, text in enumerate(job.exclude):
+        try:
+            nodes += _node_count(text) if text else 0
+        except BadValueError as bad:
+            mistakes += 1
+            yield job.error(f"exclude.{index}", bad.problem, bad.fix)
+        if nodes > hostlist.LIMIT:
+            yield job.error("exclude", f"names more than {hostlist.LIMIT:,} nodes.", "Name only the cluster's.")
+        if nodes > hostlist.LIMIT or mistakes == 10:
+            return
 
 
 def _absolute_path(text: str) -> None:
@@ -78,7 +93,6 @@ def errors(job: Job) -> Iterator[Finding]:
         **{key: partial(options.check, key) for key in ("sbatch", "srun", "launcher_args")},
     }
     tasks = [(key, check, getattr(job, key)) for key, check in checks.items()]
-    tasks += [(f"exclude.{index}", _node_list, text) for index, text in enumerate(job.exclude)]
     tasks += [(f"env.{name}", words.parse, text) for name, text in job.env.items()]
     times = ("hang_timeout", "warn_after", "max_time")
     tasks += [(f"resume.{key}", _some_time, getattr(job.resume, key)) for key in times]
@@ -101,3 +115,4 @@ def errors(job: Job) -> Iterator[Finding]:
                 check(value)
         except BadValueError as bad:
             yield job.error(key, bad.problem, bad.fix)
+    yield from _excluded_nodes(job)

@@ -1,11 +1,13 @@
 """Commands as words. No shell ever reads a user's command: it is split here, and quoted again for the script."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from .findings import BadValueError, shown
 
 LONGEST_WORD_BYTES = 100_000  # Linux refuses an argument or a variable of 128 KiB
+MAX_WORDS = 50_000
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -44,8 +46,12 @@ def parse(text: str) -> Word:
     return _joined([*parts, text[position:]])
 
 
+def is_too_long(text: str) -> bool:
+    return len(text.encode(errors="replace")) > LONGEST_WORD_BYTES
+
+
 def _joined(parts: list[str | Variable]) -> Word:
-    if sum(len(part.encode(errors="replace")) for part in parts if isinstance(part, str)) > LONGEST_WORD_BYTES:
+    if is_too_long("".join(part for part in parts if isinstance(part, str))):
         raise BadValueError(f"a value is longer than {LONGEST_WORD_BYTES:,} bytes.", "Pass it in a file.")
     word: list[str | Variable] = []
     for part in filter(None, parts):
@@ -58,6 +64,11 @@ def _joined(parts: list[str | Variable]) -> Word:
 
 def split(command: str) -> list[Word]:
     """Split as a shell would, and refuse what only a shell could do."""
+    return list(_split(command))
+
+
+@lru_cache(maxsize=8)  # many checks ask for the same command
+def _split(command: str) -> list[Word]:
     command = command.strip(" \t\n") if not command.endswith("\\ ") else command.lstrip()
     words: list[list[str | Variable]] = []
     position, starts_word = 0, True
@@ -69,20 +80,22 @@ def split(command: str) -> list[Word]:
             raise BadValueError(f"the quote at {shown(command[position:])} is never closed.", "Close it.")
         position = token.end()
         if token["space"]:
-            _check_line_break(token["space"], command[position:])
+            _check_line_break(token["space"], command, position)
             starts_word = starts_word or token["space"].replace("\\\n", "") != ""
             continue
         if starts_word:
+            if len(words) == MAX_WORDS:
+                raise BadValueError(f"it has more than {MAX_WORDS:,} words.", "Pass them in a file.")
             words.append([])
         words[-1] += _parts(token, starts_word)
         starts_word = False
     return [_joined(parts) for parts in words]
 
 
-def _check_line_break(space: str, rest: str) -> None:
-    if space.endswith("\n") and not space.endswith("\\\n") and not rest.startswith("-"):
+def _check_line_break(space: str, command: str, position: int) -> None:
+    if space.endswith("\n") and not space.endswith("\\\n") and not command.startswith("-", position):
         raise BadValueError(
-            f"{shown(rest.partition(chr(10))[0])} starts a line, like a second command.",
+            f"{shown(command[position:].partition(chr(10))[0])} starts a line, like a second command.",
             "Put several commands under 'script', or end the line before with a backslash.",
         )
 
