@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-_LABEL = re.compile(rb" *(\d+): ")
+_LABEL = re.compile(rb" *(\d{1,9}): ")
 # Slurm forwards a longer line in pieces of this size, and labels each as if it were a line.
 _PIECE_BYTES = 1024
 _LONGEST_LINE_BYTES = 1 << 20
@@ -17,8 +17,8 @@ class Unlabeller:
     def feed(self, chunk: bytes) -> Iterator[tuple[int | None, bytes]]:
         """Yield (task, line), with no task for srun's own messages. An empty chunk ends the stream."""
         *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
-        if not chunk and self._unfinished:
-            lines.append(self._unfinished)
+        if self._unfinished and (not chunk or len(self._unfinished) >= _LONGEST_LINE_BYTES):
+            lines, self._unfinished = [*lines, self._unfinished], b""
         for line in lines:
             label = _LABEL.match(line)
             if not label:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.errors import InputError
-from ..core.growing_files import whole_lines
+from ..core.growing_files import LONGEST_LINE_BYTES, whole_lines
 from ..core.history import History
 from ..core.replies import RunUpdate
 from ..core.store import RunDir, names_in
@@ -62,6 +62,8 @@ class LogReader:
         return logs or ([(BATCH_LOG, self.run.batch_log)] if final else [])
 
     def _matching(self, lines: bytes) -> bytes:
+        if not lines.endswith(b"\n"):  # a piece of a very long line counts as a line
+            lines += b"\n"
         return b"".join(self._filter.findall(lines)) if self._filter else lines
 
     def _skip_to_last(self, count: int) -> None:
@@ -89,18 +91,23 @@ class LogReader:
 
 
 def _lines_backwards(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each whole line with the offset of its end, the last first."""
+    """Each whole line with the offset of its end, the last first. A line over the limit comes in pieces."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        start, rest = file.seek(0, 2), b""
+        start, rest, is_unfinished = file.seek(0, 2), b"", True
         while start:
             size = min(start, _BLOCK_BYTES)
             start -= size
             file.seek(start)
             block = file.read(size) + rest
-            end = block.rfind(b"\n") + 1
+            if is_unfinished and (b"\n" in block[:size] or not start):
+                block, is_unfinished = block[: block.rfind(b"\n") + 1], False
+            end = len(block)
             while end and ((begin := block.rfind(b"\n", 0, end - 1) + 1) or not start):
                 yield start + end, block[begin:end]
                 end = begin
+            if end >= LONGEST_LINE_BYTES:
+                yield start + end, block[end - LONGEST_LINE_BYTES : end]
+                end, is_unfinished = end - LONGEST_LINE_BYTES, False
             rest = block[:end]
 
 

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import IO, NamedTuple
 
-from .log_lines import Line, parse
+from .log_lines import LONGEST_TEXT, Line, parse
 from .signatures import SIGNATURES, Signature
 
 BLOCK_BYTES = 1 << 20
 _MAX_MISSES = 12
+_REACH = 2 * LONGEST_TEXT  # as much of a line as is parsed
 _MAX_PLACES, _MAX_KEPT = 40, 2000  # for a marker in a block; in all
 _STEPS_THAT_PROVE_LIFE = 3  # the other ranks may finish a step or two after one has died
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode() + b"\r", string.ascii_lowercase.encode() + b"\n")
@@ -29,13 +30,15 @@ _NETWORK = (
     b"aws-ofi-nccl initialization failed", b"net/plugin: no plugin found", b"using internal network plugin",
     b"bootstrap: using", b"bootstrap : using", b" nnodes ",
 )  # fmt: skip
-_WORLD = re.compile(rb"(?:([\w.-]+):\d+:\d+ \[\d+\] )?nccl info [\w ]*comm \S+ rank (\d+) nranks (\d+) .*init complete")
+_WORLD = re.compile(
+    rb"(?:(?<![\w.-])([\w.-]+):\d+:\d+ \[\d+\] )?nccl info [\w ]*comm \S+ rank (\d+) nranks (\d+) .*init complete"
+)
 _PROGRESS_WORDS = (b"step", b"epoch", b"iter", b"loss", b"it/s", b"s/it")
 # The first that fits gives the value which must change from line to line.
 _PROGRESS = [
     re.compile(pattern, re.I)
     for pattern in (
-        r"^(?=.*\d ?(?:it/s|s/it)).*?(\d+)(?:/\d+ ?|it )",
+        r"^(?=.*\d ?(?:it/s|s/it)).*?(?<!\d)(\d+)(?:/\d+ ?|it )",
         r"^(?!  ).*?\b(?:step|iter|iteration)['\"]?[ :=#\[]+(\d+)",
         r"^(?!  ).*?\bepoch['\"]?[ :=#\[]+(\d.*)",
         r"^(?!  ).*?loss['\"]?[ :=#\[]+(-?\d.*)",
@@ -44,7 +47,7 @@ _PROGRESS = [
 _NOT_PROGRESS = re.compile(r"error|exception|==|^srun|^slurm|\bjobid\b|^attempt \d", re.I)
 _NAN = re.compile(r"(loss|grad[ _]norm)['\"]?[ :=]+-?(nan|inf)\b", re.I)
 _HARMLESS = re.compile(
-    r"\w+Warning: |^\s+(File \"|raise |except )|\bif you (see|get|encounter)\b|\bhow (do|can|to) ", re.I
+    r"\wWarning: |^\s+(File \"|raise |except )|\bif you (see|get|encounter)\b|\bhow (do|can|to) ", re.I
 )
 
 
@@ -118,15 +121,16 @@ class _Block:
     def __init__(self, data: bytes, found: Scan) -> None:
         self._data, self._found = data, found
         self._lower = data.translate(_LOWER)
-        self._distinct = b"\n".join(set(self._lower.translate(None, _DIGITS).split(b"\n")))
+        # Nor NULs, of which a crash can leave gigabytes in a file.
+        self._distinct = b"\n".join(set(self._lower.translate(None, _DIGITS + b"\0").split(b"\n")))
         # Where lines do not repeat, words still do.
         is_varied = len(self._distinct) > BLOCK_BYTES // 32
         words = b" ".join(set(self._distinct.split())) if is_varied else self._distinct
         self._present = {text for text, (bare, word) in _SOUGHT.items() if word in words and bare in self._distinct}
 
     def _line_at(self, place: int) -> tuple[int, Line]:
-        start, end = self._lower.rfind(b"\n", 0, place) + 1, self._lower.find(b"\n", place)
-        end = len(self._lower) if end < 0 else end
+        start, end = self._lower.rfind(b"\n", 0, place) + 1, self._lower.find(b"\n", place, place + _REACH)
+        end = place + _REACH if end < 0 else end
         raw = self._data[start:end] if place - start < 1000 else self._data[place - 200 : end]
         return self._found.size + start, parse(raw)
 
