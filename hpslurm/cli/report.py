@@ -206,9 +206,9 @@ class Progress:
             output.note(f"{status.run} {output.coloured(status.state, sys.stderr)}{reason}")
 
 
-def print_lines(lines: Iterable["LogLine"], stream: TextIO, *, labelled: bool = True, promptly: bool = False) -> None:
+def print_lines(lines: Iterable["LogLine"], stream: TextIO, *, promptly: bool = False) -> None:
     for line in lines:
-        print(line if labelled else line.text, file=stream, flush=promptly)
+        print(line, file=stream, flush=promptly)
 
 
 def show_failure(run: "Run") -> None:

@@ -127,16 +127,16 @@ def logs(
             f"Run {found.id} was deleted. Only its checkpoints are left, in {found.last_status.checkpoint_dir}."
         )
     progress = report.Progress() if trial is None else None
-    lines = found.logs(follow=follow, tail=tail, rank=rank, node=node, attempt=attempt, trial=trial, on_change=progress)
+    blocks = found.log_blocks(
+        follow=follow, tail=tail, rank=rank, node=node, attempt=attempt, trial=trial, on_change=progress
+    )
     with detachable(found.id):
-        if as_json:
-            import msgspec
-
-            for line in lines:
-                sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
-                sys.stdout.buffer.flush()
-        else:
-            report.print_lines(lines, sys.stdout, labelled=rank is None, promptly=follow)
+        for block in blocks:
+            if as_json:
+                output.as_json_lines(block.lines())
+            else:
+                sys.stdout.write(block.printed(labelled=rank is None))
+            sys.stdout.flush()
     if follow and trial is not None:
         raise typer.Exit(found.diagnose(trial=trial).verdict != "healthy")
     if follow:

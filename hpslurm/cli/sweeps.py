@@ -4,12 +4,14 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from ..agent.core.errors import InputError
+from ..agent.core.shelf import Shelf
 from ..agent.core.sweep.metrics import flattened
 from . import output, report
 from .common import ClusterOption, ExactRunArgument, JsonOption, RunArgument, SetOption, open_cluster
@@ -23,35 +25,50 @@ app = typer.Typer(
 )
 
 _WIDEST_CELL = 40
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_FORMULA = re.compile(r"(?<![\s\"])[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _OWN = ("trial", "state", "seconds")
 
 
-def _as_table(trials: "Sequence[Trial]") -> tuple[list[str], list[list[object]]]:
-    """A name that is taken gets `params.` or `metrics.` before it."""
-    flat = [flattened(each.metrics) for each in trials]
-    params = list(trials[0].params) if trials else []
-    metrics = list(dict.fromkeys(name for each in flat for name in each))
-    header = ["trial", "state", *(f"params.{name}" if name in _OWN else name for name in params)]
-    header += [*(f"metrics.{name}" if name in (*_OWN, *params) else name for name in metrics), "seconds"]
-    rows: list[list[object]] = [
-        [each.trial, each.state, *each.params.values(), *map(own.get, metrics), each.seconds]
-        for each, own in zip(trials, flat, strict=True)
-    ]
-    return header, rows
+class _Table:
+    """Any trial may add a column, so the rows wait on a shelf. A name that is taken gets `params.` or `metrics.`."""
+
+    def __init__(self, trials: "Iterable[Trial]") -> None:
+        self._shelf, self._metrics, self.length = Shelf(), dict[str, None](), 0
+        params: dict[str, str] = {}
+        for each in trials:
+            flat, params = flattened(each.metrics), each.params
+            self._metrics.update(dict.fromkeys(flat))
+            self._shelf.put(self.length, [[each.trial, each.state, *params.values()], flat, each.seconds])
+            self.length += 1
+        self.header = ["trial", "state", *(f"params.{name}" if name in _OWN else name for name in params)]
+        self.header += [f"metrics.{name}" if name in _OWN or name in params else name for name in self._metrics]
+        self.header.append("seconds")
+
+    def rows(self) -> Iterator[list[object]]:
+        for first, flat, seconds in map(self._shelf.get, range(self.length)):
+            yield [*first, *map(flat.get, self._metrics), seconds]
+
+    def close(self) -> None:
+        self._shelf.close()
 
 
 def _csv_cell(value: object) -> str:
     """A spreadsheet runs what begins with = + - or @, also after spaces, and may split a cell at a ; or a tab."""
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
-    if _NUMBER.fullmatch(text):
-        return text
-    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])", r"\1'", text)
+    return text if _NUMBER.fullmatch(text) else _FORMULA.sub(_as_plain_text, text)
 
 
-def write_csv(trials: "Sequence[Trial]", file: TextIO) -> None:
-    header, rows = _as_table(trials)
-    csv.writer(file).writerows([_csv_cell(value) for value in row] for row in [list[object](header), *rows])
+def _as_plain_text(formula: re.Match[str]) -> str:
+    starts_a_cell = not formula.start() or formula.string[formula.start() - 1] == ";"
+    return ("'" if starts_a_cell else "") + re.sub(r"([\t\r\n])", r"\1'", formula[0])
+
+
+def write_csv(trials: "Iterable[Trial]", file: TextIO) -> None:
+    with closing(_Table(trials)) as table:
+        writer = csv.writer(file)
+        writer.writerow(map(_csv_cell, table.header))
+        writer.writerows(map(_csv_cell, row) for row in table.rows())
 
 
 def _table_cell(value: object) -> str | None:
@@ -60,6 +77,15 @@ def _table_cell(value: object) -> str | None:
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
     text = text if text.isprintable() else repr(text)
     return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
+
+
+def _print_table(trials: "Iterable[Trial]") -> None:
+    with closing(_Table(trials)) as table:
+        if table.length:
+            header = [str(_table_cell(name)) for name in table.header]
+            output.long_table(header, lambda: ([*map(_table_cell, row)] for row in table.rows()))
+        else:
+            output.note("No trial is in that state.")
 
 
 @app.command()
@@ -84,16 +110,13 @@ def results(
     """
     if as_csv and as_json:
         raise InputError("Give either --csv or --json.")
-    trials = open_cluster(cluster).run(run).results(sort=sort, top=top, states=states or ())
+    trials = open_cluster(cluster).run(run).iter_results(sort=sort, top=top, states=states or ())
     if as_json:
-        output.as_json(trials)
+        output.as_json_list(trials)
     elif as_csv:
         write_csv(trials, sys.stdout)
-    elif trials:
-        header, rows = _as_table(trials)
-        output.table([str(_table_cell(name)) for name in header], ([*map(_table_cell, row)] for row in rows))
     else:
-        output.note("No trial is in that state.")
+        _print_table(trials)
 
 
 @app.command()

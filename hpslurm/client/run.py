@@ -1,7 +1,6 @@
 """One run: ask about it, read its log, wait for it, stop it, fetch its results."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -12,6 +11,7 @@ from ..agent.core.errors import HpslurmError, InputError
 from ..agent.core.states import State
 from ..agent.head import requests
 from .link import Link, consume
+from .log_blocks import LogBlock
 from .timeline import Report, report
 from .values import (
     Deleted,
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 _Updates = Iterator[tuple[replies.RunUpdate, bytes]]
 
 _RECONNECT_SECONDS, _RECONNECT_WHILE_WAITING_SECONDS = 60, 12 * 3600
-_LOG_LINE = re.compile(r"\[([^ \]]+)(?: rank (\d+))?\] (.*)", re.DOTALL)
 
 
 class Run:
@@ -82,6 +81,25 @@ class Run:
 
         Of a sweep, they are its workers' accounts of the trials, or one `trial`'s own.
         """
+        for block in self.log_blocks(
+            follow=follow, tail=tail, rank=rank, node=node, attempt=attempt, after_attempt=after_attempt, trial=trial,
+            on_change=on_change,
+        ):  # fmt: skip
+            yield from block.lines()
+
+    def log_blocks(
+        self,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        rank: int | None = None,
+        node: str | None = None,
+        attempt: int | None = None,
+        after_attempt: int = 0,
+        trial: int | None = None,
+        on_change: Callable[[Status], None] | None = None,
+    ) -> Iterator[LogBlock]:
+        """The same lines as `logs`, many at a time, which is faster for a large log."""
         for name, number in (("tail", tail), ("rank", rank), ("attempt", attempt), ("trial", trial)):
             if number is not None and (not isinstance(number, int) or (name == "tail" and number < 0)):
                 raise InputError(f"{name} is {number!r}. Give a whole number, 0 or more.")
@@ -94,11 +112,8 @@ class Run:
             request = requests.ReadLogs(run=self.id, logs=logs)
             blocks = self._link.persist(lambda: self._updates(request), _RECONNECT_SECONDS)
         for update, lines in blocks:
-            for line in lines.decode(errors="replace").split("\n")[:-1]:
-                if update.attempt and (parts := _LOG_LINE.fullmatch(line)):
-                    yield LogLine(update.attempt, parts[1], int(parts[2]) if parts[2] else None, parts[3])
-                else:
-                    yield LogLine(update.attempt, "slurm", None, line)
+            if lines:
+                yield LogBlock(update.attempt, lines.decode(errors="replace"))
 
     def _updates(self, request: requests.Watch | requests.ReadLogs) -> _Updates:
         """Notes in the request how far the logs have come, so that it goes on from there if it is sent again."""
@@ -217,6 +232,12 @@ class Run:
 
     def results(self, *, sort: str | None = None, top: int | None = None, states: Sequence[str] = ()) -> list[Trial]:
         """A sweep's trials. `sort` names a metric or a parameter: lowest first, or, as "-name", highest."""
+        return list(self.iter_results(sort=sort, top=top, states=states))
+
+    def iter_results(
+        self, *, sort: str | None = None, top: int | None = None, states: Sequence[str] = ()
+    ) -> Iterator[Trial]:
+        """The same trials as `results`, without holding them all in memory."""
         wanted = as_list(states)
         if unknown := set(wanted) - set(get_args(TrialState)):
             raise InputError(f"{unknown.pop()!r} is not a trial's state. They are {', '.join(get_args(TrialState))}.")
@@ -224,7 +245,8 @@ class Run:
             raise InputError(f"top is {top}. Give 1 or more.")
         request = requests.SweepResults(run=self.id, sort=sort, top=top, states=list(map(State, wanted)))
         with closing(self._link.stream(request)) as updates:
-            return [trial for update, _ in updates for trial in as_public(update.rows, list[Trial])]
+            for update, _ in updates:
+                yield from as_public(update.rows, list[Trial])
 
     def retry(
         self,

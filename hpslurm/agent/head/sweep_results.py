@@ -1,39 +1,59 @@
 """Parameters beside metrics, sorted and cut where they lie."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 from ..core.errors import InputError
 from ..core.history import Queue
+from ..core.record import Json
 from ..core.replies import Trial, TrialRows
+from ..core.shelf import Shelf
 from ..core.states import State
 from ..core.sweep.causes import full_cause
 from ..core.sweep.folder import SweepDir
-from ..core.sweep.journal import BEFORE, read_metrics_lines
+from ..core.sweep.journal import BEFORE, TrialLine, WorkerLine, read_metrics_lines
 from ..core.sweep.ledger import Ledger, Phase
 from ..core.sweep.metrics import flattened, read_metrics
 from .lookup import RunFinder
 from .requests import SweepResults
 from .server import Caller
 
-_ROWS_AT_ONCE = 2000
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1000, 1 << 20
+_METRICS_NAMED = 30
 _OWN_COLUMNS = ("trial", "seconds", "attempts")
 _STATES: dict[int, State] = {Phase.RUNNING: State.RUNNING, Phase.SUCCEEDED: State.SUCCEEDED, Phase.FAILED: State.FAILED}
 
 
+class _ShelvingLedger(Ledger):
+    """It has every trial's latest line, but only those of running trials in memory."""
+
+    def __init__(self, sweep: SweepDir) -> None:
+        super().__init__(sweep.total, sweep.schedule(), keeps_all=True)
+        self._shelf = Shelf()
+
+    def add(self, name: str, lines: Iterable[TrialLine | WorkerLine]) -> None:
+        super().add(name, lines)
+        for trial in [trial for trial in self.latest if trial != BEFORE and self.phases[trial] != Phase.RUNNING]:
+            self._shelf.put(trial, vars(self.latest.pop(trial)))
+
+    def line_of(self, trial: int) -> TrialLine | None:
+        if line := self.latest.get(trial):
+            return line
+        return TrialLine.from_json(stored) if (stored := self._shelf.get(trial)) else None
+
+
 class _Results:
     def __init__(self, sweep: SweepDir, queue: Queue) -> None:
-        self.sweep, self.ledger = sweep, Ledger(sweep.total, sweep.schedule(), keeps_all=True)
+        self.sweep, self.ledger, self.metrics = sweep, _ShelvingLedger(sweep), Shelf()
         self.ledger.refresh(sweep.workers)
         self._at_work = self.ledger.at_work(self.ledger.workers, queue.jobs_of(sweep.run, self.ledger.job_ids()))
-        self.metrics = {
-            entry.trial: entry.metrics
-            for name in self.ledger.workers
-            for entry in read_metrics_lines(sweep.workers / name)
-            if entry.attempt == self.ledger.attempts[entry.trial] and entry.trial != BEFORE
-        }
+        for name in self.ledger.workers:
+            for entry in read_metrics_lines(sweep.workers / name):
+                if entry.attempt == self.ledger.attempts[entry.trial] and entry.trial != BEFORE:
+                    self.metrics.put(entry.trial, entry.metrics)
         for line in self.ledger.lines_in(Phase.RUNNING):  # theirs so far
             if line.trial != BEFORE:
-                self.metrics[line.trial] = read_metrics(sweep.output_dir(line.trial)) or {}
+                self.metrics.put(line.trial, read_metrics(sweep.output_dir(line.trial)) or {})
 
     def state(self, trial: int) -> State:
         state = _STATES.get(self.ledger.phases[trial], State.PENDING)
@@ -41,12 +61,12 @@ class _Results:
         return State.PENDING if is_lost else state
 
     def row(self, trial: int) -> Trial:
-        line, state = self.ledger.latest.get(trial), self.state(trial)
+        line, state = self.ledger.line_of(trial), self.state(trial)
         return Trial(
             trial=trial,
             state=state,
             params=self.sweep.trials[trial],
-            metrics=self.metrics.get(trial, {}),
+            metrics=self.metrics.get(trial) or {},
             attempts=self.ledger.attempts[trial],
             exit_code=line.exit_code if line and not state.is_alive else None,
             seconds=line.seconds if line else None,
@@ -55,19 +75,31 @@ class _Results:
             checkpoint_dir=self.sweep.checkpoint_dir(trial),
         )
 
+    def _flat_metrics(self, trials: Iterable[int]) -> Iterator[Json]:
+        return (flattened(self.metrics.get(trial) or {}) for trial in trials)
+
+    def _first_metric_names(self) -> list[str]:
+        known: Json = {}
+        for flat in self._flat_metrics(range(self.sweep.total)):
+            known |= flat
+            if len(known) >= _METRICS_NAMED:
+                break
+        return list(known)[:_METRICS_NAMED]
+
     def ordered(self, trials: list[int], sort: str) -> list[int]:
         """Those without the value come last either way, so that they never pass for the best. So do unfinished ones."""
         name, is_descending = sort.removeprefix("-"), sort.startswith("-")
-        flat = {trial: flattened(metrics) for trial, metrics in self.metrics.items()}
-        known = list(dict.fromkeys(each for metrics in flat.values() for each in metrics))
-        if is_metric := name in known:
-            values = {trial: flat.get(trial, {}).get(name) for trial in trials}
+        if is_metric := any(name in flat for flat in self._flat_metrics(range(self.sweep.total))):
+            # A list sorts like a missing value, and may be large.
+            found = (flat.get(name) for flat in self._flat_metrics(trials))
+            values = {trial: each for trial, each in zip(trials, found, strict=True) if not isinstance(each, list)}
         elif name.removeprefix("params.") in self.sweep.trials.names:
             values = {trial: self.sweep.trials[trial][name.removeprefix("params.")] for trial in trials}
         elif name in _OWN_COLUMNS:
             values = {trial: getattr(self.row(trial), name) for trial in trials}
         else:
-            choices = ", ".join([*known[:30], *self.sweep.trials.names, *_OWN_COLUMNS])
+            known = self._first_metric_names()
+            choices = ", ".join([*known, *self.sweep.trials.names, *_OWN_COLUMNS])
             nor_any = "" if known else ", or any metric yet"
             raise InputError(f"No trial has {name!r} to sort by{nor_any}. There are: {choices}.")
         numbers = {trial: number for trial, value in values.items() if (number := _number(value)) is not None}
@@ -92,5 +124,10 @@ def sweep_results(caller: Caller, request: SweepResults) -> None:
     results = _Results(SweepDir(finder.for_reading(request.run)), finder.queue)
     trials = [trial for trial in range(results.sweep.total) if not states or results.state(trial) in states]
     trials = (results.ordered(trials, request.sort) if request.sort else trials)[: request.top]
-    for start in range(0, len(trials), _ROWS_AT_ONCE):
-        caller.send(TrialRows(rows=[results.row(trial) for trial in trials[start : start + _ROWS_AT_ONCE]]))
+    rows, size = [], 0
+    for trial in trials:
+        rows.append(row := results.row(trial))
+        size += results.metrics.size(trial) + sum(map(len, row.params.values()))
+        if len(rows) == _ROWS_AT_ONCE or size >= _BYTES_AT_ONCE or trial == trials[-1]:
+            caller.send(TrialRows(rows=rows))
+            rows, size = [], 0

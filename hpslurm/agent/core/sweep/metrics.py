@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ..record import Json
 
 _MAX_BYTES = 1 << 16
+_MAX_LEVELS = 50  # those that show metrics go through them by recursion
 
 
 def _finite(text: str) -> float | None:
@@ -23,7 +24,20 @@ def read_metrics(folder: str, complain: Callable[[str], None] = lambda _: None) 
         found = None
     if not isinstance(found, dict):
         complain("its metrics.json is left out, as it is not a JSON object of up to 64 KiB")
-    return found if isinstance(found, dict) else None
+        return None
+    if _is_too_deep(found):
+        complain(f"its metrics.json is left out, as it is nested more than {_MAX_LEVELS} deep")
+        return None
+    return found
+
+
+def _is_too_deep(metrics: Json) -> bool:
+    level: list[Json | list[object]] = [metrics]
+    for _ in range(_MAX_LEVELS):
+        inner = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [each for each in inner if isinstance(each, dict | list)]):
+            return False
+    return True
 
 
 def flattened(metrics: Json, prefix: str = "") -> Json:

@@ -1,0 +1,37 @@
+"""Logs and results that are larger than the memory that a command may use."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from sweeping import sweep_of
+
+LITTLE_MEMORY = ["prlimit", f"--as={250 << 20}"]
+
+
+def bytes_printed(lab, *arguments):
+    with lab.start(*arguments, stderr=None) as command:
+        count = subprocess.run(["wc", "-c"], stdin=command.stdout, capture_output=True, check=True).stdout
+    assert command.returncode == 0
+    return int(count)
+
+
+def test_a_log_of_a_gigabyte_with_no_newline(lab):
+    run = lab.finish(command="true")
+    with (log := Path(run["run_dir"], "attempts/1/log")).open("wb") as file:
+        file.truncate(1 << 30)  # a hole, which takes no room
+    lab.prefix, piece = LITTLE_MEMORY, len("[slurm] \n") + (2 << 20)
+    assert bytes_printed(lab, "logs") == 512 * piece
+    assert bytes_printed(lab, "logs", "--tail", 2) == 2 * piece
+    with log.open("a") as file:
+        file.write("\n[node rank 0] the end\n")
+    assert lab.log(run, "--tail", 1) == "[node rank 0] the end\n"
+    assert lab.log(run, "--rank", 0) == "the end\n"
+
+
+def test_results_with_more_metrics_than_fit_in_memory(lab):
+    lab.write("metrics.json", json.dumps({"curve": [{}] * 15_000}))  # a megabyte, as objects
+    run = sweep_of(lab, 'cp metrics.json "$HPSLURM_OUTPUT_DIR"', 300, "--wait", sweep={"parallel": 4})
+    lab.prefix = LITTLE_MEMORY
+    for options in (["--json"], ["--csv", "--sort", "curve"]):
+        assert bytes_printed(lab, "sweep", "results", run["run"], *options) > 300 * 60_000
