@@ -142,7 +142,7 @@ def master_address(script: BatchScript) -> Problems:
 
 
 def _with_defaults(line: str) -> str:
-    return re.sub(r"\$\{\w+:?[-=]([^}]*)\}", r"\1", line)
+    return re.sub(r"\$\{\w+:?[-=]([^}]{0,200})\}", r"\1", line)
 
 
 def variables(script: BatchScript) -> Problems:

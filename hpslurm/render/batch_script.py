@@ -84,7 +84,14 @@ def _starts_a_step(line: str) -> bool:
 
 
 def _with_values(text: str, values: dict[str, str]) -> str:
-    return VARIABLE.sub(lambda found: values.get(found[1], found[0]), text)[:_LONGEST_VALUE]
+    room = _LONGEST_VALUE
+
+    def value_of(found: re.Match[str]) -> str:
+        nonlocal room
+        room -= len(value := values.get(found[1], found[0])[:room])
+        return value
+
+    return VARIABLE.sub(value_of, text)[:_LONGEST_VALUE]
 
 
 class BatchScript:
@@ -98,9 +105,10 @@ class BatchScript:
         header = self.lines[: self.first_command - 1]
         self.directives = {at: line for at, line in enumerate(header, 1) if line.startswith("#SBATCH")}
         self.options = [each for at, line in self.directives.items() for each in options_in(words_of(line[7:]), at)]
+        self._last_options = {each.name: each for each in self.options}
 
     def option(self, name: str) -> Option | None:
-        return next((each for each in reversed(self.options) if each.name == name), None)
+        return self._last_options.get(name)
 
     def count(self, name: str) -> int | None:
         """The lowest, of a range."""
@@ -123,7 +131,7 @@ class BatchScript:
     @cached_property
     def _values(self) -> dict[str, str]:
         values: dict[str, str] = {}
-        for _, name, value in self.assignments:
+        for _, name, value in self.assignments[:1000]:  # each may grow to _LONGEST_VALUE
             values[name] = _with_values(value, values)
         return values
 
@@ -132,12 +140,14 @@ class BatchScript:
         return _with_values(statement.text, self._values)
 
     def stops_at_errors(self) -> bool:
-        return bool(re.search(r"\bset +(\S+ +)*?(-[a-z]*e|errexit)", self.code) or re.match(r"#!.* -\w*e", self.text))
+        return bool(
+            re.search(r"\bset +(\S+ +){0,20}?(-[a-z]*e|errexit)", self.code) or re.match(r"#!.* -\w*e", self.text)
+        )
 
 
 def words_of(text: str) -> list[str]:
     try:
-        return shlex.split(text, comments=True)
+        return shlex.split(text, comments=True) if len(text) <= _LONGEST_VALUE else text.split()
     except ValueError:
         return text.split()
 
