@@ -101,6 +101,19 @@ class RecipeSettings(Record):
     fixed: Mapping[str, object]  # the parameters that a checkpoint must agree with
 
 
+INHERITED = "$"  # in a CodeLookup, the entries that the job gets from the submitter's shell
+
+
+class CodeLookup(Record):
+    """Where a job looks for its code, as far as its text shows. Relative folders are in the run's copy."""
+
+    packages: dict[str, str]  # those that are shipped, with the folder that holds each
+    python_path: list[str]
+    program_folders: list[str]
+    path: list[str]
+    environment: str | None  # a folder or conda's name; empty for the PATH's Python; None for a built one or an image's
+
+
 class RunRecord(Record):
     """run.json has all that the agent needs to know of a job, as the agent reads no job files."""
 
@@ -121,6 +134,7 @@ class RunRecord(Record):
     sweep: SweepSettings | None = None
     notify: NotifySettings | None = None
     needs: Sequence[Build] = ()
+    code_lookup: CodeLookup | None = None
     recipe: RecipeSettings | None = None
     storage: StorageSettings = StorageSettings()
     # Only for the user's own sbatch script, whose launcher is "sbatch":
