@@ -8,6 +8,7 @@ from ...render.needs import builds_of
 from ...render.plan import Plan
 from ...spec import units
 from ...spec.job import Job
+from . import live_code
 from .snapshot import Snapshot
 
 
@@ -37,6 +38,7 @@ def build_record(
         sweep=plan.workers.settings if plan and plan.workers else None,
         notify=NotifySettings(**msgspec.to_builtins(job.notify)) if job.notify else None,
         needs=builds_of(plan) if plan else [],
+        code_lookup=live_code.lookup(job, code) if plan else None,
         recipe=None,
         storage=StorageSettings(),
     )
