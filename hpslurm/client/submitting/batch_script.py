@@ -18,7 +18,7 @@ from ...spec.load import FilePath
 from ...spec.text import read_text
 from ...spec.units import counted
 from ..link import Link
-from . import code_checks, snapshot
+from . import code_checks, live_code, snapshot
 from .record import build_record
 from .submission import Submission, new_run_id
 
@@ -71,6 +71,7 @@ def script_submission(
     job = Job(name=name, command=command, workdir=workdir)
     code, run_id = snapshot.take(job), new_run_id(name, facts, for_real)
     record = build_record(job, code, _request(script, file.name))
+    record.code_lookup = live_code.lookup(job, code, script.text)
     record.nodes, record.arguments = script.count("--nodes") or 1, list(arguments)
     # Only an earlier release's agent reads these, but a stored field is never dropped.
     record.expects_failed_steps = record.retries_steps = False
