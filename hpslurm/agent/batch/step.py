@@ -136,6 +136,7 @@ class Step:
                 self._watched = attempt
                 self._watchdog.note_output()  # the start may have waited for room on the disk
                 self._watchdog.after(10, self._stop_if_replaced)
+                self._watchdog.after(10, self._wake_guard)
                 self._watchdog.after(2, partial(self._look_at_progress, attempt, 2))
                 for seconds in _NETWORK_CHECKS:
                     self._watchdog.after(seconds, partial(self._check_network, attempt))
@@ -151,6 +152,10 @@ class Step:
             self._is_abandoned = True
             self._srun.terminate()
             self._watchdog.after(10, self._abandon)
+
+    def _wake_guard(self) -> None:
+        guard.wake()
+        self._watchdog.after(10, self._wake_guard)
 
     def _save_time_used(self, interval: float) -> None:
         """An attempt that loses its first node counts towards resume.max_time with the time that it saved last."""

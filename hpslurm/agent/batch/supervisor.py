@@ -3,13 +3,8 @@
 Nothing is restarted inside the step, so that HyperPod sees every failure first.
 """
 
-import contextlib
 import logging
-import os
-import select
-import signal
 
-from ..core.clock import running_time
 from ..core.debug import ignoring
 from ..core.diagnosis.causes import started_over_warning
 from ..core.errors import HpslurmError
@@ -25,6 +20,7 @@ from ..core.storage.mounts import nearly_full
 from ..core.store import RunDir, names_in
 from . import guard, policy
 from .attempt import Attempt, close_abandoned
+from .between_steps import BetweenSteps, StoppedError
 from .exits import Verdict
 from .notify import Notice, Notifier
 from .own_job import OwnJob
@@ -35,16 +31,7 @@ from .task_output import TaskOutput
 
 logger = logging.getLogger(__name__)
 
-_CONTROLLER_SECONDS = 1800  # after this, srun is tried without its word
-_STALE_STEP_SECONDS, _OLD_STEP_SECONDS = 5, 45
-_PENDING_STEP_SECONDS = (8, 20, 60)
-
-
-class _Stopped(Exception):
-    """The attempt is to end before its program has started."""
-
-    def __init__(self, why: Stop) -> None:
-        self.why = why
+_PENDING_STEP_SECONDS = (8, 20, 60)  # for each srun but the last, until it is called again
 
 
 def _what_happened(record: AttemptRecord) -> str:
@@ -60,20 +47,13 @@ def _warning(record: AttemptRecord) -> str:
 class Supervisor:
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._signals, self._alarm = os.pipe()
-        os.set_blocking(self._alarm, False)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, self._note_signal)
         self._job = OwnJob(run.record.resume)
+        self._waits = BetweenSteps(run, self._job)
         self._hide_secrets = secret_hider(run.record.secrets)
         self._notifier = Notifier(run)
         self._delivery = Delivery(run, self._say) if run.record.delivers else None
         self._old_step: str | None = None  # of the attempt before
         self._have_old_tasks_ended = False
-
-    def _note_signal(self, number: int, _: object) -> None:
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._alarm, bytes([number]))
 
     def supervise(self, command: list[str]) -> int:
         if why := why_to_leave(self._run, self._job.job_id):
@@ -119,7 +99,7 @@ class Supervisor:
                     return self._end_run("")
                 is_prepared = True
                 self._run_step(command)
-            except _Stopped as stopped:
+            except StoppedError as stopped:
                 self._attempt.record.stop = stopped.why
                 self._conclude(0)
             action, why, _ = self._decide()
@@ -134,12 +114,13 @@ class Supervisor:
             self._begin()
 
     def _run_step(self, command: list[str]) -> None:
-        steps = self._await_old_step()
+        if not self._old_step:  # else the end of that step has waited for it
+            self._waits.await_controller(self._attempt)
+        steps = self._waits.await_end_of(self._old_step, self._have_old_tasks_ended, self._attempt)
         may_overlap = self._old_step in steps
         for patience in (*_PENDING_STEP_SECONDS, None):
-            self._forget_signals()  # Slurm is asked next, and anyone else's signal has found nothing to stop
-            self._raise_if_stopping()
-            step = Step(self._job, TaskOutput(self._attempt, self._on_rerun), self._signals, self._notify)
+            self._waits.raise_if_stopping()
+            step = Step(self._job, TaskOutput(self._attempt, self._on_rerun), self._waits.signals, self._notify)
             if patience:
                 step.withdraw_after(patience, steps)
             status = step.run(command, may_overlap)
@@ -148,30 +129,6 @@ class Supervisor:
             may_overlap = True
         self._old_step, self._have_old_tasks_ended = self._attempt.step_id, step.has_seen_tasks_end
         self._conclude(status)
-
-    def _await_old_step(self) -> set[str]:
-        """Returns the job's steps. After a restart of the controller, they may include one whose tasks have ended."""
-        began = running_time()
-        while self._old_step in (steps := self._job.steps() or set()):
-            seconds = running_time() - began
-            if self._have_old_tasks_ended and seconds > _STALE_STEP_SECONDS:
-                break
-            if seconds > _OLD_STEP_SECONDS:
-                raise _Stopped(Stop.STUCK)
-            if seconds > 1:
-                self._attempt.wait_for("the tasks of the attempt before to end")
-            self._job.signal_step(self._old_step or "", signal.SIGKILL)
-            self._pause(min(0.1 + seconds / 2, 5))
-        return steps
-
-    def _await_controller(self) -> None:
-        """A restart needs it, and it may know a better reason for a failure."""
-        began = running_time()
-        while self._job.is_controller_away and running_time() - began < _CONTROLLER_SECONDS:
-            self._attempt.wait_for("Slurm's controller to answer")
-            if self._is_signalled(2) or self._run.is_cancelled(self._job.job_id):
-                return
-            self._job.refresh()
 
     def _notify(self, kind: Notice, text: str) -> None:
         self._notifier.send(kind, text, State.RUNNING, self._job.job_id, self._attempt.record.number)
@@ -183,28 +140,6 @@ class Supervisor:
         with ignoring("write the log", OSError), self._log.open("ab") as log:
             log.write(self._hide_secrets(lines.encode(errors="replace")))
 
-    def _is_signalled(self, seconds: float = 0) -> bool:
-        return bool(select.select([self._signals], [], [], seconds)[0])
-
-    def _forget_signals(self) -> None:
-        while self._is_signalled():
-            os.read(self._signals, 64)
-
-    def _raise_if_stopping(self) -> None:
-        if why := self._why_it_stops():
-            raise _Stopped(why)
-        if due := self._job.due_stop():
-            raise _Stopped(due.why)
-
-    def _pause(self, seconds: float) -> None:
-        """Before the program has started. Raises _Stopped if it is not to start."""
-        if self._is_signalled(seconds) or self._run.is_cancelled(self._job.job_id) or self._job.due_stop():
-            self._forget_signals()
-            self._raise_if_stopping()
-
-    def _why_it_stops(self) -> Stop | None:
-        return Stop.CANCELLED if self._run.is_cancelled(self._job.job_id) else self._job.why_it_stops()
-
     def _prepare(self) -> Verdict | None:
         """Returns the attempt's verdict if the program cannot start."""
         if obstacle := obstacle_to_starting(self._run):
@@ -212,7 +147,7 @@ class Supervisor:
 
         def pause(seconds: float) -> None:
             self._attempt.wait_for("its environment or its data to be made ready")
-            self._pause(seconds)
+            self._waits.pause(seconds)
 
         try:
             build_environment(self._run, self._job.job_id, Waiter(self._say, pause))
@@ -245,8 +180,8 @@ class Supervisor:
         record.stop = why or record.stop or (Stop.SIGNAL if attempt.was_signalled else None)
         verdict = attempt.verdict(srun_status)
         if verdict.state == State.FAILED and not why:
-            self._await_controller()
-            if why := self._why_it_stops():
+            self._waits.await_controller(attempt)  # a restart needs it, and it may know a better reason
+            if why := self._waits.why_it_stops():
                 record.stop = why
                 verdict = attempt.verdict(srun_status)
         attempt.conclude(verdict)
@@ -310,8 +245,8 @@ class Supervisor:
     def _deliver(self, record: AttemptRecord) -> list[str]:
         if not self._delivery:
             return []
-        self._forget_signals()
-        self._delivery.should_stop = self._is_signalled
+        self._waits.forget_signals()
+        self._delivery.should_stop = self._waits.is_signalled
         return self._delivery.finish(record.number, record.state == State.SUCCEEDED)
 
 
