@@ -9,6 +9,7 @@ from unit.records_by_hand import JOB, job, run_dir, sweep_settings, trial
 
 from hpslurm.agent.batch.sweep.claims import Claims
 from hpslurm.agent.batch.sweep.ending import finish_sweep, why_to_halt
+from hpslurm.agent.batch.sweep.peers import killed_workers
 from hpslurm.agent.core.states import Stop
 from hpslurm.agent.core.sweep.folder import SweepDir
 from hpslurm.agent.core.sweep.journal import BEFORE, Journal, MetricsLine, WorkerLine, WorkerName, read_metrics_lines
@@ -368,3 +369,29 @@ def test_the_end_is_told_once_when_no_other_worker_has_a_trial(new_sweep, states
         finish_sweep(Claims(sweep, schedule(), name, 0), delivery, notifier, JOB, "cancelled" in facts)
     assert told == ([("ended", text, text.partition(":")[0], JOB, 1)] if text else [])
     assert copies == ([(1, states == "succeeded succeeded")] if text and delivery else [])
+
+
+@pytest.mark.parametrize(
+    ("closed", "jobs", "is_replaced"),
+    [
+        (None, [], True),
+        (Stop.CANCELLED, [job("CANCELLED", tasks="0")], True),
+        (None, [job("COMPLETING", tasks="0")], False),
+        (None, [job("PENDING", tasks="0")], False),
+        (Stop.DIED, [job("PENDING", 30, tasks="0")], False),
+        (Stop.DONE, [], False),
+        (Stop.BAD_NODE, [], False),
+    ],
+)
+def test_only_a_worker_whose_job_was_killed_is_replaced(closed, jobs, is_replaced):
+    ledger = ledger_of(WorkerLine(job_id=JOB, lane=0, started_at=1.0, closed=closed), workers=2)
+    assert list(killed_workers(ledger, jobs)) == ([(0, ONE)] if is_replaced else [])
+
+
+def test_a_worker_is_not_replaced_without_trials_or_without_end():
+    started = WorkerLine(job_id=JOB, lane=0, started_at=1.0)
+    assert not list(killed_workers(ledger_of(started, trial(0, "succeeded"), total=1), []))
+    ledger = ledger_of()
+    for count in range(1, 12):
+        ledger.add(f"{count}-0-a", [started])
+        assert bool(list(killed_workers(ledger, []))) == (count <= 10)

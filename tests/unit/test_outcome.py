@@ -351,3 +351,18 @@ def test_a_failed_copy_changes_only_a_success_and_holds_up_no_later_run(state):
     assert state_after_delivery(state, ["denied"]) == ("failed" if state == "succeeded" else state)
     assert program_succeeded(state, 0) == (state in ("succeeded", "failed"))
     assert not program_succeeded(state, 1) and not program_succeeded(state, None)
+
+
+def test_a_run_says_what_it_waits_for():
+    waits = is_("running", "waiting for srun to end")
+    assert outcome(history(RUNNING.replace(waiting_for="srun to end"), job("RUNNING")), NOW) == waits
+    idle = [{"waiting_for": "srun to end"}]
+    assert outcome(sweep("new", job("RUNNING"), workers=idle), NOW) == waits
+    assert outcome(sweep("running", job("RUNNING"), workers=idle), NOW) == WORKS
+
+
+def test_a_start_from_the_beginning_is_shown_until_a_person_resumes_the_run():
+    over = RESTARTED.replace(started_over="it saved step 20 again, after step 60")
+    (warning,) = outcome(history(over, SUCCEEDED), NOW).warnings
+    assert "step 20 again, after step 60. Have the program load" in warning
+    assert not outcome(history(over, RESUMED, attempt("succeeded", NEXT, chain=NEXT)), NOW).warnings

@@ -68,8 +68,8 @@ def _of_live_run(history: History, now: float) -> Outcome:
         reason = "stopping"
     elif started[0].state in ("SUSPENDED", "STOPPED"):
         reason = "suspended by Slurm"
-    elif waits := [attempt.waiting_for for attempt in history.running_attempts if attempt.waiting_for]:
-        reason = f"waiting for {waits[0]}"
+    elif what := _waiting_for(history):
+        reason = f"waiting for {what}"
     elif ledger and ledger.phases[BEFORE] == Phase.RUNNING:
         reason = "its 'before' is at work"
     warnings = [text for attempt in history.running_attempts for text in attempt.warnings.values()]
@@ -77,6 +77,13 @@ def _of_live_run(history: History, now: float) -> Outcome:
         warnings.append(f"cannot copy to S3, and keeps trying: {min(history.copy_problems)}")
     state = State.RUNNING if started else State.PENDING
     return Outcome(state, reason, warnings=tuple(warnings), is_working=reason is None)
+
+
+def _waiting_for(history: History) -> str | None:
+    waits = [attempt.waiting_for for attempt in history.running_attempts]
+    if (ledger := history.ledger) and not ledger.count(Phase.RUNNING):
+        waits = [ledger.workers[name].waiting_for for name in ledger.at_work(ledger.workers, history.live_jobs)]
+    return min(filter(None, waits), default=None)
 
 
 def _of_ended_job(history: History) -> Outcome:

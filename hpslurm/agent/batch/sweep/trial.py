@@ -74,6 +74,10 @@ class Trial(Exits):
             os.close(its_end)
         context.poll.register(self.pipe, select.POLLIN)
 
+    @property
+    def never_started(self) -> bool:
+        return self.stop == Stop.HANG and self.context.starter.uses_srun and not self.tasks
+
     def has_made_progress(self) -> bool:
         return self.progress.look().mark != self.progress.before.mark and self.progress.has_advanced
 

@@ -10,11 +10,9 @@ import time
 from ...core.clock import running_time
 from ...core.debug import ignoring
 from ...core.errors import HpslurmError
-from ...core.history import Queue
 from ...core.load import obstacle_to_starting
 from ...core.processes import signal_marked
 from ...core.secrets import secret_hider
-from ...core.slurm import MissingCommandError, QueuedJob
 from ...core.states import State, Stop
 from ...core.storage.build_once import Waiter
 from ...core.storage.delivery import Delivery, places_of_trials
@@ -33,7 +31,7 @@ from ..own_job import OwnJob
 from ..successor import predecessor, replace_worker
 from .claims import Claims
 from .ending import finish_sweep, why_to_halt
-from .replacing import close_dead_workers, killed_workers, may_replace
+from .peers import Peers, close_dead_workers, may_replace
 from .starter import Starter
 from .trial import Trial, WorkerContext
 
@@ -41,8 +39,6 @@ logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 _LOST_CHECK_SECONDS = 10  # and one more for each worker, as all of them ask the same controller
-_WAIT_FOR_COMPLETING_SECONDS = 120
-_WAIT_FOR_CONTROLLER_SECONDS = 1800
 _OF_THE_TRIAL = (Stop.TIMEOUT, Stop.HANG)  # any other stop is the worker's, and no fault of the trial
 _WITH_SUCCESSOR = (Stop.TIME_LIMIT, Stop.PREEMPTED, Stop.BAD_NODE, Stop.DIED)
 
@@ -62,14 +58,15 @@ class Worker:
         self._trials: dict[int, Trial] = {}  # by slot
         self._stop: Stop | None = None
         self._bad_node: str | None = None
-        self._is_halted = self._is_the_last = False
+        self._is_halted = False
         self._started = 0
         self._began = self._time_saved = running_time()
         job.count_time_from(self._claims.ledger.seconds_of(self._index))
         self._ticked = self._hold_results_until = -math.inf
         self._lost_checked = -math.inf if self._claims.other_owners() else self._began
         self._idle_since: float | None = None
-        self._known_gone: set[int] = set()  # jobs that Slurm has forgotten
+        self._peers = Peers(sweep, job)
+        self._waiting_for: str | None = None
         self._delivery = Delivery(self._run, self._say) if self._run.record.delivers else None
 
     def _listen(self) -> None:
@@ -97,6 +94,12 @@ class Worker:
         except OSError as error:
             logger.info("could not write the worker's log: %s", error)
 
+    def _wait_for(self, what: str | None) -> None:
+        """`status` shows it while no trial runs."""
+        if what != self._waiting_for:
+            self._waiting_for = what
+            self._record(WorkerLine(waiting_for=what))
+
     def work(self) -> Stop:
         """Returns why it has left."""
         job, hosts = self._job, self._context.starter.hosts
@@ -120,11 +123,13 @@ class Worker:
             self._halt(obstacle)
         else:
             self._build_environment()
+            self._wait_for(None)
 
     def _is_told_to_stop(self) -> bool:
         return bool(self._signals - {signal.SIGCONT})
 
     def _pause(self, seconds: float) -> None:
+        self._wait_for("its environment or its data to be made ready")
         time.sleep(seconds)
         if self._is_told_to_stop() or self._run.is_cancelled(self._job.job_id) or self._job.due_stop():
             raise InterruptedError
@@ -158,7 +163,7 @@ class Worker:
     @property
     def _slots(self) -> int:
         # One that is no longer wanted keeps a slot if no wanted worker is left.
-        share = self._schedule.slots_of(self._index) or (1 if self._is_the_last else 0)
+        share = self._schedule.slots_of(self._index) or (1 if self._peers.are_all_gone else 0)
         return min(share, self._sweep.settings.slots)
 
     def _fill(self) -> bool:
@@ -251,22 +256,17 @@ class Worker:
             trial.is_over()  # one may have ended and left something that holds its output
             trial.tick()
         if self._ticked - self._lost_checked > _LOST_CHECK_SECONDS + self._schedule.workers and not self._stop:
+            guard.wake()
             self._claims.refresh()
             self._lost_checked = self._ticked
             with ignoring("ask Slurm for the other workers", HpslurmError):
                 if self._claims.other_owners() or self._schedule.workers > 1:
-                    self._replace_killed_workers(self._claims.reopen_lost_trials(self._jobs))
+                    for text in self._peers.replace_killed(self._claims):
+                        self._say(text)
 
     def _save_time_used(self) -> None:
         self._time_saved = running_time()
         self._record(WorkerLine(seconds=round(self._time_saved - self._began, 3)))
-
-    def _replace_killed_workers(self, jobs: list[QueuedJob]) -> None:
-        for index, name in killed_workers(self._claims.ledger, jobs):
-            # When the whole sweep is cancelled, some of its workers end before the others hear of it.
-            is_ending = self._is_halted or self._run.is_cancelled(self._job.job_id) or self._job.why_it_stops()
-            if not is_ending and may_replace(self._sweep, name):
-                self._say(replace_worker(self._run, self._job, index))
 
     def _abandon_trials(self, why: Stop) -> None:
         """Its trials are, or soon will be, another worker's. Nothing more of them is recorded."""
@@ -286,16 +286,6 @@ class Worker:
             self._say(f"worker {self._index} now has {self._slots} of the sweep's {schedule.parallel} slots")
         self._is_halted = bool(self._sweep.why_halted(schedule.round))
         return schedule != earlier
-
-    def _jobs(self) -> list[QueuedJob]:
-        """With a second look for each worker that has not closed, as a trial must not be taken from one that lives."""
-        queue, ledger = Queue.load(), self._claims.ledger
-        listed = {job.own_id for job in queue.jobs_of(self._run, ledger.job_ids())}
-        unclosed = {name for name, worker in ledger.workers.items() if not worker.closed}
-        for own_id in {WorkerName.parse(name).own_id for name in unclosed} - listed - self._known_gone:
-            if not queue.look_again(own_id):
-                self._known_gone.add(own_id)
-        return queue.jobs_of(self._run, ledger.job_ids())
 
     def _finish(self, trial: Trial) -> None:
         del self._trials[trial.slot]
@@ -344,6 +334,11 @@ class Worker:
             self._stop_all(Stop.BAD_NODE, self._job.lead, self._job.grace)
             line.losses += 1
             return State.INTERRUPTED if line.losses < MAX_LOSSES else State.FAILED
+        elif self._context.starter.uses_srun and not trial.stop and self._job.is_controller_away:
+            return State.INTERRUPTED  # srun needs the controller
+        elif (cause.kind == "disk_full" or trial.never_started) and not line.losses:
+            line.losses += 1  # the next try waits for room on the disk, or asks Slurm again
+            return State.INTERRUPTED
         line.failures += 1
         return State.FAILED if line.failures > self._sweep.settings.retries else State.RETRYING
 
@@ -361,6 +356,7 @@ class Worker:
             self._tick()
         if self._fill() or self._trials or self._read_schedule():
             self._idle_since = None
+            self._wait_for(None)
             return False
         if self._stop or self._is_halted:
             return True
@@ -371,30 +367,14 @@ class Worker:
             return False
         return self._are_all_trials_taken() and not self._fill() and not self._trials
 
-    @property
-    def _seconds_idle(self) -> float:
-        return running_time() - (self._idle_since or 0)
-
     def _are_all_trials_taken(self) -> bool:
         self._lost_checked = running_time()
         if not self._claims.ledger.unfinished:
             return True
-        try:
-            jobs = self._claims.reopen_lost_trials(self._jobs)
-        except HpslurmError as error:
-            logger.info("could not ask Slurm for the other workers: %s", error)
-            if isinstance(error, MissingCommandError) or self._seconds_idle > _WAIT_FOR_CONTROLLER_SECONDS:
-                return True
-            time.sleep(2)  # nor can the node go to anyone else while the controller is away
-            return False
-        live = [job for job in jobs if job.own_id not in self._claims.ledger.finished_jobs()]
-        self._is_the_last = not set(range(self._schedule.workers)) & array.worker_indexes(live)
-        completing = {job.own_id for job in jobs if job.state == "COMPLETING"}
-        holds_trials = any(WorkerName.parse(name).own_id in completing for name in self._claims.other_owners())
-        if holds_trials and self._seconds_idle < _WAIT_FOR_COMPLETING_SECONDS:
-            time.sleep(1)  # their trials are free once Slurm has ended them
-            return False
-        return not (self._claims.awaits_before and self._slots)
+        self._wait_for(self._peers.reason_to_stay(self._claims, self._lost_checked - (self._idle_since or 0)))
+        if self._waiting_for:
+            time.sleep(1)
+        return not (self._waiting_for or (self._claims.awaits_before and self._slots))
 
     def _leave(self) -> Stop:
         why = self._stop or Stop.DONE
@@ -411,7 +391,7 @@ class Worker:
         elif why in (*_WITH_SUCCESSOR, Stop.DONE, Stop.MAX_TIME) and not is_open:
             why = Stop.DONE
             with ignoring("cancel the waiting workers", HpslurmError):
-                array.cancel_waiting(self._jobs())
+                array.cancel_waiting(self._peers.jobs(self._claims.ledger))
         logger.info("worker %s leaves: %s", self._journal.name, why)
         notifier = Notifier(self._run)
         if self._delivery:

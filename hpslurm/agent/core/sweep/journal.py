@@ -63,6 +63,7 @@ class WorkerLine(Record):
     lane: int = 0  # its index in the job array
     nodes: Sequence[str] = ()
     started_at: float = 0
+    waiting_for: str | None = None
     stopping: Stop | None = None
     closed: Stop | None = None
     closed_at: float = 0
