@@ -164,6 +164,14 @@ def test_a_signal_while_the_supervisor_starts_counts_only_if_it_is_slurms(lab, h
     assert (run["state"], states(run)) == (state, [state])
 
 
+def test_a_killed_task_shell_takes_its_program_with_it(lab):
+    run = lab.submit(script='((HPSLURM_ATTEMPT > 1)) || { echo "ready $$"; sleep 600; }')
+    lab.await_log(run, "ready")
+    os.kill(int(lab.said(run)[0][0].split()[1]), signal.SIGKILL)
+    assert states(lab.json("wait")) == ["failed", "succeeded"]
+    wait_for(lambda: not processes(run), "its processes to end")
+
+
 def test_a_supervisor_that_always_dies_ends_the_job(lab):
     run = lab.finish(status=1, command="true", template=template(lab, agent="false"))
     assert (run["state"], "died 10 times" in lab.log(run)) == ("failed", True)

@@ -44,12 +44,16 @@ hpslurm_await() {
 
 # With proctrack/cgroup Slurm signals only this shell, and with others every process. A child that does nothing but
 # leave at a signal shows which it was, so that the program gets each signal once.
+# It also ends the program if this shell is killed, as only proctrack/cgroup would still know of it.
 hpslurm_start_canary() {
+  [[ ${hpslurm_life-} ]] || exec {hpslurm_life}<> <(:) # a pipe that only this shell can write to
   exec {hpslurm_canary}< <(
     trap exit TERM USR1 USR2 ABRT
     trap - EXIT
-    exec 2>/dev/null {hpslurm_output}>&-
-    while :; do hpslurm_sleep 3600; done
+    exec 2>/dev/null {hpslurm_output}>&- <"/dev/fd/$hpslurm_life" {hpslurm_life}>&-
+    until read -r -t 3600 _ || (($? < 128)); do :; done
+    hpslurm_find_leftovers
+    for pid in "${hpslurm_left[@]}"; do ((pid == BASHPID)) || kill -KILL "$pid"; done
   )
   hpslurm_canary_pid=$!
 }
@@ -261,7 +265,7 @@ launch() {
     trap 'exit 143' TERM
     trap : USR1 USR2
     if declare -F -- "$1" >/dev/null; then "$@"; else exec -- "$@"; fi
-  ) <&0 {hpslurm_canary}<&- &
+  ) <&0 {hpslurm_canary}<&- {hpslurm_life}>&- &
   hpslurm_program=$!
   while [[ $hpslurm_caught ]]; do
     hpslurm_caught=
