@@ -28,13 +28,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/shellcheck hpslurm/agent/*/*.sh lifecycle_scripts/*.sh scripts/* .ci/run
 
-benchmark: ssm-plugin  ## Time the commands, recovery, diagnosis and sweeps
+benchmark: ssm-plugin  ## Time the commands, recovery, diagnosis, sweeps and large output
 	@scripts/install-system-packages $(PYTHON) parallel strace
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/remote.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/diagnose.py
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/output.py
 
 setup: $(VENV)/installed
 
