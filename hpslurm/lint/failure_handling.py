@@ -78,7 +78,7 @@ class FailureHandling:
             if runs_srun or is_given_srun or functions & set(each.text.split()[:3]):
                 self._steps.append(at)
                 functions.add(each.function)
-        self._waits_in_a_trap = bool(re.search(r"\btrap .*\bwait\b", script.code))
+        self._waits_in_a_trap = any(re.search(r"\bwait\b", trap) for trap in re.findall(r"\btrap .*", script.code))
 
     def _after(self, at: int, most: int = 40) -> list[Command]:
         """In the same function, or outside all."""
@@ -88,9 +88,11 @@ class FailureHandling:
 
     def _is_retried(self, at: int) -> bool:
         step = self._commands[at]
+        if not step.loops:
+            return False
         tested = _IS_TESTED.match(step.text) and re.match(r"(\w+ )?(! )?", step.text)
         following = "".join(f"{each.opener}{each.text} {each.operator} " for each in self._after(at))
-        return bool(step.loops and _RETRIES.match(f"{tested[0] if tested else ''}STEP {step.operator} {following}"))
+        return bool(_RETRIES.match(f"{tested[0] if tested else ''}STEP {step.operator} {following}"))
 
     def _gives_up(self, at: int) -> bool:
         """It ends with an error after the last try, or never stops trying."""
