@@ -6,14 +6,14 @@ import shutil
 import pytest
 
 from hpslurm.agent.batch.progress import Progress
-from hpslurm.agent.batch.step_numbers import logged_positions
+from hpslurm.agent.batch.step_numbers import logged_steps
 
 
 def attempts(folder, *each_attempt, ranks=1, keep=None, resumed=None):
     """Each attempt is the files that it saves and the lines that it logs. Gives a word for each after the first."""
     steps, clock, words = None, 0, []
     for number, (names, lines) in enumerate(each_attempt):
-        progress = Progress(str(folder), ranks, steps, is_first=number in (0, resumed))
+        progress = Progress(str(folder), ranks, steps, number in (0, resumed), clock=lambda: clock)
         progress.read("".join(f"[a rank 0] {line}\n" for line in lines).encode())
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def test_a_program_that_loads_them_does(tmp_path, name):
 
 @pytest.mark.parametrize("line", LINES)
 def test_the_log_decides_for_a_program_that_overwrites_one_file(tmp_path, line):
-    loads = attempts(tmp_path / "a", logs(line, 1, 50), logs(line, 41, 90), logs(line, 81, 85))
+    loads = attempts(tmp_path / "a", logs(line, 1, 50), logs(line, 41, 90), logs(line, 71, 85))
     assert loads == ["further", "no further"]
     assert attempts(tmp_path / "b", logs(line, 1, 50), logs(line, 1, 52), logs(line, 1, 48)) == ["no further, over"] * 2
 
@@ -70,7 +70,9 @@ def test_the_log_decides_for_a_program_that_overwrites_one_file(tmp_path, line):
         ["last.pt"],
         [f"checkpoint_{rank}.pt" for rank in range(16)],
         ["ckpt-0", "ckpt-1", "ckpt-2"],
-        ["ckpt1", "ckpt2"],
+        ["ckpt_1.pt", "ckpt_2.pt", "ckpt_3.pt"],
+        [f"model-{shard:05}.safetensors" for shard in range(1, 31)],
+        ["epoch_3.pt"],
         ["model-00001-of-00020.safetensors", "model-00020-of-00020.safetensors"],
         ["42/last.pt", "llama-7b/steps1000/a", "model_1024.pt"],
         ["optimizer.bin", "model_1.bin", "random_states_15.pkl"],
@@ -105,12 +107,32 @@ CASES = {
     "a new epoch with a lower step": (
         [(["a"], ["epoch 1 step 5", "epoch 1 step 90"]), (["a"], ["epoch 2 step 1", "epoch 2 step 9"])], {}, ["further"]
     ),
-    "only evaluation shows steps": ([logs("eval step {}", 1, 9)] * 2, {}, ["further"]),
+    "only evaluation shows steps": ([logs("Validation step {}", 1, 50)] * 2, {}, ["further"]),
     "a score is added to an old checkpoint": (
         [saves(CHECKPOINT, 20, 200), (["checkpoint-20/score", "checkpoint-220/model"], ())], {}, ["further"]
     ),
     "a crash before the first checkpoint": (
-        [logs("step {}", 1, 9, ["config.json"]), logs("step {}", 1, 12)], {}, ["further"]
+        [logs("step {}", 1, 19, ["config.json"]), logs("step {}", 1, 22)], {}, ["further"]
+    ),
+    "a banner": ([logs("Step {}: getting ready", 1, 3)] * 2, {}, ["further"]),
+    "a loop that runs to its end at each start": ([logs("profiling, step {}/50", 1, 50)] * 2, {}, ["further"]),
+    "a commoner series beside the training's": (
+        [(["a"], logs("tuning step {}", 1, 50)[1] + logs("step {}", first, first + 20)[1]) for first in (1, 20)], {},
+        ["further"],
+    ),
+    "the log shows that numbered slots are no steps": (
+        [logs("step {}", first, first + 20, saves("ckpt-{}", 1, 30, 1)[0]) for first in (1, 20, 40)], {},
+        ["further"] * 2,
+    ),
+    "batches of a long epoch": (
+        [logs("epoch 0 batch {}", first, first + 20, ["epoch_0.pt"]) for first in (1, 20, 20)], {},
+        ["further", "no further"],
+    ),
+    "a random folder for each start": (
+        [saves(f"run-{name}/checkpoint-{{}}", 20, 60) for name in ("3fa9c01b", "a77be210")], {}, ["no further, over"]
+    ),
+    "the log shows what such a folder hides": (
+        [logs("step {}", 1, 60, [f"{name}/checkpoint-60"]) for name in ("red-fox", "old-owl")], {}, ["no further, over"]
     ),
     "only TensorBoard writes": (
         [saves(CHECKPOINT, 20, 200), (["runs/events.out.tfevents.17"], ())], {}, ["no further"]
@@ -120,7 +142,7 @@ CASES = {
         [saves(CHECKPOINT, 20, 900), saves(CHECKPOINT, 100, 200), saves(CHECKPOINT, 220, 300)], {"resumed": 1},
         ["further"] * 2,
     ),
-    "a person resumes a program that never loads": ([logs("step {}", 1, 9)] * 2, {"resumed": 1}, ["further, over"]),
+    "a person resumes a program that never loads": ([logs("step {}", 1, 20)] * 2, {"resumed": 1}, ["further, over"]),
 }
 # fmt: on
 
@@ -132,4 +154,4 @@ def test_progress(tmp_path, each_attempt, options, expected):
 
 def test_each_ranks_lines_are_a_series_and_slurms_are_none():
     lines = b"[a rank 0] step 5\n[a rank 1] step 4\n[slurm] step 3\n[hpslurm] step 2\n[a rank 0] timestep 1 steps 7\n"
-    assert logged_positions(lines) == [("rank 0 step", (0, 5)), ("rank 1 step", (0, 4))]
+    assert [step[:2] for step in logged_steps(lines)] == [("rank 0 step", (0, 5)), ("rank 1 step", (0, 4))]

@@ -4,17 +4,16 @@ Where checkpoints or logs show step numbers, only a higher step is progress. Oth
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from ..core.checkpoints import list_checkpoints, summary
 from ..core.clock import running_time
 from ..core.records import Checkpoints, Steps
-from .step_numbers import Checkpoint, Position, logged_positions, numbered_checkpoints
+from .step_numbers import Checkpoint, LoggedStep, Position, logged_steps, numbered_checkpoints
 
 _NO_CHECKPOINT = re.compile(r"tfevents|/wandb/|\.(log|out|err)$|(config|args|hparams|metrics)\.\w+$")
-_MAX_SERIES = 50
+_MAX_SERIES, _MANY_LINES = 50, 10
 _BYTES_READ_WHOLE, _SAMPLE_BYTES = 4 << 20, 1 << 14  # of a log; from then on, a sample each second
 
 
@@ -35,24 +34,53 @@ def _widen(spans: dict[str, Span], checkpoints: Iterable[Checkpoint]) -> None:
         spans[series] = spans.get(series, Span(position, position)).to(position)
 
 
-def _starts_over(own: Span, earlier: Span | None) -> bool:
-    return bool(earlier and own.first <= earlier.first < earlier.last)
+def _starts_over(own: Span, earlier: Span) -> bool:
+    return own.first <= earlier.first < earlier.last
 
 
-def _is_further(own: Span, earlier: Span | None, has_started_over: bool) -> bool:
+def _is_further(own: Span, earlier: Span, has_started_over: bool) -> bool:
     """Two attempts that start over get about equally far, and it is chance which gets further."""
-    if earlier and has_started_over:
+    if has_started_over:
         return own.last > Position(earlier.last.epoch * 3 // 2, earlier.last.step * 3 // 2)
-    return not earlier or own.last > earlier.last
+    return own.last > earlier.last
+
+
+class _LogSeries:
+    def __init__(self, position: Position, now: float) -> None:
+        self.span, self.lines = Span(position, position), 0
+        self.is_orderly = True  # else it went backwards, as the steps within an epoch do
+        self._is_complete = False
+        self._began = self._seen = now
+
+    def add(self, step: LoggedStep, now: float) -> None:
+        self.is_orderly &= step.position >= self.span.last
+        self.span, self.lines = self.span.to(step.position), self.lines + 1
+        self._is_complete, self._seen = step.is_the_last, now
+
+    @property
+    def counts(self) -> bool:
+        return self.is_orderly and not self._is_complete and self.span.first < self.span.last
+
+    def lasts(self, now: float) -> bool:
+        """A few lines at the start, such as "Step 1: loading the data", do not count the training's steps."""
+        return self.lines >= _MANY_LINES or self._seen - self._began > (now - self._began) / 3
 
 
 class Progress:
-    def __init__(self, folder: str, ranks: int, earlier: Steps | None, is_first: bool, is_new: bool = False) -> None:
+    def __init__(
+        self,
+        folder: str,
+        ranks: int,
+        earlier: Steps | None,
+        is_first: bool,
+        is_new: bool = False,
+        clock: Callable[[], float] = running_time,
+    ) -> None:
         """`is_first` is set when a person has just started the run, perhaps from an older checkpoint on purpose.
 
         A folder that `is_new` is not looked at.
         """
-        self._folder, self._ranks, self._is_first = folder, ranks, is_first
+        self._folder, self._ranks, self._is_first, self._clock = folder, ranks, is_first, clock
         files = [] if is_new else list_checkpoints(folder)
         self.before = summary(files)
         self._old_files = set(files)
@@ -62,25 +90,19 @@ class Progress:
         self._earlier_saved = _spans(earlier.saved) if earlier and not is_first else {}
         self._earlier_logged = _spans(earlier.logged) if earlier else {}
         self._saved: dict[str, Span] = {}
-        self._logged: dict[str, Span] = {}
-        self._line_counts: Counter[str] = Counter()
-        self._disordered: set[str] = set()  # series that went backwards, as the steps within an epoch do
+        self._log: dict[str, _LogSeries] = {}
         self._bytes_read, self._sampled = 0, 0.0
 
     def read(self, lines: bytes) -> None:
         self._bytes_read += len(lines)
         if self._bytes_read > _BYTES_READ_WHOLE:
-            if running_time() - self._sampled < 1:
+            if self._clock() - self._sampled < 1:
                 return
-            self._sampled, lines = running_time(), lines[-_SAMPLE_BYTES:]
-        for series, position in logged_positions(lines):
-            if span := self._logged.get(series):
-                if position < span.last:
-                    self._disordered.add(series)
-                self._logged[series] = span.to(position)
-                self._line_counts[series] += 1
-            elif len(self._logged) < _MAX_SERIES:
-                self._logged[series] = Span(position, position)
+            self._sampled, lines = self._clock(), lines[-_SAMPLE_BYTES:]
+        for step in logged_steps(lines):
+            if step.series in self._log or len(self._log) < _MAX_SERIES:
+                now = self._clock()
+                self._log.setdefault(step.series, _LogSeries(step.position, now)).add(step, now)
 
     def look(self) -> Checkpoints:
         """Note the checkpoints that are new. An old one does not count because a file was added to it."""
@@ -92,25 +114,29 @@ class Progress:
         return summary(files)
 
     @property
-    def _main_log(self) -> dict[str, Span]:
-        """The series that counts the training's steps, if one seems to: the commonest, of those seen before if any."""
-        counts = self._line_counts
-        series = max(counts.keys() & self._earlier_logged.keys() or counts, key=counts.__getitem__, default=None)
-        if series is None or series in self._disordered or self._logged[series].first == self._logged[series].last:
+    def _logged(self) -> dict[str, Span]:
+        """The series that may count the training's steps. None does if the commonest goes backwards."""
+        commonest = max(self._log.values(), key=lambda series: series.lines, default=None)
+        if commonest and not commonest.is_orderly:
             return {}
-        return {series: self._logged[series]}
+        return {name: series.span for name, series in self._log.items() if series.counts}
+
+    def _in_the_log(self) -> list[tuple[Span, Span]]:
+        """This attempt's span and the earlier one, for each series that has both."""
+        earlier = self._earlier_logged
+        return [(span, earlier[name]) for name, span in self._logged.items() if name in earlier]
 
     @property
     def started_over(self) -> str | None:
-        """The evidence, if it has. Names count before the log, in which a program may count from each start."""
-        if self._saved:
-            if all(_starts_over(span, self._present.get(series)) for series, span in self._saved.items()):
-                series, span = next(iter(self._saved.items()))
-                return f"it saved {span.first} again, after {self._present[series].last}"
-        elif any(not _NO_CHECKPOINT.search(file.path[len(self._folder) :]) for file in self._old_files):
-            for series, span in self._main_log.items():
-                if _starts_over(span, earlier := self._earlier_logged.get(series)) and earlier:
-                    return f"its log began at {span.first} again, after {earlier.last}"
+        """The evidence, if it has. Either the names or the log can show that it has not."""
+        in_names = [(span, self._present[name]) for name, span in self._saved.items() if name in self._present]
+        in_log = self._in_the_log()
+        if not all(_starts_over(*pair) for pair in (*in_names, *in_log)):
+            return None
+        if in_names and (in_log or len(in_names) == len(self._saved)):
+            return f"it saved {in_names[0][0].first} again, after {in_names[0][1].last}"
+        if in_log and any(not _NO_CHECKPOINT.search(file.path[len(self._folder) :]) for file in self._old_files):
+            return f"its log began at {in_log[0][0].first} again, after {in_log[0][1].last}"
         return None
 
     @property
@@ -118,9 +144,15 @@ class Progress:
         """Asked of an attempt that has changed the checkpoint directory."""
         if self._is_first:
             return True
-        is_over, earlier = bool(self.started_over), self._earlier_logged
-        signs = [_is_further(span, self._earlier_saved.get(name), is_over) for name, span in self._saved.items()]
-        signs += [_is_further(span, earlier[name], is_over) for name, span in self._main_log.items() if name in earlier]
+        is_over, earlier = bool(self.started_over), self._earlier_saved
+        signs = [_is_further(*pair, is_over) for pair in self._in_the_log()]
+        if not signs and self._saved.keys() - earlier.keys():
+            return True  # a new series, as of a second stage
+        for name in self._saved.keys() & earlier.keys():
+            own, before = self._saved[name], earlier[name]
+            is_within_an_epoch = own.first == own.last == before.last and not own.last.step
+            if not is_within_an_epoch:
+                signs.append(_is_further(own, before, is_over))
         # Beside numbered checkpoints, a change to a file such as TensorBoard's means nothing.
         return any(signs) if signs else self._has_saved or not self._present
 
@@ -133,7 +165,8 @@ class Progress:
         if self._is_first:
             logged = {series: Span(span.first, span.first) for series, span in logged.items()}
         if self._has_saved:
-            logged = {series: logged.get(series, span).to(span.last) for series, span in self._main_log.items()}
+            lasting = {name: span for name, span in self._logged.items() if self._log[name].lasts(self._clock())}
+            logged = {name: logged.get(name, span).to(span.last) for name, span in lasting.items()}
 
         def stored(spans: dict[str, Span]) -> dict[str, list[list[int]]]:
             return {series: [list(span.first), list(span.last)] for series, span in [*spans.items()][-_MAX_SERIES:]}

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..core.checkpoints import SavedFile
@@ -24,19 +25,26 @@ class Checkpoint(NamedTuple):
     files: list[SavedFile]
 
 
+class LoggedStep(NamedTuple):
+    series: str  # its rank, and the words before the number
+    position: Position
+    is_the_last: bool  # as in "step 3/3"
+
+
 # Neither a decimal, nor a shard such as 1-of-8, nor a size such as 7b.
 _NUMBER = r"(\d{1,12})(?![\da-z]|\.\d|[-_]of[-_])"
 _EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep)[-_=]?{_NUMBER}")
 _STEP = re.compile(rf"(?<![a-z])(?:step|iter|iteration|update|ba)[-_=]?{_NUMBER}")
 _CHECKPOINT = re.compile(rf"(?<![a-z])(?:checkpoint|ckpt|chkpt|snapshot)[-_=]?{_NUMBER}")
 _MAYBE_A_STEP = re.compile(rf"(?:^|/)(?:(?:model|state|weights|save)[-_=]?)?{_NUMBER}(?=$|[./])")
-_OF_ONE_START = re.compile(r"version_\d+|\d{4}[-_:.t\d]*")  # a folder that is named anew at each start
+_OF_ONE_START = re.compile(r"version_\d+|(?=[a-f]*\d)[\da-f]{8,}|\d{4}[-_:.t\d]*")  # named anew at each start
 _MOST_SLOTS = 10
 
 _IN_A_LINE = re.compile(
-    rb"(?<![a-z])(?<!eval.)(?<!test.)(?<!val.)(?<!warmup.)(?<!skip.)(?:(epoch)|step|iter(?:ation)?)"
-    rb"['\"]?[ :=#\[(]{1,12}(\d{1,3}(?:,\d{3})+(?!\d)|\d{1,12})(?![a-z\d])"
+    rb"(?<![a-z])(?P<unit>epoch|step|iter|batch)(?:ation)?['\"]?[ :=#\[(]{1,12}"
+    rb"(?P<number>\d{1,3}(?:,\d{3})+(?!\d)|\d{1,12})(?![a-z\d])(?P<is_total> ?/ *(?P=number)(?![\d,]))?"
 )
+_NO_TRAINING = re.compile(rb"(?<![a-z])(eval|val|test|warm|skip|sanity)[-a-z]*[ _:]*$")
 _LABEL = re.compile(rb"\[\S+( rank \d+)?\] ")
 _SHAPE_WORDS = 8
 
@@ -65,30 +73,32 @@ def numbered_checkpoints(files: list[SavedFile], folder: str, ranks: int) -> lis
             has_name.add(series)
 
     def counts_steps(series: str, numbers: set[int]) -> bool:
-        """Small numbers may as well be those of ranks, or of slots that are written in turn. One may be a seed."""
-        is_large = max(numbers) >= (max(ranks, _MOST_SLOTS) if 0 in numbers else 3)
-        return series in has_unit or (is_large and (series in has_name or len(numbers) > 1))
+        """Numbers that run from 0 or 1 without a gap may be those of ranks, of shards, or of slots used in turn."""
+        may_be_parts = min(numbers) <= 1 and max(numbers) - min(numbers) < len(numbers)
+        if series in has_name:
+            return not may_be_parts or max(numbers) > max(ranks, _MOST_SLOTS)
+        return not may_be_parts and len(numbers) > 1  # a single one may be a seed
 
-    trusted = {series for series, numbers in positions.items() if counts_steps(series, numbers)}
+    trusted = {series for series, numbers in positions.items() if series in has_unit or counts_steps(series, numbers)}
     return [checkpoint for checkpoint in found.values() if checkpoint.series in trusted]
 
 
-def logged_positions(lines: bytes) -> list[tuple[str, Position]]:
-    """For each line that shows a step or an epoch, its series and that position.
-
-    Lines of one series come from one rank, and have the same words before the number.
-    """
-    lower, found = lines.lower(), []
-    if b"step" not in lower and b"epoch" not in lower and b"iter" not in lower:
-        return []
+def logged_steps(lines: bytes) -> Iterator[LoggedStep]:
+    """For each line that shows a step or an epoch of the training."""
+    lower = lines.lower()
+    if not (b"step" in lower or b"epoch" in lower or b"iter" in lower):
+        return
     for line in lower.split(b"\n"):
         label = _LABEL.match(line)
         if not label or line.startswith((b"[hpslurm]", b"[slurm]")):
             continue
         text = line[label.end() : label.end() + 1000]
-        if numbers := list(_IN_A_LINE.finditer(text)):
-            by_kind = {bool(each[1]): int(each[2].replace(b",", b"")) for each in reversed(numbers)}
-            words = re.findall(rb"[a-z]{4,}", text[: numbers[0].start(2)])[-_SHAPE_WORDS:]
+        found = {each["unit"]: each for each in reversed(list(_IN_A_LINE.finditer(text)))}
+        epoch = found.get(b"epoch")
+        step = found.get(b"step") or found.get(b"iter") or (epoch and found.get(b"batch"))
+        first = min(filter(None, (epoch, step)), key=lambda each: each.start(), default=None)
+        if first and not any(_NO_TRAINING.search(text[: each.start()][-30:]) for each in (epoch, step) if each):
+            words = re.findall(rb"[a-z]{4,}", text[: first.start("number")])[-_SHAPE_WORDS:]
+            position = Position(*(int(each["number"].replace(b",", b"")) if each else 0 for each in (epoch, step)))
             series = b" ".join([(label[1] or b"").strip(), *words]).decode()
-            found.append((series, Position(by_kind.get(True, 0), by_kind.get(False, 0))))
-    return found
+            yield LoggedStep(series, position, bool((epoch or first)["is_total"]))
