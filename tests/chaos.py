@@ -28,7 +28,7 @@ HANG_TIMEOUT = 6
 TRIALS = 6
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "terminate": signal.SIGTERM}
 OF_THE_CLUSTER = ("requeue", "node crash", "controller restart", "full disk", "suspension", "rival clients")
-# The processes of each kind of run. A fault in the user's own script, or in what it starts, is that script's failure.
+# The processes of each kind of run. To kill the user's own script, or what it starts, rightly fails its run.
 TARGETS = {
     "job": ("batch script", "agent", "srun", "task shell", "program"),
     "torchrun job": ("launcher", "rank wrapper"),
@@ -48,6 +48,8 @@ class Fault(NamedTuple):
 
 def faults_of(shape):
     signals = [Fault(kind, target) for kind in SIGNALS for target in TARGETS[shape]]
+    if shape == "script":
+        signals += [Fault("stop", "srun"), Fault("stop", "batch script")]
     return signals + [Fault(kind) for kind in OF_THE_CLUSTER]
 
 

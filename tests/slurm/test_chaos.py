@@ -13,7 +13,7 @@ PLANS = [
     Plan(6, "sweep", 0, [Fault("kill", "agent"), Fault("stop", "agent"), Fault("kill", "batch script")]),
     Plan(7, "sweep", 3, [Fault("requeue"), Fault("node crash"), Fault("controller restart"), Fault("rival clients")]),
     Plan(8, "sweep", 0, [Fault("suspension"), Fault("full disk", None, "at the end")]),
-    Plan(9, "script", 0, [Fault("kill", "agent"), Fault("stop", "agent"), Fault("terminate", "agent")]),
+    Plan(9, "script", 0, [Fault("kill", "agent"), Fault("stop", "agent"), Fault("stop", "srun")]),
     Plan(10, "script", 0, [Fault("suspension"), Fault("full disk"), Fault("full disk", None, "at the end")]),
 ]
 # fmt: on

@@ -76,6 +76,7 @@ def shell(tmp_path, monkeypatch):
     monkeypatch.setenv("STEP_STATUSES", str(tmp_path / "statuses"))
     monkeypatch.setenv("SLURM_JOB_ID", str(tmp_path.stat().st_ino))
     monkeypatch.delenv("BASH_ENV", raising=False)
+    monkeypatch.chdir(tmp_path)
     with contextlib.closing(Shell(tmp_path)) as made:
         yield made
 
@@ -174,6 +175,8 @@ FAILING = [
     "srun false || { echo sorry; }",
     "srun false || touch failed",
     "! srun false",
+    "srun false\nrc=$?\nif [ $rc -eq 124 ]; then echo later; fi\nsrun true",
+    "srun false\nif [ $? -ne 0 ]; then echo sorry; fi\nsrun true",
     "srun false && srun true\necho done",
     "if srun false; then echo good; else echo bad; fi",
     "srun true || true\nsrun false || { echo sorry; exit; }",
@@ -224,7 +227,8 @@ SUCCEEDING = [
     "srun -N2 true || true",
     "srun false || true\nsrun true\necho done",
     "srun false || srun true",
-    "srun false || echo sorry\nsrun true",
+    "set -e\nfor each in a b; do srun false || srun true; done",
+    "set -e\nfor each in a b; do if ! srun false; then srun true; fi; done\nsrun true",
     "! srun false\nsrun true",
     "if ! srun false; then srun true; fi",
     "srun false\nif [ $? -ne 0 ]; then srun true; fi",
@@ -319,6 +323,8 @@ def test_a_last_step_in_the_background_is_cut_off(shell, start):
         ("srun false || true\n./posix.sh false 1 || true", "task 0: Exited"),
         ("python3 -ISc 'import os; os.system(\"srun false\")'", "task 0: Exited"),
         ("trap 'srun false' EXIT", "task 0: Exited"),
+        ("srun false || echo sorry\nsrun true", "handled that: 'srun false' on line 2"),
+        ("srun false && echo ok\nsrun true", "handled that: 'srun false' on line 2"),
         ("trap : DEBUG\nsrun false\nsrun true", "task 0: Exited"),
         ("main() { srun false; srun true; }\nmain || exit", "handled that: 'srun false' on line 2"),
         (". ./careful.sh", "'srun false' on line 2 of careful.sh"),

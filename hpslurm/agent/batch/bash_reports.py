@@ -4,6 +4,7 @@ report_steps.sh writes the reports to a folder on the node, where any process ca
 Their texts are of commands that ran, in the order in which they ran.
 """
 
+import contextlib
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ import tempfile
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -59,7 +61,7 @@ class _Report(NamedTuple):
     spawned: str  # $!, if it is new
     waited: str  # the last argument of a `wait`
     # a: in the background; n: in a function, sourced file or subshell; p: pipefail; s: the same statuses as before;
-    # w: an untested failure would show
+    # w: an untested failure would show; e: set -e
     flags: str
     file: str
     lines: list[int]  # its own, and those of the calls that led to it
@@ -83,6 +85,9 @@ class Step(NamedTuple):
     site: tuple[object, ...]  # the same for each try in a loop
     status: int | None  # None if bash never showed it, as after a bare `wait`
     tested: Answer  # whether the script looked at its failure
+    is_only_noted: bool  # the script compared its status, and started no step because of it
+    seems_unheeded: bool  # a guess, which only warns
+    is_under_errexit: bool
     is_waived: bool  # with `|| true`
     is_killed: bool  # it ran in the background, and the script then killed something
     is_awaited: bool
@@ -118,6 +123,26 @@ def _compares_status(ending: _Ending) -> bool:
     if not kept[1]:
         return bool(_IS_A_TEST.match(commands[0]))
     return any(_IS_A_TEST.match(each) and re.search(rf"\b{kept[1]}\b", each) for each in commands)
+
+
+def _leads_to_a_step(ending: _Ending) -> bool:
+    """As in `if [ $? != 0 ]; then srun ...`, where the test holds and a step follows at once."""
+    for test, following in pairwise(each for each in ending.after if each.kind in ("step", "helper", "command")):
+        if _IS_A_TEST.match(test.text) and following.kind != "command":
+            return test.text.startswith("case ") or not following.statuses[-1]
+        if following.kind != "command":
+            break
+    return False
+
+
+def _seems_unheeded(start: _Report, ending: _Ending) -> bool:
+    """Only a message follows the failure, or the script has only said what follows a success: `srun a && echo ok`."""
+    until_a_step = takewhile(lambda each: each.kind not in ("step", "helper"), ending.after)
+    if commands := _commands(list(until_a_step)):
+        return all(re.match(r"(echo|printf)\b", each) for each in commands)
+    with contextlib.suppress(OSError), open(start.file, errors="replace") as file:
+        return bool(re.search(r"srun[^;|]*&&[^|]*$", next(islice(file, start.lines[0] - 1, None), "")))
+    return False
 
 
 def _is_tested(start: _Report, ending: _Ending) -> Answer:
@@ -226,6 +251,9 @@ class BashReports:
             site=(start.file, *start.lines, start.text),
             status=ending.status,
             tested=_is_tested(start, ending) if ending.status else "no",
+            is_only_noted=bool(ending.status and _compares_status(ending) and not _leads_to_a_step(ending)),
+            seems_unheeded=bool(ending.status) and _seems_unheeded(start, ending),
+            is_under_errexit="e" in start.flags,
             is_waived=_is_waived(ending),
             is_killed=ending.status is None and self._last_kill > at,
             is_awaited=self._last_wait > at,

@@ -22,12 +22,12 @@ from . import bash_reports, guard
 from .attempt import Attempt
 from .exits import Verdict
 from .own_job import OwnJob
-from .script_verdict import SlurmEvidence, judge
+from .script_verdict import SlurmEvidence, judge, sruns_of_job
 from .watchdog import Watchdog
 
 _OUTPUT, _ENDING = 4, 5  # the batch shell's pipes
 _FOR_THE_SCRIPT = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT")  # the batch shell passes them on
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _SRUN_CHECK_SECONDS = 0.25, 10
 _FORK_SECONDS = 0.5  # for a step in the background to start
 
 
@@ -65,12 +65,20 @@ def _follow(attempt: Attempt, evidence: SlurmEvidence) -> _Ending | None:
 
     def has_ended(seconds: float = 0) -> bool:
         guard.wake()
+        watchdog.run_timers()
         return bool(select.select([_ENDING], [], [], seconds)[0]) or guard.is_gone()
 
     def tick() -> None:
         if has_ended():
             watchdog.note_exit()
 
+    def continue_sruns() -> None:
+        watchdog.after(_SRUN_CHECK_SECONDS, continue_sruns)
+        for process in (process for process, state in sruns_of_job().items() if state == "T"):
+            with ignoring("continue a stopped srun", OSError):
+                os.kill(process, signal.SIGCONT)
+
+    watchdog.after(_SRUN_CHECK_SECONDS, continue_sruns)
     watchdog.follow(_OUTPUT, on_output, tick, _TICK_SECONDS, {})
     while not has_ended(_TICK_SECONDS):  # the script may have sent its output elsewhere
         pass

@@ -80,7 +80,7 @@
     [[ $_statuses == "${_hpslurm[statuses]}" ]] && _flags+=s
     ((_depth > 2 || BASH_SUBSHELL > (_hpslurm[pid] != BASHPID))) && _flags+=n # a fork speaks for its parent
     [[ -o pipefail ]] && _flags+=p
-    [[ -o errexit ]] && _flags+=w
+    [[ -o errexit ]] && _flags+=ew
     [[ ${_hpslurm[err_trap]} && (-o errtrace || ($_depth == 2 && ${_hpslurm[err_pid]} == "$BASHPID")) ]] && _flags+=w
     [[ ${_hpslurm[text]} == wait\ * ]] && _waited=$_last
     builtin printf '%s\37%s\37%s\37%s\37%s\37%s\37%s\37%s\37%s\37%s\n' "${_hpslurm[shell]}" $((_hpslurm[number] + 1)) \

@@ -1,9 +1,12 @@
 """Whether someone's own script that exited with 0 has failed all the same."""
 
+import contextlib
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from ..core import hostlist, slurm
@@ -96,11 +99,21 @@ class SlurmEvidence:
         return 0
 
     def has_live_srun(self) -> bool:
-        for process in marked(f"SLURM_JOB_ID={self._job.own_id}"):
-            with ignoring(f"read the name of process {process}", OSError), open(f"/proc/{process}/comm", "rb") as name:
-                if name.read() == b"srun\n":
-                    return True
-        return False
+        return bool(sruns_of_job())
+
+
+def sruns_of_job() -> dict[int, str]:
+    """The state of each, as /proc has it. Another cluster on this machine may have a job of the same id."""
+    own = set(marked(f"SLURM_JOB_ID={os.environ['SLURM_JOB_ID']}"))
+    if run_dir := os.environ.get("HPSLURM_RUN_DIR"):
+        own &= set(marked(f"HPSLURM_RUN_DIR={run_dir}"))
+    found = {}
+    for process in own:
+        with contextlib.suppress(OSError):
+            name, _, rest = Path(f"/proc/{process}/stat").read_text(errors="replace").rpartition(") ")
+            if name.endswith("(srun"):
+                found[process] = rest[0]
+    return found
 
 
 class Judgement(NamedTuple):
@@ -120,8 +133,13 @@ def _handling(steps: list[Step]) -> Iterator[tuple[Step, Answer]]:
         is_an_answer = _ASKS.search(step.text) or (step.status == _TIMED_OUT and "timeout " in step.text)
         if step.is_waived or (step.tested != "no" and (is_an_answer or at < last_good_try.get(step.site, -1))):
             yield step, "yes"
-        else:
-            yield step, step.tested if at < last_good and in_vain[step.site] == 1 else "no"
+        elif step.is_only_noted or at >= last_good:
+            yield step, "no"
+        elif in_vain[step.site] == 1:
+            yield step, "perhaps" if step.tested == "yes" and step.seems_unheeded else step.tested
+        else:  # it may be a retry that runs out, or a probe for each of several things
+            is_made_up_for = step.is_under_errexit and steps[at + 1].status == 0 and steps[at + 1].site != step.site
+            yield step, step.tested if is_made_up_for else "no"
 
 
 def _further_failure(steps: list[Step], evidence: SlurmEvidence) -> str | None:
