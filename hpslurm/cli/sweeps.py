@@ -13,6 +13,7 @@ import typer
 from ..agent.core.errors import InputError
 from ..agent.core.shelf import Shelf
 from ..agent.core.sweep.metrics import flattened
+from ..agent.core.text import printable
 from . import output, report
 from .common import ClusterOption, ExactRunArgument, JsonOption, RunArgument, SetOption, open_cluster
 from .jobs import FollowOption, UpdateCodeOption, WaitOption, report_submission, shipping
@@ -66,9 +67,10 @@ def _as_plain_text(formula: re.Match[str]) -> str:
 
 def write_csv(trials: "Iterable[Trial]", file: TextIO) -> None:
     with closing(_Table(trials)) as table:
+        cell = (lambda value: printable(_csv_cell(value))) if file.isatty() else _csv_cell
         writer = csv.writer(file)
-        writer.writerow(map(_csv_cell, table.header))
-        writer.writerows(map(_csv_cell, row) for row in table.rows())
+        writer.writerow(map(cell, table.header))
+        writer.writerows(map(cell, row) for row in table.rows())
 
 
 def _table_cell(value: object) -> str | None:

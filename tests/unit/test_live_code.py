@@ -154,3 +154,10 @@ def test_data_and_results_may_lie_in_the_live_folder(project):
 def test_a_job_that_installs_itself_needs_an_environment_of_its_own(project):
     assert "changes what all runs of that environment import" in said(python=VENV, setup="pip install -q -e .")[0]
     assert said(before="python3 -m venv own", setup=". own/bin/activate\npip install -e .") == []
+
+
+def test_a_venv_that_the_job_puts_on_its_path_is_looked_into(project):
+    install(project.parent / "venv", "model.pth", f"{project}/src\n")
+    assert not said()
+    (warning,) = said(env={"PATH": f"{project.parent}/venv/bin:$PATH"})
+    assert FIX in warning

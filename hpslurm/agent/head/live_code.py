@@ -50,10 +50,11 @@ def _places(variable: str, entries: list[str]) -> Iterator[_Place]:
             yield _Place(folder, f"the job's {variable}")
 
 
-def _prefix(environment: str) -> str | None:
+def _prefix(environment: str, path: list[str]) -> str | None:
     """The folder of a venv, of a conda environment, or of the Python on the PATH."""
     if not environment:
-        python = shutil.which("python3")
+        folders = (place.folder for place in _places("PATH", path) if os.path.isabs(place.folder))
+        python = shutil.which("python3", path=":".join(folders))
         return python and os.path.dirname(os.path.dirname(python))
     if "/" in (name := _expanded(environment)):
         return name if os.path.isabs(name) else None
@@ -107,7 +108,7 @@ def _put_first(variable: str, folder: str, record: RunRecord) -> str:
 
 def _imports(record: RunRecord, lookup: CodeLookup) -> Iterator[Problem]:
     places = list(_places("PYTHONPATH", lookup.python_path))
-    if lookup.environment is not None and (prefix := _prefix(lookup.environment)):
+    if lookup.environment is not None and (prefix := _prefix(lookup.environment, lookup.path)):
         installs = (place for site in _site_folders(prefix) for place in _editable_installs(site))
         places += [each for each in installs if not _within(each.folder, prefix)]  # those are its own
     own: set[str] = set()  # the folders of the copy that come before this place

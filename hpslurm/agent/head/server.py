@@ -63,6 +63,11 @@ def _write(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
+def _run_that_has_gone(caller: Caller, path: str) -> str | None:
+    run = caller.root.run(path.removeprefix(f"{caller.root.runs}/").partition("/")[0])
+    return run.id if path.startswith(f"{run.path}/") and (run.is_deleted or not run.path.exists()) else None
+
+
 def _run(operation: Operation, function: Callable[..., object], call: Call, caller: Caller) -> Answer:
     request = operation.handler.request.from_json(call.arguments)
     if call.debug:
@@ -79,8 +84,10 @@ def _run(operation: Operation, function: Callable[..., object], call: Call, call
     except BrokenPipeError:
         raise
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        text = f"On the cluster: {place}{error.strerror or error}."
+        path = error.filename2 or error.filename  # of a copy, the target
+        text = f"On the cluster: {f'{path}: ' if path else ''}{error.strerror or error}."
+        if isinstance(error, FileNotFoundError) and (run := _run_that_has_gone(caller, str(path))):
+            text = f"Run {run} was deleted meanwhile."
         return Answer(error=HpslurmError.__name__, error_arguments=(text,))
 
 

@@ -73,6 +73,8 @@ def _unreadable(run: RunDir, queue: Queue, error: Exception) -> Status:
     if jobs := [job for job in queue.jobs_of(run, set()) if not job.has_ended]:
         found.state, found.job_id = State.PENDING if jobs[0].is_waiting else State.RUNNING, jobs[0].job_id
     found.deleted = run.is_deleted
+    with contextlib.suppress(OSError, HpslurmError):
+        found.submitted_by = str(run.record.submitted_by)
     return found
 
 

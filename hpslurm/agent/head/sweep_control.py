@@ -29,7 +29,8 @@ def check_work_is_left(history: History, ledger: Ledger, retries: bool) -> None:
     run, failed = history.run.id, ledger.count(Phase.FAILED)
     if retries and not failed:
         advice = " 'hpslurm resume' runs the rest." if ledger.unfinished and not history.live_jobs else ""
-        raise HpslurmError(f"No trial of {run} has failed.{advice}")
+        since = " since its last retry" if ledger.schedule.retry_round > 1 else ""
+        raise HpslurmError(f"No trial of {run} has failed{since}.{advice}")
     if not retries and not ledger.unfinished:
         advice = f" To run the failed ones again: hpslurm sweep retry {run}" if failed else ""
         raise HpslurmError(f"Every trial of {run} has ended.{advice}")
