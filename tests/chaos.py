@@ -184,7 +184,8 @@ class Experiment:
         return False
 
     def _suspend(self, job):
-        if subprocess.run(["scontrol", "suspend", job], env=self.lab.env | self.lab.slurm_variables()).returncode:
+        variables = self.lab.env | self.lab.slurm_variables()
+        if subprocess.run(["scontrol", "suspend", job], env=variables, capture_output=True).returncode:
             return False
         time.sleep(HANG_TIMEOUT + 4)
         if "SUSPENDED" in self.lab.slurm("squeue", "--format=%T"):  # else it has ended in its last two seconds

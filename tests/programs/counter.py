@@ -24,8 +24,10 @@ def replace(path, text):
 
 def is_ahead(step, notes, name):
     """Ranks wait for each other, as they would in an all-reduce."""
-    peers = notes.glob(f"{name.partition('-')[0]}-*.step")
-    return not (notes / "go").exists() and any(int(peer.read_text()) < step - 2 for peer in peers)
+    ranks = int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_STEP_NUM_TASKS"])
+    peers = [notes / f"{name.partition('-')[0]}-{rank}.step" for rank in range(ranks)]
+    slowest = min(int(peer.read_text()) if peer.exists() else 0 for peer in peers)
+    return slowest < step - 2 and not (notes / "go").exists()
 
 
 def main(checkpoints, notes, name, exit_status):
