@@ -356,6 +356,8 @@ def test_a_failed_copy_changes_only_a_success_and_holds_up_no_later_run(state):
 def test_a_run_says_what_it_waits_for():
     waits = is_("running", "waiting for srun to end")
     assert outcome(history(RUNNING.replace(waiting_for="srun to end"), job("RUNNING")), NOW) == waits
+    hung = outcome(history(RUNNING.replace(stop=Stop.HANG, waiting_for="srun to end"), job("RUNNING")), NOW)
+    assert hung.reason.startswith("stopping: hung") and hung.reason.endswith("; waiting for srun to end")
     idle = [{"waiting_for": "srun to end"}]
     assert outcome(sweep("new", job("RUNNING"), workers=idle), NOW) == waits
     assert outcome(sweep("running", job("RUNNING"), workers=idle), NOW) == WORKS

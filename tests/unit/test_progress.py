@@ -114,6 +114,9 @@ CASES = {
     "a crash before the first checkpoint": (
         [logs("step {}", 1, 19, ["config.json"]), logs("step {}", 1, 22)], {}, ["further"]
     ),
+    "fractions of an epoch": (
+        [(["a"], [f"{{'epoch': {at / 10}}}" for at in range(first, first + 12)]) for first in (0, 8)], {}, ["further"]
+    ),
     "a banner": ([logs("Step {}: getting ready", 1, 3)] * 2, {}, ["further"]),
     "a loop that runs to its end at each start": ([logs("profiling, step {}/50", 1, 50)] * 2, {}, ["further"]),
     "a commoner series beside the training's": (

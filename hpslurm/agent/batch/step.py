@@ -248,6 +248,7 @@ class Step:
         if not self._job.is_array and any(each.number > attempt.record.number for each in attempt.run.attempts()):
             attempt.ask_to_stop(Stop.REQUEUED)
             self._srun.terminate()
+            self._watchdog.after(45, self._abandon)
 
     def _check_network(self, attempt: Attempt) -> None:
         if attempt is not self._attempt or Notice.DEGRADED in attempt.record.warnings or attempt.run.record.nodes < 2:

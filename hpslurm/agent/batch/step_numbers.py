@@ -42,7 +42,7 @@ _MOST_SLOTS = 10
 
 _IN_A_LINE = re.compile(
     rb"(?<![a-z])(?P<unit>epoch|step|iter|batch)(?:ation)?['\"]?[ :=#\[(]{1,12}"
-    rb"(?P<number>\d{1,3}(?:,\d{3})+(?!\d)|\d{1,12})(?![a-z\d])(?P<is_total> ?/ *(?P=number)(?![\d,]))?"
+    rb"(?P<number>\d{1,3}(?:,\d{3})+(?!\d)|\d{1,12})(?![a-z\d]|\.\d)(?P<is_total> ?/ *(?P=number)(?![\d,]))?"
 )
 _NO_TRAINING = re.compile(rb"(?<![a-z])(eval|val|test|warm|skip|sanity)[-a-z]*[ _:]*$")
 _LABEL = re.compile(rb"\[\S+( rank \d+)?\] ")

@@ -51,6 +51,7 @@ def _of_live_run(history: History, now: float) -> Outcome:
     started = [job for job in history.live_jobs if not job.is_waiting]
     stops = [attempt.stop for attempt in history.running_attempts if attempt.stop]
     record, ledger = history.run.record, history.ledger
+    what = _waiting_for(history)
     reason: str | None = None
     if history.halted:
         reason = f"stopping, as {history.halted}"
@@ -63,12 +64,12 @@ def _of_live_run(history: History, now: float) -> Outcome:
     elif record.delivers and history.attempts and history.attempts[-1].ended_at:
         reason = "the program has ended; " + ("copying to S3" if record.storage.sync_to else "taking a snapshot")
     elif stops:
-        reason = f"stopping: {STOPS[stops[0]].reason}"
+        reason = f"stopping: {STOPS[stops[0]].reason}" + (f"; waiting for {what}" if what else "")
     elif history.event(EventKind.CANCELLED, history.job_id) or started[0].state == "COMPLETING":
         reason = "stopping"
     elif started[0].state in ("SUSPENDED", "STOPPED"):
         reason = "suspended by Slurm"
-    elif what := _waiting_for(history):
+    elif what:
         reason = f"waiting for {what}"
     elif ledger and ledger.phases[BEFORE] == Phase.RUNNING:
         reason = "its 'before' is at work"
