@@ -6,13 +6,15 @@ from chaos import OF_THE_CLUSTER, SIGNALS, Experiment, Fault, Plan, draw, faults
 # fmt: off
 PLANS = [
     Plan(1, "job", 0, [Fault("terminate", "agent", "at the start"), Fault("kill", "agent"), Fault("stop", "agent")]),
-    Plan(2, "job", 0, [Fault("stop", "srun"), Fault("kill", "srun"), Fault("stop", "batch script")]),
+    Plan(2, "job", 0, [Fault("stop", "srun"), Fault("kill", "srun"), Fault("kill", "task shell")]),
     Plan(3, "job", 3, [Fault("kill", "batch script"), Fault("stop", "program"), Fault("terminate", "task shell")]),
     Plan(4, "job", 0, [Fault("requeue"), Fault("node crash"), Fault("controller restart"), Fault("rival clients")]),
     Plan(5, "job", 0, [Fault("suspension"), Fault("full disk"), Fault("full disk", None, "at the end")]),
     Plan(6, "sweep", 0, [Fault("kill", "agent"), Fault("stop", "agent"), Fault("kill", "batch script")]),
     Plan(7, "sweep", 3, [Fault("requeue"), Fault("node crash"), Fault("controller restart"), Fault("rival clients")]),
     Plan(8, "sweep", 0, [Fault("suspension"), Fault("full disk", None, "at the end")]),
+    Plan(40, "torchrun job", 0, [Fault("kill", "launcher"), Fault("stop", "rank wrapper")]),
+    Plan(45, "job", 0, [Fault("stop", "batch script"), Fault("stop", "agent")]),
     Plan(9, "script", 0, [Fault("kill", "agent"), Fault("stop", "agent"), Fault("stop", "srun")]),
     Plan(10, "script", 0, [Fault("suspension"), Fault("full disk"), Fault("full disk", None, "at the end")]),
 ]

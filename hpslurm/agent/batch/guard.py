@@ -52,7 +52,8 @@ def call(*words: str) -> None:
 
 
 def wake() -> None:
-    """A batch script that someone has stopped would hold the nodes for ever."""
-    if _MARK:
-        with contextlib.suppress(ProcessLookupError):
+    """A batch script that someone has stopped would hold the nodes for ever, and could not wake this agent."""
+    with contextlib.suppress(OSError), open(f"/proc/{PID}/stat", "rb") as stat:
+        if stat.read().rpartition(b") ")[2].startswith(b"T"):
+            time.sleep(0.05)  # if Slurm is suspending the job, it stops this process meanwhile
             os.kill(PID, signal.SIGCONT)

@@ -119,6 +119,7 @@ class Step:
             continue_if_stopped(self._srun.pid)
         else:
             self._watchdog.note_exit()
+        guard.wake()
         if guard.is_gone():  # Slurm is ending the job, so there is little time to submit its successor
             attempt.record.stop = attempt.record.stop or Stop.DIED
             self._abandon()
@@ -136,7 +137,6 @@ class Step:
                 self._watched = attempt
                 self._watchdog.note_output()  # the start may have waited for room on the disk
                 self._watchdog.after(10, self._stop_if_replaced)
-                self._watchdog.after(10, self._wake_guard)
                 self._watchdog.after(2, partial(self._look_at_progress, attempt, 2))
                 for seconds in _NETWORK_CHECKS:
                     self._watchdog.after(seconds, partial(self._check_network, attempt))
@@ -152,10 +152,6 @@ class Step:
             self._is_abandoned = True
             self._srun.terminate()
             self._watchdog.after(10, self._abandon)
-
-    def _wake_guard(self) -> None:
-        guard.wake()
-        self._watchdog.after(10, self._wake_guard)
 
     def _save_time_used(self, interval: float) -> None:
         """An attempt that loses its first node counts towards resume.max_time with the time that it saved last."""

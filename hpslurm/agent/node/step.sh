@@ -115,6 +115,7 @@ hpslurm_end_leftovers() {
       for name in "${hpslurm_left[@]}"; do read -r name <"/proc/$name/comm" && names+=" $name"; done
       echo "hpslurm: stopping what the program left running:$names" >&"$hpslurm_output"
       kill -TERM "${hpslurm_left[@]}"
+      kill -CONT "${hpslurm_left[@]}"
     fi
     hpslurm_sleep 0.1
   done
@@ -275,6 +276,11 @@ launch() {
     hpslurm_status=$?
   done
   hpslurm_end_canary
+  # The ranks of a launcher that was killed are orphans, which Slurm can end only with cgroups.
+  if ((hpslurm_status == 137)); then
+    hpslurm_find_leftovers
+    kill -KILL "${hpslurm_left[@]}" 2>/dev/null
+  fi
   hpslurm_tell task "$hpslurm_status" "$hpslurm_signalled"
   exit "$hpslurm_status"
 }

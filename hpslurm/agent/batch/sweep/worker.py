@@ -239,6 +239,7 @@ class Worker:
     def _tick(self) -> None:
         self._ticked = running_time()
         self._journal.sync()
+        guard.wake()
         if self._journal.is_replaced:
             self._abandon_trials(Stop.REPLACED)
         elif guard.is_gone():
@@ -256,7 +257,6 @@ class Worker:
             trial.is_over()  # one may have ended and left something that holds its output
             trial.tick()
         if self._ticked - self._lost_checked > _LOST_CHECK_SECONDS + self._schedule.workers and not self._stop:
-            guard.wake()
             self._claims.refresh()
             self._lost_checked = self._ticked
             with ignoring("ask Slurm for the other workers", HpslurmError):
