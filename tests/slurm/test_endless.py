@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from breaking import Controller, processes
 from lab import WAITING_SCRIPT, wait_for
-from sweeping import AWAITS_GO, await_starts, counts, go, start_counts, sweep_of
+from sweeping import AWAITS_GO, await_starts, counts, go, parent_of, start_counts, sweep_of
 
 NEVER_LOADS = """
 for step in 20 40 60; do date +%N >"$HPSLURM_CHECKPOINT_DIR/checkpoint-$step"; done
@@ -94,6 +94,17 @@ def test_a_stopped_srun_is_continued(lab):
         os.kill(pid, signal.SIGSTOP)
     lab.release(run)
     assert states(lab.json("wait")) == ["succeeded"]
+    wait_for(lambda: not processes(run), "its processes to end")
+
+
+def test_a_killed_srun_leaves_no_stopped_child(lab):
+    run = lab.submit(script="((HPSLURM_ATTEMPT > 1)) || { echo ready; sleep 600; }")
+    lab.await_log(run, "ready")
+    sruns = processes(run, "srun")
+    (child,) = (pid for pid in sruns if parent_of(pid) in sruns)
+    os.kill(child, signal.SIGSTOP)
+    os.kill(parent_of(child), signal.SIGKILL)
+    assert states(lab.json("wait")) == ["failed", "succeeded"]
     wait_for(lambda: not processes(run), "its processes to end")
 
 

@@ -92,9 +92,8 @@ class Step:
         if self._srun.returncode is None:
             self._srun.kill()
         logger.info("srun ended with status %s", self._srun.wait())
-        if self._srun.returncode >= 0:  # else the child that srun keeps for this case is ending the step
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._srun.pid, SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # srun keeps a child, which ends the step if srun is killed
+            os.killpg(self._srun.pid, SIGKILL if self._srun.returncode >= 0 else SIGCONT)
         return shell_status(self._srun.returncode)
 
     def _first_port(self) -> int:
