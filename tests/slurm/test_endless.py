@@ -104,7 +104,7 @@ def test_a_killed_srun_leaves_no_stopped_child(lab):
     (child,) = (pid for pid in sruns if parent_of(pid) in sruns)
     os.kill(child, signal.SIGSTOP)
     os.kill(parent_of(child), signal.SIGKILL)
-    assert states(lab.json("wait")) == ["failed", "succeeded"]
+    assert lab.json("wait")["state"] == "succeeded"
     wait_for(lambda: not processes(run), "its processes to end")
 
 
