@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..spec.job import slug
-from .quoting import directive_word, quote
+from .quoting import directive_word, quote, unused_label
 
 _SHORT = {"-N": "--nodes", "-n": "--ntasks", "-J": "--job-name", "-o": "--output", "-e": "--error", "-D": "--chdir",
           "-a": "--array", "-W": "--wait", "--tasks-per-node": "--ntasks-per-node"}  # fmt: skip
@@ -167,9 +167,7 @@ def wrapped(script: BatchScript, name: str, run_dir: str, run_id: str, python: s
             lines.append(line)
         elif kept:
             lines.append(" ".join(["#SBATCH", *(directive_word(word) for each in kept for word in each.words)]))
-    label = "END_OF_SCRIPT"
-    while label in script.text:
-        label += "_"
+    label = unused_label("END_OF_SCRIPT", script.text)
     directives, text = "\n".join(lines), script.text.removesuffix("\n")
     return f"""\
 #!/bin/bash

@@ -44,11 +44,16 @@ def directive_word(text: str) -> str:
     return option[0] + '"' + re.sub(r'(["\\])', r"\\\1", text[option.end() :]) + '"'
 
 
+def unused_label(label: str, text: str) -> str:
+    """For the end of a here-document that holds `text`."""
+    taken = re.findall(rf"{label}_*", text)
+    return max(taken, key=len) + "_" if taken else label
+
+
 def here_document(text: str, label: str) -> str:
     """Bash that runs the user's bash in the current shell. Its mistakes cannot spill into the script around it."""
     text = text.replace("\r\n", "\n").rstrip("\n")
-    if taken := re.findall(rf"{label}_*", text):
-        label = max(taken, key=len) + "_"
+    label = unused_label(label, text)
     return f"source /dev/fd/3 3<<'{label}'\n{text}\n{label}"
 
 

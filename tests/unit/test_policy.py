@@ -8,7 +8,7 @@ from unit.records_by_hand import JOB, attempt, cause, checkpoints, run_dir
 
 from hpslurm.agent.batch.exits import Exit, Exits, Task
 from hpslurm.agent.batch.policy import blame, decide
-from hpslurm.agent.core.checkpoints import scan_checkpoints
+from hpslurm.agent.core.checkpoints import list_checkpoints, summary
 from hpslurm.agent.core.diagnosis.causes import Known
 from hpslurm.agent.core.diagnosis.verdict import cause_of_failure
 from hpslurm.agent.core.records import ResumeSettings
@@ -206,7 +206,7 @@ def play(program, folder, nodes=1, **settings):
     """
     steps, decisions, job_id, names = [], [], JOB, ["a", "b"]
     while not decisions or decisions[-1].action:
-        before = scan_checkpoints(str(folder))
+        before = summary(list_checkpoints(str(folder)))
         lines, codes = program(len(steps) + 1, folder)
         ends = [rank(n, codes.get(n, 143), n not in codes)._replace(node=names[n]) for n in range(nodes)]
         exits = exits_of(ends, tasks=nodes, nodes=nodes, ranks=nodes)
@@ -217,7 +217,7 @@ def play(program, folder, nodes=1, **settings):
         record.cause = cause_of_failure(io.BytesIO(log.encode()), Known.of_attempt(exits.run.record, record))
         record.cause.evidence = record.cause.evidence or reason
         record.blamed = blame(record.cause, exits.failures(), nodes)
-        steps.append((record, scan_checkpoints(str(folder)).mark != before.mark))
+        steps.append((record, summary(list_checkpoints(str(folder))).mark != before.mark))
         decisions.append(choices(steps, **settings)[0])
         if bad_node := decisions[-1].bad_node:  # like a cluster's nodes, its substitute differs by a number
             job_id, names = job_id + 1, [f"{name}2" if name == bad_node else name for name in names]

@@ -106,9 +106,9 @@ def run_script(run: RunDir, arguments: list[str]) -> int:
     for name in _FOR_THE_SCRIPT:
         signal.signal(signal.Signals[name], lambda *_: None)
     job, script, started = OwnJob(None), arguments[0], os.environ.get("HPSLURM_SCRIPT_REPORTS")
-    own = [each for each in run.attempt_records() if each.own_id == job.own_id and guard.has_restarted()]
+    own = [each for each in run.attempt_records() if each.own_id == job.own_id] if guard.has_restarted() else []
     if own and own[-1].is_final and started is not None:
-        return 0 if own[-1].state == State.SUCCEEDED else own[-1].exit_code or 1
+        return own[-1].job_status
     adopted = own[-1] if own and not own[-1].ended_at else None
     attempt, evidence = Attempt(run, job, queued_at=job.queued_at(), adopted=adopted), SlurmEvidence(job)
     if started is None:
@@ -154,4 +154,4 @@ def _end(attempt: Attempt, verdict: Verdict, evidence: SlurmEvidence) -> int:
             if cause.kind == "unknown" and evidence.errors:  # the script's last words came long after
                 cause.evidence = evidence.errors[0]
     attempt.end()
-    return 0 if verdict.state == State.SUCCEEDED else verdict.exit_code or 1
+    return attempt.record.job_status

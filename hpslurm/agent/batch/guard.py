@@ -7,7 +7,7 @@ import signal
 import time
 
 from ..core.debug import ignoring
-from ..core.processes import marked, signal_marked, write_all
+from ..core.processes import marked, process_of, signal_marked, write_all
 
 RELAYED_TERM = signal.SIGUSR2  # the guard has had a SIGTERM
 _COMMANDS = 3  # the guard's pipe
@@ -53,7 +53,7 @@ def call(*words: str) -> None:
 
 def wake() -> None:
     """A batch script that someone has stopped would hold the nodes for ever, and could not wake this agent."""
-    with contextlib.suppress(OSError), open(f"/proc/{PID}/stat", "rb") as stat:
-        if stat.read().rpartition(b") ")[2].startswith(b"T"):
-            time.sleep(0.05)  # if Slurm is suspending the job, it stops this process meanwhile
+    if (shell := process_of(PID)) and shell.state == "T":
+        time.sleep(0.05)  # if Slurm is suspending the job, it stops this process meanwhile
+        with contextlib.suppress(OSError):
             os.kill(PID, signal.SIGCONT)

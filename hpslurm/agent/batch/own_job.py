@@ -45,7 +45,7 @@ class OwnJob:
         """Whether Slurm has shown the job."""
         self._asked, self.is_controller_away = running_time(), False
         try:
-            details = next((job for job in slurm.show_job(self.own_id) if job["JobId"] == str(self.own_id)), {})
+            details = slurm.job_details(self.own_id)
         except UnreachableError as error:
             logger.info("could not ask Slurm about the job: %s", error)
             self.is_controller_away = not isinstance(error, slurm.MissingCommandError)

@@ -1,18 +1,16 @@
 """Whether someone's own script that exited with 0 has failed all the same."""
 
-import contextlib
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from ..core import hostlist, slurm
 from ..core.debug import ignoring
 from ..core.errors import HpslurmError
-from ..core.processes import marked
+from ..core.processes import marked, process_of
 from .bash_reports import Answer, BashReports, Step
 from .own_job import OwnJob
 
@@ -107,13 +105,7 @@ def sruns_of_job() -> dict[int, str]:
     own = set(marked(f"SLURM_JOB_ID={os.environ['SLURM_JOB_ID']}"))
     if run_dir := os.environ.get("HPSLURM_RUN_DIR"):
         own &= set(marked(f"HPSLURM_RUN_DIR={run_dir}"))
-    found = {}
-    for process in own:
-        with contextlib.suppress(OSError):
-            name, _, rest = Path(f"/proc/{process}/stat").read_text(errors="replace").rpartition(") ")
-            if name.endswith("(srun"):
-                found[process] = rest[0]
-    return found
+    return {pid: process.state for pid in own if (process := process_of(pid)) and process.name == "srun"}
 
 
 class Judgement(NamedTuple):

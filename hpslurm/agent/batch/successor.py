@@ -56,6 +56,12 @@ def replace_worker(run: RunDir, job: OwnJob, index: int, bad_node: str | None = 
     return f"worker {index} goes on as job {successor}" + (f", without node {bad_node}" if bad_node else "")
 
 
+def _was_cancelled(job_id: int) -> bool:
+    with ignoring(f"ask Slurm about job {job_id}", HpslurmError):
+        return slurm.job_details(job_id).get("JobState") == "CANCELLED"
+    return False
+
+
 def why_to_leave(run: RunDir, job_id: int) -> str | None:
     """Slurm starts a successor however its predecessor ended, and may requeue a job that has had its say."""
     history = load_jobs(run, Queue())
@@ -67,7 +73,7 @@ def why_to_leave(run: RunDir, job_id: int) -> str | None:
         if not history.event(EventKind.SUBMITTED, job_id):
             return f"job {earlier} did not hand the run over to it"
         cancel = history.event(EventKind.CANCELLED, earlier)
-        if cancel or slurm.job_details(earlier).get("JobState") == "CANCELLED":
+        if cancel or _was_cancelled(earlier):
             with ignoring("record the cancel", OSError):
                 run.add_event(Event(kind=EventKind.CANCELLED, job_id=job_id, by=cancel.by if cancel else "scancel"))
             return f"job {earlier}, which it continues, was cancelled"

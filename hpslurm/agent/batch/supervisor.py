@@ -64,13 +64,13 @@ class Supervisor:
                 self._log = self._run.attempt(own[-1].number).log
                 self._say("the program had ended when the job was interrupted, so it is not run again")
                 return self._close(own[-1])
-            if own and guard.has_restarted():
+            if takes_over := bool(own) and guard.has_restarted():
                 self._old_step = own[-1].step_id
                 if not own[-1].ended_at:
                     close_abandoned(self._run, own[-1])
-            self._begin(predecessor(), None if own and guard.has_restarted() else self._job.queued_at())
+            self._begin(predecessor(), None if takes_over else self._job.queued_at())
             # The new supervisor tells of it, as the old one may have died with its node.
-            if self._job.requeues or (own and guard.has_restarted()):
+            if self._job.requeues or takes_over:
                 why = "its supervisor died" if guard.has_restarted() else "Slurm requeued it"
                 self._notify(Notice.RESTARTED, f"goes on as attempt {self._attempt.record.number}: {why}")
             return self._run_attempts(command)
@@ -240,7 +240,7 @@ class Supervisor:
                 text += "; ".join(problems)
             state = state_after_delivery(record.state, problems)
             self._notifier.send(Notice.ENDED, f"{state}{text}{_warning(record)}", state, record.job_id, record.number)
-        return 0 if record.state == State.SUCCEEDED else record.exit_code or 1
+        return record.job_status
 
     def _deliver(self, record: AttemptRecord) -> list[str]:
         if not self._delivery:

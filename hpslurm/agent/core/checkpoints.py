@@ -50,7 +50,3 @@ def summary(files: list[SavedFile]) -> Checkpoints:
     newest = max((file.written for file in files), default=None)
     mark = zlib.crc32(ascii(list(map(tuple, files))).encode())
     return Checkpoints(mark=mark, saved_at=as_text(newest / 1e9) if newest else None)
-
-
-def scan_checkpoints(folder: str) -> Checkpoints:
-    return summary(list_checkpoints(folder))

@@ -115,14 +115,18 @@ class History:
         return bool(attempts) and len(attempts) >= attempts[0].array_size
 
     @property
+    def has_verdict(self) -> bool:
+        """Whether each task of the newest job has recorded how it ended."""
+        return self.has_started and all(attempt.is_final for attempt in self.last_attempts)
+
+    @property
     def unsettled_ids(self) -> set[int]:
         """The jobs that may still be alive, to judge by the records alone."""
         if self.job_id is None or self.event(EventKind.ENDED, self.job_id):
             return set()
         owes_copy = self.run.record.delivers and self.delivery_number not in self.deliveries
         if not self.ledger:
-            has_verdict = self.has_started and all(attempt.is_final for attempt in self.last_attempts)
-            return {self.job_id} if owes_copy or not has_verdict else set()
+            return {self.job_id} if owes_copy or not self.has_verdict else set()
         if not self.ledger.unfinished and not owes_copy:
             return set()
         workers = self.ledger.started_workers()

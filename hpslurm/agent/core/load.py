@@ -41,7 +41,7 @@ def load_history(run: RunDir, queue: Queue, earlier: History | None = None) -> H
             history = _read(run, queue, history)
         if not history.has_started:
             _load_failed_dependency(history, queue)
-        if not history.has_started or not all(attempt.is_final for attempt in history.last_attempts):
+        if not history.has_verdict:
             history.has_batch_log = run.batch_log.exists()
         return history
 

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .debug import ignoring
 
@@ -19,6 +20,20 @@ def collect_garbage_rarely() -> None:
 def shell_status(returncode: int) -> int:
     """As a shell gives it: 128 and the signal for a process that was killed."""
     return returncode if returncode >= 0 else 128 - returncode
+
+
+class Process(NamedTuple):
+    name: str
+    state: str  # T if it is stopped, and Z if it has ended
+    start_time: str
+
+
+def process_of(pid: int) -> Process | None:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", errors="replace") as stat:
+        start, _, rest = stat.read().rpartition(") ")
+        if fields := rest.split():
+            return Process(start.partition("(")[2], fields[0], fields[19])
+    return None
 
 
 def continue_if_stopped(child: int) -> None:

@@ -230,6 +230,11 @@ class AttemptRecord(Record):
     saved_at: str | None = None  # not stored: `status` works it out
 
     @property
+    def job_status(self) -> int:
+        """The exit status of a job that ends with this attempt."""
+        return 0 if self.state == State.SUCCEEDED else self.exit_code or 1
+
+    @property
     def is_final(self) -> bool:
         """Whether it has the verdict of its job."""
         return self.state in (State.SUCCEEDED, State.FAILED, State.CANCELLED) and not self.then

@@ -175,10 +175,8 @@ def show_job(job_id: int) -> list[dict[str, str]]:
 
 
 def job_details(own_id: int) -> dict[str, str]:
-    """Empty if Slurm cannot say. The id of an array's last task also lists its other tasks."""
-    with ignoring(f"ask Slurm about job {own_id}", HpslurmError):
-        return next((job for job in show_job(own_id) if job["JobId"] == str(own_id)), {})
-    return {}
+    """Empty if Slurm does not know the job. The id of an array's last task also lists its other tasks."""
+    return next((job for job in show_job(own_id) if job["JobId"] == str(own_id)), {})
 
 
 def node_addresses(names: list[str]) -> dict[str, str]:

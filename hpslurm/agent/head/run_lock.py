@@ -13,6 +13,7 @@ from pathlib import Path
 from ..core import slurm
 from ..core.errors import HpslurmError
 from ..core.full_disk import NO_ROOM
+from ..core.processes import process_of
 from ..core.store import RunDir
 
 logger = logging.getLogger(__name__)
@@ -22,11 +23,8 @@ _LONGEST_HOLD_SECONDS = 4 * slurm.TIMEOUT_SECONDS
 
 def _name_of(pid: int) -> str | None:
     """With the process's start time, as ids are used again. None if it has ended."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if state == "Z" else f"{pid}-{fields[18]}@{os.uname().nodename}"
+    process = process_of(pid)
+    return f"{pid}-{process.start_time}@{os.uname().nodename}" if process and process.state != "Z" else None
 
 
 class _Claimant:

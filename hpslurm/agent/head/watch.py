@@ -77,7 +77,7 @@ def _is_provisional(history: History) -> bool:
         return bool(history.ledger.unfinished) and not all(worker.closed for worker in workers)
     if history.event(EventKind.CANCELLED, history.job_id) or history.failed_dependency:
         return False
-    return not history.has_started or not all(attempt.is_final for attempt in history.last_attempts)
+    return not history.has_verdict
 
 
 def _progress(run: RunDir) -> list[object]:
