@@ -7,6 +7,7 @@ from ..core.history import History, Queue
 from ..core.load import load_history
 from ..core.records import EventKind
 from ..core.replies import RunUpdate, Status
+from ..core.states import State
 from ..core.store import RunDir
 from .logs import reader_for
 from .lookup import RunFinder
@@ -35,7 +36,7 @@ def watch(caller: Caller, request: Watch) -> None:
             return False
         if reader and reader.is_complete(history):
             return False
-        if was_alive and not status.state.is_alive and _is_provisional(history):
+        if was_alive and (status.state == State.UNKNOWN or (not status.state.is_alive and _is_provisional(history))):
             return time.monotonic() - changed < _STORAGE_DELAY_SECONDS
         return status.state.is_alive
 

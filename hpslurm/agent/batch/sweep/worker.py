@@ -90,7 +90,7 @@ class Worker:
     def _say(self, text: str) -> None:
         """In the job's own log, which 'hpslurm logs' shows."""
         try:  # cheaper than `ignoring`, and this runs for each trial
-            os.write(1, self._hide_secrets(f"[{self._context.starter.hosts[0]}] {printable(text)}\n".encode()))
+            os.write(1, f"[{self._context.starter.hosts[0]}] {printable(self._masked(text))}\n".encode())
         except OSError as error:
             logger.info("could not write the worker's log: %s", error)
 
@@ -315,7 +315,7 @@ class Worker:
             self._journal.sync()
 
     def _masked(self, text: str) -> str:
-        """Before it is cut short, or the start of a secret would show."""
+        """Before it is cut short or escaped, after which a secret would not be recognized."""
         return os.fsdecode(self._hide_secrets(os.fsencode(text))) if self._run.record.secrets else text
 
     def _judge(self, trial: Trial, line: TrialLine, cause: TrialCause) -> State:
